@@ -1,0 +1,68 @@
+cmake_minimum_required(VERSION 3.25)
+project(byteps_like CXX)
+
+option(BPS_BINDINGS "Build the Python module and the TensorFlow op" ON)
+option(BPS_TESTS "Build the C++ tests" OFF)
+set(BPS_SANITIZE "" CACHE STRING "A value for -fsanitize=")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN")
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
+
+# Sets `variable` to the folder of an installed Python package.
+function(find_python_package name variable)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${folder}" PARENT_SCOPE)
+endfunction()
+
+# Only the headers: the library is opened at run time.
+find_python_package(libucx UCX_PACKAGE)
+
+if(BPS_SANITIZE)
+  add_compile_options(-fsanitize=${BPS_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${BPS_SANITIZE})
+endif()
+
+set(BPS_WARNINGS -Wall -Wextra -Wno-missing-field-initializers)
+
+# One shared library behind both bindings, so that a process has one engine.
+file(GLOB ENGINE_SOURCES CONFIGURE_DEPENDS
+     csrc/common/*.cc csrc/wire/*.cc csrc/transport/*.cc csrc/sum/*.cc csrc/worker/*.cc)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set_source_files_properties(csrc/sum/kernel_avx2.cc PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  set_source_files_properties(csrc/sum/kernel_avx512.cc PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw")
+else()
+  list(FILTER ENGINE_SOURCES EXCLUDE REGEX "kernel_avx")
+endif()
+add_library(byteps_like_engine SHARED ${ENGINE_SOURCES})
+target_include_directories(byteps_like_engine PUBLIC csrc)
+target_include_directories(byteps_like_engine SYSTEM PRIVATE "${UCX_PACKAGE}/include")
+target_compile_options(byteps_like_engine PRIVATE ${BPS_WARNINGS} -ffp-contract=off
+                       -fno-semantic-interposition -fvisibility-inlines-hidden)
+target_link_libraries(byteps_like_engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+if(BPS_BINDINGS)
+  find_python_package(nanobind NANOBIND_PACKAGE)
+  find_package(nanobind CONFIG REQUIRED PATHS "${NANOBIND_PACKAGE}/cmake" NO_DEFAULT_PATH)
+  nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
+                      csrc/bindings/python.cc csrc/bindings/python_wait.cc)
+  add_library(byteps_like_tensorflow MODULE
+              csrc/bindings/tensorflow_api.cc csrc/bindings/tensorflow_op.cc)
+  foreach(binding _native byteps_like_tensorflow)
+    target_compile_options(${binding} PRIVATE ${BPS_WARNINGS})
+    target_link_libraries(${binding} PRIVATE byteps_like_engine)
+  endforeach()
+  install(TARGETS byteps_like_engine _native byteps_like_tensorflow LIBRARY DESTINATION .)
+endif()
+
+if(BPS_TESTS)
+  add_subdirectory(tests/cpp)
+endif()

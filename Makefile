@@ -1,0 +1,75 @@
+# `make demo` and `make test` install all that they need; Python packages go into .venv.
+PYTHON ?= python3
+VENV := $(CURDIR)/.venv
+export PATH := $(VENV)/bin:$(PATH)
+CORES := $(shell nproc)
+CXX_FILES = $(shell find csrc tests/cpp -name '*.cc' -o -name '*.h')
+
+.PHONY: demo test native lint types tidy test-cpp test-python format system-packages clean
+.NOTPARALLEL:
+
+demo: native
+	bpslaunch -np 2 --servers 2 python examples/keras_digits.py
+
+test: lint types tidy test-cpp test-python
+
+.venv/installed: pyproject.toml setup.py
+	test -x .venv/bin/python || $(PYTHON) -m venv .venv
+	python -m pip install --quiet "pip>=25.1"
+	python -m pip install --quiet --group demo
+	python -m pip install --quiet --no-build-isolation --editable ".[tensorflow]"
+	touch $@
+
+.venv/test-tools: .venv/installed
+	python -m pip install --quiet --group test
+	touch $@
+
+system-packages:
+	scripts/install-system-packages.sh
+
+build/release/build.ninja: | .venv/installed
+	cmake -S . -B build/release -G Ninja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$(VENV)/bin/python"
+
+native: .venv/installed build/release/build.ninja
+	cmake --build build/release --parallel $(CORES)
+	cmake --install build/release --prefix byteps_like > /dev/null
+
+lint: .venv/test-tools
+	ruff check .
+	ruff format --check .
+	clang-format --dry-run --Werror $(CXX_FILES)
+
+types: .venv/test-tools
+	mypy
+
+format: .venv/test-tools
+	ruff check --fix-only .
+	ruff format .
+	clang-format -i $(CXX_FILES)
+
+# The same tests three times: as shipped, under ASan with UBSan, and under TSan.
+SANITIZED = cmake -S . -B build/$(1) -G Ninja -DBPS_TESTS=ON -DBPS_BINDINGS=OFF -DBPS_SANITIZE=$(2) \
+	-DCMAKE_CXX_FLAGS="-O1 -g1 -Werror" -DPython_EXECUTABLE="$(VENV)/bin/python" > /dev/null
+
+build/release/tests/cpp: build/release/build.ninja | system-packages
+	cmake build/release -DBPS_TESTS=ON > /dev/null
+
+tidy: .venv/test-tools build/release/tests/cpp
+	printf '%s\n' $(filter %.cc,$(CXX_FILES)) | $(if $(filter x86_64,$(shell uname -m)),,grep -v avx |) \
+		xargs -P $(CORES) -n 1 clang-tidy --quiet -p build/release
+
+test-cpp: build/release/tests/cpp native
+	$(call SANITIZED,asan,address$(COMMA)undefined)
+	$(call SANITIZED,tsan,thread)
+	for build in release asan tsan; do \
+		cmake --build build/$$build --parallel $(CORES) && \
+		ctest --test-dir build/$$build --output-on-failure --no-tests=error || exit 1; \
+	done
+
+test-python: .venv/test-tools system-packages native
+	pytest
+
+clean:
+	rm -rf build dist .venv *.egg-info byteps_like/*.so
+
+COMMA := ,

@@ -1,0 +1,110 @@
+"""The control plane's messages, and their encoding in msgpack."""
+
+from dataclasses import dataclass
+from typing import Any, get_args, get_origin
+
+import msgpack
+
+MAX_MESSAGE_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Register:
+    """To the scheduler: a process's first message."""
+
+    version: str
+    host: str
+    pid: int
+    shm_address: str
+    settings: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """From the scheduler, regularly, until the job has started."""
+
+    missing: str
+
+
+@dataclass(frozen=True)
+class Roster:
+    """From the scheduler once all have registered. Lists are by index: ranks, then servers."""
+
+    index: int
+    workers: int
+    generation: int
+    token: bytes
+    labels: list[str]
+    shm_addresses: list[str]
+    agreed: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Report:
+    """To the scheduler. `host` is the lowest index whose Unix socket the process can reach."""
+
+    host: int
+    ucx_address: bytes
+
+
+@dataclass(frozen=True)
+class Plan:
+    """From the scheduler once all have reported: the tree, and each index's weight as a shard."""
+
+    hosts: list[int]
+    ucx_addresses: list[bytes]
+    nodes: list[list[int]]
+    weights: list[int]
+
+
+@dataclass(frozen=True)
+class Ready:
+    """To the scheduler: the process is connected to its peers."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """From the scheduler. `error` names the exception that the process raises."""
+
+    error: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Done:
+    """To the scheduler: a process's last message. `left_at` is on its host's monotonic clock."""
+
+    failure: str
+    left_at: float
+
+
+Message = Register | Waiting | Roster | Report | Plan | Ready | Refusal | Done
+_KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
+
+
+def encode(message: Message) -> bytes:
+    # The environment, and so an error's text, may hold bytes that are no UTF-8.
+    return bytes(msgpack.packb([type(message).__name__, vars(message)], unicode_errors="replace"))
+
+
+def decode(data: bytes) -> Message:
+    """Raises ValueError unless `data` is a well-formed message."""
+    try:
+        name, values = msgpack.unpackb(data)
+        message = _KINDS[name](**values)
+    except (KeyError, TypeError, ValueError, msgpack.UnpackException) as error:
+        raise ValueError("not a control message of this version") from error
+    for field, expected in type(message).__annotations__.items():
+        if not _has_type(values[field], expected):
+            raise ValueError(f"{name}.{field} has the wrong type")
+    return message
+
+
+def _has_type(value: Any, expected: Any) -> bool:
+    if type(value) is not (get_origin(expected) or expected):
+        return False
+    if isinstance(value, list):
+        return all(_has_type(item, get_args(expected)[0]) for item in value)
+    if isinstance(value, dict):
+        return all(type(key) is str and type(item) is str for key, item in value.items())
+    return True

@@ -1,0 +1,77 @@
+from collections.abc import Sequence
+from enum import Enum
+
+DTYPES: list[str]
+SUM_KERNEL: str
+
+class Transports:
+    def open_shm(self) -> str: ...
+    def open_ucx(self, library: str, /) -> bytes: ...
+
+def shm_reachable(address: str, /) -> bool: ...
+
+class Route(Enum):
+    NONE = 0
+    SHM = 1
+    UCX = 2
+
+class Membership:
+    def __init__(
+        self,
+        index: int,
+        token: bytes,
+        generation: int,
+        workers: int,
+        peers: Sequence[tuple[str, Route, bytes]],
+        timeout: float,
+        heartbeat_timeout: float,
+    ) -> None: ...
+
+class Layout:
+    def __init__(
+        self,
+        nodes: Sequence[Sequence[int]],
+        shares: Sequence[tuple[int, int]],
+        piece_bytes: int,
+        window_bytes: int,
+    ) -> None: ...
+
+class Process:
+    def wait_connected(self, seconds: float, /) -> bool: ...
+    def wait_closed(self) -> None: ...
+    def abort(self, reason: str, /) -> None: ...
+
+class Server(Process): ...
+
+class Block:
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+class Worker(Process):
+    def allocate(self, size: int, /) -> Block: ...
+    def leave(self) -> None: ...
+
+def start_server(transports: Transports, membership: Membership, /) -> Server: ...
+def start_worker(transports: Transports, membership: Membership, layout: Layout, /) -> Worker: ...
+def forget_worker() -> None: ...
+
+class Collective(Enum):
+    SUM = 0
+    AVERAGE = 1
+    BROADCAST = 2
+
+class Exchange:
+    def __init__(
+        self,
+        worker: Worker,
+        input: object,
+        output: object,
+        dtype: int,
+        collective: Collective,
+        root: int,
+        name: str,
+        detail: str,
+        blocking: bool,
+        /,
+    ) -> None: ...
+    def done(self) -> bool: ...
+    def wait(self) -> None: ...

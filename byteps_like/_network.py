@@ -1,0 +1,54 @@
+"""Which network interface a process uses."""
+
+import fcntl
+import socket
+
+from byteps_like._settings import Settings
+from byteps_like.errors import SettingsError
+
+_SIOCGIFADDR = 0x8915
+
+
+def interfaces() -> dict[str, str]:
+    """The IPv4 address of each interface that has one."""
+    found = {}
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            try:
+                request = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
+            except OSError:
+                continue
+            found[name] = socket.inet_ntoa(request[20:24])
+    return found
+
+
+def requested_interface(settings: Settings) -> str | None:
+    """The interface that the user chose, if any. Raises SettingsError if there is no such one."""
+    if settings.node_host is not None:
+        return _interface_with(settings.node_host, f"DMLC_NODE_HOST is {settings.node_host!r}")
+    if settings.interface is not None and settings.interface not in interfaces():
+        raise _no_such_interface(f"DMLC_INTERFACE is {settings.interface!r}")
+    return settings.interface
+
+
+def interface_towards(host: str) -> str:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 1))  # only looks up the route; nothing is sent
+        own_address = probe.getsockname()[0]
+    return _interface_with(own_address, f"DMLC_INTERFACE is unset and the route uses {own_address}")
+
+
+def _interface_with(host: str, context: str) -> str:
+    try:
+        address = socket.gethostbyname(host)
+    except (OSError, UnicodeError) as error:
+        raise SettingsError(f"{context}, which does not resolve: {error}") from error
+    for name, own_address in interfaces().items():
+        if address == own_address or (address.startswith("127.") and own_address == "127.0.0.1"):
+            return name
+    raise _no_such_interface(context)
+
+
+def _no_such_interface(context: str) -> SettingsError:
+    present = ", ".join(f"{name} ({address})" for name, address in interfaces().items())
+    return SettingsError(f"{context}, but this host's IPv4 interfaces are: {present}")

@@ -1,0 +1,143 @@
+"""Joins a job: meets the other processes through the scheduler, and starts the engine."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from byteps_like import _native, _network, _ucx
+from byteps_like._control import ControlClient
+from byteps_like._messages import Done, Plan, Ready, Register, Report, Roster
+from byteps_like._settings import Settings, read_settings
+from byteps_like._version import __version__
+from byteps_like.errors import JobError, SettingsError
+
+_E = TypeVar("_E", bound=_native.Process)
+_Starter = Callable[[_native.Transports, _native.Membership, _native.Layout], _E]
+
+# Larger pieces cost fewer messages; smaller ones let the pull overlap more of the push, and on
+# one host stay in the cache between the copy and the sum.
+_LOCAL_PIECE_BYTES = 128 << 10
+_NETWORK_PIECE_BYTES = 64 << 10
+# A larger window only lengthens the queues that results and urgent pieces wait in.
+_WINDOW_PIECES = 8
+
+
+@dataclass(frozen=True)
+class Member(Generic[_E]):
+    """A process's place in a running job."""
+
+    engine: _E
+    control: ControlClient | None
+
+    def finish(self, left_at: float | None = None) -> None:
+        """Waits for the engine to close and tells the scheduler. Raises if the job failed."""
+        failure = "it was interrupted"
+        try:
+            self.engine.wait_closed()
+            failure = ""
+        except JobError as error:
+            failure = str(error)
+            raise
+        finally:
+            if self.control is not None:
+                self.control.close(Done(failure, left_at or time.monotonic()))
+
+
+def alone(settings: Settings) -> Member[_native.Worker]:
+    roster = Roster(0, 1, 0, bytes(16), ["rank 0"], [""], {})
+    plan = Plan(hosts=[0], ucx_addresses=[b""], nodes=[[0]], weights=[1])
+    membership, layout = _membership(roster, plan, settings), _layout(plan, settings)
+    return Member(_native.start_worker(_native.Transports(), membership, layout), None)
+
+
+def join(endpoint: str, settings: Settings, start: _Starter[_E]) -> Member[_E]:
+    interface = _network.requested_interface(settings)
+    transports = _native.Transports()
+    shm_address = transports.open_shm()
+    control = ControlClient(endpoint, settings)
+    engine = None
+    try:
+        given = dict(settings.given)
+        control.send(Register(__version__, socket.gethostname(), os.getpid(), shm_address, given))
+        roster = control.expect(Roster)
+        settings = read_settings(given | roster.agreed)
+        control.send(_survey(roster, settings, transports, interface))
+        plan = control.expect(Plan)
+        engine = start(transports, _membership(roster, plan, settings), _layout(plan, settings))
+        while not engine.wait_connected(0.1):
+            control.poll(0)
+        control.send(Ready())
+    except BaseException as error:
+        reason = str(error) or type(error).__name__
+        if engine is not None:
+            engine.abort(f"could not start: {reason}")
+        control.close(Done(reason, time.monotonic()))
+        raise
+    return Member(engine, control)
+
+
+def scheduler_endpoint(settings: Settings) -> str:
+    return f"tcp://{settings.scheduler_host}:{settings.scheduler_port}"
+
+
+def _survey(
+    roster: Roster, settings: Settings, transports: _native.Transports, interface: str | None
+) -> Report:
+    """Finds out who shares this host, and opens UCX if someone does not."""
+    neighbours = [
+        index
+        for index, address in enumerate(roster.shm_addresses)
+        if index == roster.index or (settings.transport != "ucx" and _native.shm_reachable(address))
+    ]
+    if len(neighbours) == len(roster.labels):
+        return Report(host=0, ucx_address=b"")
+    if settings.transport == "shm":
+        stranger = next(label for i, label in enumerate(roster.labels) if i not in neighbours)
+        raise SettingsError(
+            f"BYTEPS_TRANSPORT is 'shm', but {stranger} is on another host or runs as another "
+            "user; use 'auto'"
+        )
+    if interface is None:
+        peer = settings.scheduler_host if settings.distributed else None
+        interface = _network.interface_towards(peer or "127.0.0.1")
+    piece_bytes = settings.piece_bytes or _NETWORK_PIECE_BYTES
+    address = _ucx.open_ucx(transports, settings.ucx_library, interface, piece_bytes)
+    return Report(host=neighbours[0], ucx_address=address)
+
+
+def _membership(roster: Roster, plan: Plan, settings: Settings) -> _native.Membership:
+    me = roster.index
+    siblings = next((node for node in plan.nodes if me in node), [])
+
+    def peer(other: int) -> tuple[str, _native.Route, bytes]:
+        label = roster.labels[other]
+        if max(me, other) >= roster.workers:
+            linked = min(me, other) < roster.workers
+        else:
+            linked = other in siblings or plan.weights[me] > 0 or plan.weights[other] > 0
+        if other == me or not linked:
+            return label, _native.Route.NONE, b""
+        if plan.hosts[other] == plan.hosts[me]:
+            return label, _native.Route.SHM, roster.shm_addresses[other].encode()
+        return label, _native.Route.UCX, plan.ucx_addresses[other]
+
+    return _native.Membership(
+        index=me,
+        token=roster.token,
+        generation=roster.generation,
+        workers=roster.workers,
+        peers=[peer(other) for other in range(len(roster.labels))],
+        timeout=settings.timeout,
+        heartbeat_timeout=settings.heartbeat_timeout,
+    )
+
+
+def _layout(plan: Plan, settings: Settings) -> _native.Layout:
+    one_host = len(set(plan.hosts)) == 1
+    piece_bytes = settings.piece_bytes or (_LOCAL_PIECE_BYTES if one_host else _NETWORK_PIECE_BYTES)
+    # A node's workers share its link, and so its window.
+    window = (settings.credit or _WINDOW_PIECES) * piece_bytes // max(map(len, plan.nodes))
+    return _native.Layout(plan.nodes, list(enumerate(plan.weights)), piece_bytes, window)

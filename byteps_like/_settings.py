@@ -1,0 +1,219 @@
+"""Every setting, declared once. Parsing, checking, `--help` and the reference page use it."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from byteps_like import _values
+from byteps_like.errors import SettingsError
+
+MAX_PROCESSES = 65536
+TRANSPORTS = ("auto", "shm", "ucx")
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    parse: Callable[[str], Any]
+    meaning: str
+    default: str  # as the user would write it, or in words
+    agreed: bool  # the whole job uses one value, which any process may set
+
+
+def _setting(
+    name: str,
+    parse: Callable[[str], Any],
+    default: _T,
+    meaning: str,
+    *,
+    shown: str | None = None,
+    agreed: bool = False,
+) -> _T:
+    written = "unset" if default is None else str(default)
+    variable = Variable(name, parse, meaning, shown or written, agreed)
+    return field(default=default, metadata={"variable": variable})
+
+
+_count = _values.integer(1, MAX_PROCESSES)
+_index = _values.integer(0, MAX_PROCESSES - 1)
+
+
+@dataclass(frozen=True)
+class Settings:
+    role: str | None = _setting(
+        "DMLC_ROLE",
+        _values.one_of("worker", "server", "scheduler"),
+        None,
+        "What `bpslaunch` runs when it has no `-np`: `worker`, `server` or `scheduler`.",
+    )
+    machines: int = _setting("DMLC_NUM_WORKER", _count, 1, "The number of worker machines.")
+    worker_id: int = _setting("DMLC_WORKER_ID", _index, 0, "This worker machine's index, from 0.")
+    servers: int = _setting(
+        "DMLC_NUM_SERVER", _index, 0, "The number of server processes. With 0 the workers sum."
+    )
+    scheduler_host: str | None = _setting(
+        "DMLC_PS_ROOT_URI", _values.host, None, "The scheduler's host name or IPv4 address."
+    )
+    scheduler_port: int | None = _setting(
+        "DMLC_PS_ROOT_PORT", _values.integer(1, 65535), None, "The scheduler's port."
+    )
+    interface: str | None = _setting(
+        "DMLC_INTERFACE",
+        str,
+        None,
+        "The network interface for gradients.",
+        shown="the one that leads to the scheduler",
+    )
+    node_host: str | None = _setting(
+        "DMLC_NODE_HOST",
+        _values.host,
+        None,
+        "This host's address for gradients. It picks the interface, overriding `DMLC_INTERFACE`.",
+    )
+    local_size: int = _setting(
+        "BYTEPS_LOCAL_SIZE", _count, 1, "Workers on each machine; the same on all of them."
+    )
+    local_rank: int = _setting(
+        "BYTEPS_LOCAL_RANK",
+        _index,
+        0,
+        "This worker's index on its machine. Given one, `bpslaunch` starts only that worker.",
+    )
+    force_distributed: bool = _setting(
+        "BYTEPS_FORCE_DISTRIBUTED",
+        _values.flag,
+        False,
+        "Use the scheduler and the servers even with `DMLC_NUM_WORKER=1`.",
+        shown="0",
+    )
+    transport: str = _setting(
+        "BYTEPS_TRANSPORT",
+        _values.one_of(*TRANSPORTS),
+        "auto",
+        "`auto` uses shared memory within a host and UCX between hosts; `shm` and `ucx` insist.",
+        agreed=True,
+    )
+    piece_bytes: int | None = _setting(
+        "BYTEPS_PARTITION_BYTES",
+        _values.size(64, 64 << 20),
+        None,
+        "The largest piece that a tensor is cut into.",
+        shown="128KiB on one host, else 64KiB",
+        agreed=True,
+    )
+    credit: int = _setting(
+        "BYTEPS_SCHEDULING_CREDIT",
+        _values.integer(0, 1 << 20),
+        0,
+        "How many pieces a node may have on the network at once. 0 means 8.",
+        agreed=True,
+    )
+    timeout: float = _setting(
+        "BYTEPS_TIMEOUT",
+        _values.seconds,
+        1800.0,
+        "How long a tensor waits for a late rank before the job fails.",
+        shown="30min",
+        agreed=True,
+    )
+    heartbeat_timeout: float = _setting(
+        "BYTEPS_HEARTBEAT_TIMEOUT",
+        _values.seconds,
+        30.0,
+        "How long a process may be frozen or cut off before the job fails.",
+        shown="30s",
+        agreed=True,
+    )
+    start_timeout: float = _setting(
+        "BYTEPS_START_TIMEOUT",
+        _values.seconds,
+        600.0,
+        "How long a process waits for the rest of the job to start.",
+        shown="10min",
+    )
+    ucx_library: str | None = _setting(
+        "BYTEPS_UCX_LIBRARY",
+        str,
+        None,
+        "The `libucp.so.0` to load, UCX 1.13 or later, unless the process has one already.",
+        shown="the `libucx-cu12` wheel's",
+    )
+
+    # The text of each variable that was set.
+    given: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return self.machines * self.local_size
+
+    @property
+    def rank(self) -> int:
+        return self.worker_id * self.local_size + self.local_rank
+
+    @property
+    def distributed(self) -> bool:
+        """Whether the job uses the scheduler at DMLC_PS_ROOT_URI, and servers."""
+        return self.machines > 1 or self.force_distributed
+
+    def agreed(self) -> dict[str, str]:
+        return {name: text for name, text in self.given.items() if VARIABLES[name].agreed}
+
+
+_FIELDS = {each.metadata["variable"].name: each for each in fields(Settings) if each.metadata}
+VARIABLES: dict[str, Variable] = {name: each.metadata["variable"] for name, each in _FIELDS.items()}
+
+
+def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
+    """Parses the environment. One SettingsError reports everything that is wrong with it."""
+    given = {name: text for name in VARIABLES if (text := environment.get(name, "").strip())}
+    values, problems = {}, []
+    for name, text in given.items():
+        try:
+            values[_FIELDS[name].name] = VARIABLES[name].parse(text)
+        except ValueError as expected:
+            problems.append(f"{name} is {text!r}, but must be {expected}")
+    settings = Settings(**values, given=given)
+    problems += _missing(settings) + ([] if problems else _contradictions(settings))
+    if problems:
+        raise SettingsError("; ".join(problems))
+    return settings
+
+
+def _missing(settings: Settings) -> list[str]:
+    is_worker = settings.role in (None, "worker")
+    counted = "DMLC_NUM_WORKER" in settings.given
+    needed = []
+    if not is_worker or "DMLC_WORKER_ID" in settings.given or settings.role is not None:
+        needed += ["DMLC_NUM_WORKER"]
+    if settings.distributed or (needed and not counted):
+        needed += ["DMLC_NUM_SERVER", "DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT"]
+    if is_worker and (settings.machines > 1 or (needed and not counted)):
+        needed += ["DMLC_WORKER_ID"]
+    missing = [name for name in needed if name not in settings.given]
+    return [f"a {settings.role or 'worker'} needs {', '.join(missing)} to be set"] if missing else []
+
+
+def _contradictions(settings: Settings) -> list[str]:
+    problems = []
+    if settings.role in (None, "worker"):
+        for index, index_name, count, count_name in (
+            (settings.worker_id, "DMLC_WORKER_ID", settings.machines, "DMLC_NUM_WORKER"),
+            (settings.local_rank, "BYTEPS_LOCAL_RANK", settings.local_size, "BYTEPS_LOCAL_SIZE"),
+        ):
+            if index >= count:
+                problems.append(f"{index_name} is {index}, but must be below {count_name} ({count})")
+    if settings.size > MAX_PROCESSES:
+        problems.append(f"DMLC_NUM_WORKER x BYTEPS_LOCAL_SIZE must be at most {MAX_PROCESSES}")
+    return problems
+
+
+def reference_table() -> str:
+    """The table of docs/settings.md."""
+    rows = ["| Variable | Default | Meaning |", "|---|---|---|"]
+    for variable in VARIABLES.values():
+        meaning = variable.meaning + (" Job-wide." if variable.agreed else "")
+        rows.append(f"| `{variable.name}` | {variable.default} | {meaning} |")
+    return "\n".join(rows)

@@ -1,0 +1,65 @@
+"""Parsers for the values of settings. Each raises ValueError with what it expects."""
+
+import re
+from collections.abc import Callable
+
+_SIZE_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
+for _power, _letter in enumerate("kmg", start=1):
+    _SIZE_UNITS[_letter] = _SIZE_UNITS[f"{_letter}ib"] = 1024**_power
+_TIME_UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+_FLAGS = dict.fromkeys(["true", "on", "yes"], True) | dict.fromkeys(["false", "off", "no"], False)
+_LONGEST_WAIT = 365 * 24 * 3600.0
+
+
+def _quantity(text: str, units: dict[str, int] | dict[str, float]) -> float | None:
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?)\s*([a-z]*)", text.lower())
+    return float(match[1]) * units[match[2]] if match and match[2] in units else None
+
+
+def integer(lowest: int, highest: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,18}", text) or not lowest <= int(text) <= highest:
+            raise ValueError(f"a whole number from {lowest} to {highest}")
+        return int(text)
+
+    return parse
+
+
+def size(lowest: int, highest: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        value = _quantity(text, _SIZE_UNITS)
+        if value is None or not lowest <= value <= highest:
+            raise ValueError(f"a size from {lowest} to {highest} bytes, such as 65536 or 4MiB")
+        return int(value)
+
+    return parse
+
+
+def seconds(text: str) -> float:
+    value = _quantity(text, _TIME_UNITS)
+    if value is None or not 0.1 <= value <= _LONGEST_WAIT:
+        raise ValueError("a time from 0.1 seconds to a year, such as 30, 30s or 5min")
+    return value
+
+
+def flag(text: str) -> bool:
+    if re.fullmatch(r"[0-9]{1,18}", text):
+        return int(text) != 0
+    if text.lower() not in _FLAGS:
+        raise ValueError("1, true or on; or 0, false or off")
+    return _FLAGS[text.lower()]
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def host(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]*", text):
+        raise ValueError("a host name or an IPv4 address, without a scheme or a port")
+    return text

@@ -1,0 +1,67 @@
+"""Names that agree between ranks, and whatever else is remembered for the graph being traced.
+
+Node names, variable paths and process-wide counters all depend on what else a process has built
+or traced. A count of the exchanges within one trace does not.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+
+import tensorflow as tf
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+@dataclass
+class Scope:
+    unnamed_exchanges: int = 0
+    name_uses: Counter[str] = field(default_factory=Counter)
+    # The variables whose gradients were reduced since their last update.
+    reduced: set[object] = field(default_factory=set)
+
+
+_eager_scope = Scope()
+_graph_scopes: weakref.WeakKeyDictionary[Any, Scope] = weakref.WeakKeyDictionary()
+
+
+def plain_python(function: _F) -> _F:
+    """Keeps AutoGraph from rewriting `function` and what it calls."""
+    return cast(_F, tf.autograph.experimental.do_not_convert(function))
+
+
+def current_scope() -> Scope:
+    """That of the function being traced, which its conditionals and loops share."""
+    return _eager_scope if tf.executing_eagerly() else _scope_of(list(_open_graphs())[-1])
+
+
+def exchange_name(scope: str, name: str | None, eager_name: str = "") -> str:
+    """Eager calls happen in order, so they can share `eager_name`. A graph's ops run at once."""
+    if tf.executing_eagerly():
+        return scope + (name or eager_name)
+    graphs = list(_open_graphs())
+    if not name:
+        # With the function's name, since a nested function's ops overlap with its caller's.
+        shared = _scope_of(graphs[-1])
+        shared.unnamed_exchanges += 1
+        return f"{scope}{getattr(graphs[-1], 'name', 'graph')}:{shared.unnamed_exchanges}"
+    # The two branches of a conditional may use one name, and are then paired.
+    name = scope + name
+    earlier = sum(_scope_of(graph).name_uses[name] for graph in graphs)
+    _scope_of(graphs[0]).name_uses[name] += 1
+    return f"{name}:{earlier + 1}" if earlier else name
+
+
+def _open_graphs() -> Iterator[Any]:
+    """The current graph, and those around it up to the function's own."""
+    graph = tf.compat.v1.get_default_graph()
+    yield graph
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+        yield graph
+
+
+def _scope_of(graph: Any) -> Scope:
+    return _graph_scopes.setdefault(graph, Scope())

@@ -1,0 +1,31 @@
+"""Loads the native op into TensorFlow."""
+
+import re
+from pathlib import Path
+
+try:
+    import tensorflow as tf
+except ModuleNotFoundError as error:
+    if error.name != "tensorflow":
+        raise
+    raise ModuleNotFoundError(
+        'byteps_like.tensorflow needs TensorFlow: pip install ".[tensorflow]"', name="tensorflow"
+    ) from error
+
+from byteps_like import _native
+
+# Until 2.21 an asynchronous C kernel's done-callback dangles once its compute function returns.
+_OLDEST = (2, 22)
+
+if not _OLDEST <= tuple(map(int, re.findall(r"\d+", tf.__version__)[:2])) < (3, 0):
+    raise ImportError(
+        f"found TensorFlow {tf.__version__}, but byteps_like supports "
+        f"{_OLDEST[0]}.{_OLDEST[1]} and later 2.x releases"
+    )
+
+_module = tf.load_op_library(str(Path(_native.__file__).with_name("libbyteps_like_tensorflow.so")))
+if not hasattr(_module, "byteps_like_exchange"):
+    raise ImportError(f"TensorFlow {tf.__version__} did not take the op; see the message above")
+
+OP_TYPE = "BytepsLikeExchange"
+exchange_op = _module.byteps_like_exchange

@@ -1,0 +1,179 @@
+// The module byteps_like._native; its types are in _native.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/chrono.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "bindings/python_wait.h"
+#include "sum/kernel.h"
+#include "sum/server.h"
+#include "transport/shm.h"
+#include "transport/ucx.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace bps::python {
+namespace {
+
+using Weights = std::vector<std::pair<PeerId, std::uint32_t>>;
+
+const char* exception_name(Code code) {
+  switch (code) {
+    case Code::kInvalid: return "UsageError";
+    case Code::kMismatch: return "MismatchError";
+    case Code::kPeerLost: return "PeerLostError";
+    case Code::kTimeout: return "DeadlineError";
+    default: return "JobError";
+  }
+}
+
+void translate(const std::exception_ptr& thrown, void* /*unused*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const auto type = nb::module_::import_("byteps_like.errors").attr(exception_name(error.status().code));
+    // The text may come from a peer, or have been cut inside a character.
+    const std::string_view text = error.what();
+    const auto message =
+        nb::steal(PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
+    PyErr_SetObject(type.ptr(), message.ptr());
+  }
+}
+
+int export_buffer(PyObject* self, Py_buffer* view, int flags) {
+  const Buffer& buffer = *nb::inst_ptr<Buffer>(self);
+  return PyBuffer_FillInfo(view, self, buffer.data, static_cast<Py_ssize_t>(buffer.size), 0, flags);
+}
+
+// A forked child has no engine thread to stop, so it leaves its copy alone.
+template <typename Engine, typename... Arguments>
+std::shared_ptr<Engine> make_engine(Transports& transports, const Arguments&... arguments) {
+  const nb::gil_scoped_release released;
+  return {new Engine(std::exchange(transports, {}), arguments...), [](Engine* engine) {
+            if (!engine->is_inherited()) delete engine;
+          }};
+}
+
+std::vector<Share> to_shares(const Weights& weights) {
+  std::vector<Share> shares;
+  for (const auto& [shard, weight] : weights) shares.push_back({shard, weight});
+  return shares;
+}
+
+void bind_set_up(nb::module_& module) {
+  nb::class_<Transports>(module, "Transports")
+      .def(nb::init<>())
+      .def("open_shm",
+           [](Transports& self) { return (self.shm = make_shm_transport(self.pool))->address(); })
+      .def("open_ucx", [](Transports& self, const std::string& library) {
+        const std::string address = (self.ucx = make_ucx_transport(self.pool, library))->address();
+        return nb::bytes(address.data(), address.size());
+      });
+  module.def("shm_reachable", shm_reachable);
+
+  nb::enum_<Route>(module, "Route")
+      .value("NONE", Route::kNone)
+      .value("SHM", Route::kShm)
+      .value("UCX", Route::kUcx);
+
+  using Peers = std::vector<std::tuple<std::string, Route, nb::bytes>>;
+  nb::class_<Membership>(module, "Membership")
+      .def(
+          "__init__",
+          [](Membership* self, PeerId index, const nb::bytes& token, std::uint32_t generation,
+             std::uint32_t workers, const Peers& peers, Milliseconds timeout,
+             Milliseconds heartbeat_timeout) {
+            Membership membership{{.id = index}, generation, workers, {}, timeout, heartbeat_timeout};
+            auto& words = membership.self.token;
+            if (token.size() != sizeof words) throw Error(Code::kInvalid, "a token has 16 bytes");
+            std::memcpy(words.data(), token.data(), sizeof words);
+            for (const auto& [label, route, address] : peers) {
+              membership.peers.push_back({label, route, {address.c_str(), address.size()}});
+            }
+            new (self) Membership(std::move(membership));
+          },
+          "index"_a, "token"_a, "generation"_a, "workers"_a, "peers"_a, "timeout"_a,
+          "heartbeat_timeout"_a);
+
+  nb::class_<Layout>(module, "Layout")
+      .def(
+          "__init__",
+          [](Layout* self, std::vector<std::vector<PeerId>> nodes, const Weights& shares,
+             std::size_t piece_bytes, std::size_t window_bytes) {
+            new (self) Layout{std::move(nodes), to_shares(shares), piece_bytes, window_bytes};
+          },
+          "nodes"_a, "shares"_a, "piece_bytes"_a, "window_bytes"_a);
+}
+
+void bind_engines(nb::module_& module) {
+  nb::class_<Process>(module, "Process")
+      .def("wait_connected",
+           [](Process& self, Milliseconds limit) { return wait_for(self, self.connected(), limit); })
+      .def("wait_closed", [](Process& self) { wait(self, self.closed()); })
+      .def("abort", [](Process& self, const std::string& why) { self.abort(Code::kPeerLost, why); });
+
+  nb::class_<Server, Process>(module, "Server");  // NOLINT(bugprone-unused-raii)
+  module.def("start_server", make_engine<Server, Membership>);
+
+  static std::array<PyType_Slot, 2> slots{{{Py_bf_getbuffer, reinterpret_cast<void*>(export_buffer)}}};
+  nb::class_<Buffer>(module, "Block", nb::type_slots(slots.data()));  // NOLINT(bugprone-unused-raii)
+
+  nb::class_<Worker, Process>(module, "Worker")
+      .def("allocate", [](Worker& self, std::size_t bytes) { return self.pool().allocate(bytes); })
+      .def("leave", &Worker::leave);
+  module.def("start_worker", [](Transports& transports, const Membership& membership,
+                                const Layout& layout) {
+    auto worker = make_engine<Worker>(transports, membership, layout);
+    set_current_worker(worker);
+    return worker;
+  });
+  module.def("forget_worker", [] { set_current_worker(nullptr); });
+}
+
+void bind_exchange(nb::module_& module) {
+  nb::enum_<Collective>(module, "Collective")
+      .value("SUM", Collective::kSum)
+      .value("AVERAGE", Collective::kAverage)
+      .value("BROADCAST", Collective::kBroadcast);
+
+  nb::list dtypes;
+  for (const DTypeInfo& dtype : kDTypes) dtypes.append(dtype.name);
+  module.attr("DTYPES") = dtypes;
+
+  nb::class_<Exchange>(module, "Exchange")
+      .def("__init__",
+           [](Exchange* self, std::shared_ptr<Worker> worker, nb::handle input, nb::handle output,
+              std::size_t dtype, Collective collective, PeerId root, std::string name,
+              std::string detail, bool blocking) {
+             if (dtype >= kDTypes.size()) throw Error(Code::kInvalid, "an unknown data type");
+             Request request;
+             request.name = std::move(name);
+             request.detail = std::move(detail);
+             request.collective = collective;
+             request.root = root;
+             request.dtype = static_cast<DType>(dtype);
+             new (self) Exchange(std::move(worker), std::move(request), input, output, blocking);
+           })
+      .def("done", &Exchange::done)
+      .def("wait", &Exchange::wait);
+}
+
+}  // namespace
+}  // namespace bps::python
+
+NB_MODULE(_native, module) {
+  // Results may rightly be alive when the interpreter ends.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(bps::python::translate);
+  bps::python::bind_set_up(module);
+  bps::python::bind_engines(module);
+  bps::python::bind_exchange(module);
+  module.attr("SUM_KERNEL") = bps::usable_kernels().front().name;
+}

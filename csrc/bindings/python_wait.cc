@@ -1,0 +1,82 @@
+#include "bindings/python_wait.h"
+
+namespace nb = nanobind;
+
+namespace bps::python {
+namespace {
+
+constexpr Milliseconds kSignalCheck{100};
+
+bool wait_without_gil(Process& process, Event& event, Milliseconds limit) {
+  const nb::gil_scoped_release released;
+  return process.wait(event, limit);
+}
+
+}  // namespace
+
+bool wait_for(Process& process, Event& event, Milliseconds limit) {
+  if (!event.done() && process.is_inherited()) {
+    throw Error(Code::kClosed, "a forked child cannot wait for its parent's job");
+  }
+  if (event.done() || wait_without_gil(process, event, limit)) {
+    if (!event.status().ok()) throw Error(event.status().code, event.status().message);
+    return true;
+  }
+  if (PyErr_CheckSignals() == 0) return false;
+  nb::python_error interruption;
+  // The peers may already be adding this rank's part, so the call cannot just be withdrawn.
+  process.abort(Code::kPeerLost, "was interrupted");
+  while (!wait_without_gil(process, process.closed(), kSignalCheck)) continue;
+  throw std::move(interruption);
+}
+
+void wait(Process& process, Event& event) {
+  while (!wait_for(process, event, kSignalCheck)) continue;
+}
+
+View::View(nb::handle object, bool writable) {
+  // No format is asked for, since NumPy has none for bfloat16.
+  const int flags = PyBUF_C_CONTIGUOUS | (writable ? PyBUF_WRITABLE : 0);
+  if (PyObject_GetBuffer(object.ptr(), &view_, flags) != 0) throw nb::python_error();
+}
+
+Buffer View::buffer() const {
+  return {static_cast<std::byte*>(view_.buf), static_cast<std::size_t>(view_.len), nullptr};
+}
+
+Exchange::Exchange(std::shared_ptr<Worker> worker, Request request, nb::handle input,
+                   nb::handle output, bool blocking)
+    : worker_(std::move(worker)), loan_(std::make_unique<Loan>(input, output)) {
+  while (!orphans().empty() && orphans().front().ended->done()) {
+    // Releasing an array can run Python code, which may come back here.
+    const Orphan orphan = std::move(orphans().front());
+    orphans().pop_front();
+  }
+  if (loan_->input.buffer().size != loan_->output.buffer().size) {
+    throw Error(Code::kInvalid, "the input and the output differ in size");
+  }
+  request.shape = loan_->input.shape();
+  request.input = loan_->input.buffer().data;
+  request.output = loan_->output.buffer();
+  request.done = [ended = ended_](const Status& status) { ended->set(status); };
+  std::vector<Request> requests;
+  requests.push_back(std::move(request));
+  worker_->submit(std::move(requests), !blocking);
+}
+
+Exchange::~Exchange() {
+  if (!done()) orphans().push_back({ended_, std::move(loan_)});
+}
+
+void Exchange::wait() {
+  python::wait(*worker_, *ended_);
+  const auto returned = std::move(loan_);
+}
+
+// Guarded by the GIL, and never destroyed, since that would need it.
+std::deque<Exchange::Orphan>& Exchange::orphans() {
+  static auto* const list = new std::deque<Orphan>;
+  return *list;
+}
+
+}  // namespace bps::python

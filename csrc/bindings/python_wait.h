@@ -1,0 +1,60 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <memory>
+
+#include "worker/worker.h"
+
+// Waiting for the engine from Python: without the GIL, and open to Ctrl-C.
+namespace bps::python {
+
+// Waits for at most `limit`. Returns whether the event has come, and throws if it is a failure.
+// If a signal handler raises, the job is aborted and that exception is passed on.
+bool wait_for(Process& process, Event& event, Milliseconds limit);
+void wait(Process& process, Event& event);
+
+// The memory of a C-contiguous Python object. Needs the GIL, also to be destroyed.
+class View {
+ public:
+  View(nanobind::handle object, bool writable);
+  View(const View&) = delete;
+  ~View() { PyBuffer_Release(&view_); }
+
+  Buffer buffer() const;
+  std::vector<std::int64_t> shape() const { return {view_.shape, view_.shape + view_.ndim}; }
+
+ private:
+  Py_buffer view_{};
+};
+
+// A request that has borrowed two arrays. The engine never takes the GIL, so it cannot release
+// them: if the exchange is dropped early, a later one does.
+class Exchange {
+ public:
+  Exchange(std::shared_ptr<Worker> worker, Request request, nanobind::handle input,
+           nanobind::handle output, bool blocking);
+  Exchange(const Exchange&) = delete;
+  ~Exchange();
+
+  bool done() const { return ended_->done(); }
+  void wait();
+
+ private:
+  struct Loan {
+    Loan(nanobind::handle from, nanobind::handle to) : input(from, false), output(to, true) {}
+    View input;
+    View output;
+  };
+  struct Orphan {
+    std::shared_ptr<Event> ended;
+    std::unique_ptr<Loan> loan;
+  };
+  static std::deque<Orphan>& orphans();
+
+  std::shared_ptr<Worker> worker_;
+  std::shared_ptr<Event> ended_ = std::make_shared<Event>();
+  std::unique_ptr<Loan> loan_;
+};
+
+}  // namespace bps::python

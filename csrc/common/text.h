@@ -1,0 +1,36 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+namespace bps {
+
+// Joins strings and integers.
+template <typename... Parts>
+std::string cat(const Parts&... parts) {
+  std::string text;
+  const auto append = [&text](const auto& part) {
+    if constexpr (std::is_integral_v<std::decay_t<decltype(part)>>) {
+      text += std::to_string(part);
+    } else {
+      text += part;
+    }
+  };
+  (append(parts), ...);
+  return text;
+}
+
+// "rank 3" or "ranks 0-2, 5".
+std::string list_ranks(std::vector<std::uint32_t> ranks);
+
+// "30 s" or "0.5 s".
+std::string in_seconds(std::chrono::milliseconds duration);
+
+// A user's text in quotes, with control characters escaped so that it stays on one line.
+std::string quote(std::string_view text);
+
+}  // namespace bps

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "sum/service.h"
+#include "transport/process.h"
+
+namespace bps {
+
+// A summation server. It closes by itself when its last worker has left.
+class Server final : public Process {
+ public:
+  Server(Transports transports, Membership membership)
+      : Process(std::move(transports), std::move(membership)) {
+    start();
+  }
+  ~Server() override { stop(); }
+
+ private:
+  void on_message(PeerId from, Message&& message) override {
+    service_.on_message(from, std::move(message));
+  }
+
+  void on_departure(PeerId peer) override {
+    service_.on_departure(peer);
+    if (++departures_ == membership().workers) mesh_.close();
+  }
+
+  void on_closed(const Status& status) override {
+    service_.on_closed();
+    Process::on_closed(status);
+  }
+
+  void tick(Clock::time_point now) override { service_.tick(now); }
+  bool expecting() const override { return true; }
+
+  Service service_{mesh_};
+  std::uint32_t departures_ = 0;
+};
+
+}  // namespace bps

@@ -1,0 +1,61 @@
+#include "sum/shard.h"
+
+namespace bps {
+namespace {
+
+bool agree(const Header& a, const Header& b) {
+  return a.dtype == b.dtype && a.reduction == b.reduction && a.piece_bytes == b.piece_bytes &&
+         a.contributors == b.contributors && a.divisor == b.divisor;
+}
+
+}  // namespace
+
+void Shard::on_push(PeerId from, Message&& message) {
+  const Header& header = message.header;
+  if (header.contributors > mesh_.membership().workers) {
+    throw ProtocolError("a piece with more contributors than the job has workers");
+  }
+  const auto [entry, is_new] = slots_.try_emplace({header.key, header.signature, header.piece});
+  Slot& slot = entry->second;
+  if (is_new) {
+    slot.header = header;
+    slot.parts.resize(header.contributors);
+  } else if (!agree(slot.header, header) || slot.parts[header.position].present) {
+    throw ProtocolError("a piece that does not fit the others of its slot");
+  }
+
+  const bool is_last = ++slot.arrived == slot.parts.size();
+  // The last one is added straight from the transport's buffer.
+  if (!is_last && !message.payload.empty() && !message.payload.owner) {
+    message.payload = mesh_.pool().copy(message.payload);
+  }
+  slot.parts[header.position] = {.present = true,
+                                 .takes_result = header.has(kTakesResult),
+                                 .from = from,
+                                 .ticket = header.ticket,
+                                 .payload = std::move(message.payload),
+                                 .reply_to = std::move(message.reply_to)};
+  if (is_last) reducer_.reduce(std::move(slots_.extract(entry).mapped()));
+}
+
+void Shard::cancel(PeerId from, const Key& key) {
+  auto entry = slots_.lower_bound({key});
+  while (entry != slots_.end() && entry->first.key == key) entry = withdraw(entry, from);
+}
+
+void Shard::forget(PeerId from) {
+  for (auto entry = slots_.begin(); entry != slots_.end();) entry = withdraw(entry, from);
+}
+
+Shard::Slots::iterator Shard::withdraw(Slots::iterator entry, PeerId from) {
+  Slot& slot = entry->second;
+  for (Contribution& part : slot.parts) {
+    if (!part.present || part.from != from) continue;
+    slot.answer_dropped(mesh_, part);
+    part = {};
+    --slot.arrived;
+  }
+  return slot.arrived == 0 ? slots_.erase(entry) : std::next(entry);
+}
+
+}  // namespace bps

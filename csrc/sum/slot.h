@@ -1,0 +1,53 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "transport/mesh.h"
+
+namespace bps {
+
+struct Contribution {
+  bool present = false;
+  bool takes_result = false;
+  PeerId from = 0;
+  std::uint32_t ticket = 0;
+  Buffer payload;   // empty stands for zeros
+  Buffer reply_to;  // empty if the result has to be sent
+};
+
+// The pushes for one piece, by position.
+struct Slot {
+  Header header;  // of the first push; the others agree with it
+  std::vector<Contribution> parts;
+  std::size_t arrived = 0;
+
+  bool has_payload() const;
+
+  // Writes the reduction of the payloads to each destination.
+  void reduce_into(std::span<std::byte* const> destinations) const;
+
+  // Sends every contributor its result: those who take one and have no `reply_to` get `payload`.
+  void answer(Mesh& mesh, const Buffer& payload) const;
+  void answer_dropped(Mesh& mesh, const Contribution& part) const;
+};
+
+// What becomes of a complete slot. It must see that every contribution is answered, and may read
+// the payloads only during the call.
+class Reducer {
+ public:
+  virtual ~Reducer() = default;
+  virtual void reduce(Slot&& slot) = 0;
+};
+
+// The top of the tree: the reduction is the result.
+class FinalReducer final : public Reducer {
+ public:
+  explicit FinalReducer(Mesh& mesh) : mesh_(mesh) {}
+  void reduce(Slot&& slot) override;
+
+ private:
+  Mesh& mesh_;
+};
+
+}  // namespace bps

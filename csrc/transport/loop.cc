@@ -1,0 +1,146 @@
+#include "transport/loop.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <pthread.h>
+#include <sched.h>
+#include <sys/eventfd.h>
+
+#include <array>
+#include <csignal>
+
+namespace bps {
+namespace {
+
+using std::chrono::microseconds;
+
+// The engine's thread shares its cores with back-propagation, so it gives them up soon. A caller's
+// core has nothing else to do.
+constexpr microseconds kOwnSpin{30};
+constexpr microseconds kCallerSpin{300};
+constexpr std::chrono::seconds kTrimInterval{10};
+
+}  // namespace
+
+Loop::Loop(Mesh& mesh, Work& work)
+    : mesh_(mesh),
+      work_(work),
+      tick_interval_(mesh.tick_interval()),
+      signal_(Fd::checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd")),
+      next_tick_(Clock::now() + tick_interval_),
+      next_trim_(Clock::now() + kTrimInterval) {
+  for (const int fd : mesh.wake_fds()) {
+    wake_fds_.push_back(Fd::checked(fcntl(fd, F_DUPFD_CLOEXEC, 0), "duplicate a descriptor"));
+  }
+}
+
+void Loop::wake() {
+  if (asleep_.exchange(false)) signal();
+}
+
+void Loop::run() {
+  pthread_setname_np(pthread_self(), "bps-engine");
+  // Signals meant for the program should interrupt one of its threads.
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGALRM, SIGUSR1, SIGUSR2, SIGCHLD}) {
+    sigaddset(&signals, number);
+  }
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+
+  for (bool signalled = false;;) {
+    std::unique_lock turn(turn_);
+    note_awake(signalled);
+    run_until([this] { return driven_.load(); }, kOwnSpin);
+    if (mesh_.is_closed()) return;
+    // A caller that is about to take over prepares for this sleep when it leaves.
+    const Milliseconds limit = driven_ ? tick_interval_ : prepare_to_sleep();
+    turn.unlock();
+    signalled = sleep(limit);
+  }
+}
+
+bool Loop::drive(const std::function<bool()>& done, Milliseconds limit) {
+  if (driven_.exchange(true)) return false;
+  const std::scoped_lock turn(turn_);
+  const bool was_open = !mesh_.is_closed();
+  const auto deadline = Clock::now() + limit;
+  const auto finished = [&] { return done() || mesh_.is_closed() || Clock::now() >= deadline; };
+  for (bool signalled = false;;) {
+    note_awake(signalled);
+    run_until(finished, kCallerSpin);
+    if (finished()) break;
+    const auto left = std::chrono::ceil<Milliseconds>(deadline - Clock::now());
+    signalled = sleep(std::min(prepare_to_sleep(), left));
+  }
+  // The engine's thread may have slept through all this, and can go on unless there is work left.
+  if (mesh_.is_closed() || prepare_to_sleep() != Milliseconds::max()) signal();
+  driven_ = false;  // before the turn is released, or the thread would sleep unprepared
+  return was_open;
+}
+
+void Loop::run_until(const std::function<bool()>& done, microseconds spin) {
+  for (Clock::time_point last_activity; !mesh_.is_closed() && !done();) {
+    const auto now = Clock::now();
+    if (step(now)) {
+      last_activity = Clock::now();
+    } else if (work_.expecting() && now - last_activity < spin) {
+      sched_yield();  // the peer may be waiting for this very core
+    } else {
+      return;
+    }
+  }
+}
+
+bool Loop::step(Clock::time_point now) {
+  try {
+    bool active = !mesh_.is_closing() && work_.work();
+    if (active) mesh_.flush();
+    if (mesh_.is_closed()) return false;
+    active = mesh_.poll() || active;
+    if (now >= next_tick_) {
+      next_tick_ = now + tick_interval_;
+      mesh_.tick();
+      work_.tick(now);
+    }
+    if (now >= next_trim_) {
+      next_trim_ = now + kTrimInterval;
+      mesh_.pool().trim();
+    }
+    mesh_.flush();
+    return active;
+  } catch (const std::exception& error) {
+    mesh_.give_up(error);
+    return true;
+  }
+}
+
+Milliseconds Loop::prepare_to_sleep() {
+  asleep_ = true;  // before looking for work: whoever posts some later will see it
+  if (work_.has_work() && !mesh_.is_closing()) return Milliseconds::zero();
+  try {
+    return mesh_.prepare_to_sleep(work_.expecting());
+  } catch (const std::exception& error) {
+    mesh_.give_up(error);
+    return Milliseconds::zero();
+  }
+}
+
+bool Loop::sleep(Milliseconds limit) const {
+  std::array<pollfd, 3> fds{{{signal_.get(), POLLIN, 0}}};
+  nfds_t count = 1;
+  for (const Fd& fd : wake_fds_) fds[count++] = {fd.get(), POLLIN, 0};
+  const auto timeout = std::clamp(limit, Milliseconds::zero(), tick_interval_);
+  poll(fds.data(), count, static_cast<int>(timeout.count()));
+  return fds[0].revents != 0;
+}
+
+void Loop::note_awake(bool signalled) {
+  asleep_ = false;
+  eventfd_t count = 0;
+  if (signalled) eventfd_read(signal_.get(), &count);
+}
+
+void Loop::signal() const { eventfd_write(signal_.get(), 1); }
+
+}  // namespace bps

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "common/fd.h"
+#include "transport/mesh.h"
+
+namespace bps {
+
+// Runs a Mesh and the work behind it, on one thread at a time: normally its own, but a caller who
+// would only wait takes over, since a hand-off to another thread and back costs more than a small
+// exchange. Whoever has the turn owns all of the engine's state.
+class Loop {
+ public:
+  class Work {
+   public:
+    virtual ~Work() = default;
+    // Does a bounded amount. Returns whether there was any.
+    virtual bool work() = 0;
+    virtual void tick(Clock::time_point now) = 0;
+    // Whether work() would do something. A thread that makes this true calls wake() afterwards.
+    virtual bool has_work() const = 0;
+    // Whether any message could let something advance.
+    virtual bool expecting() const = 0;
+  };
+
+  Loop(Mesh& mesh, Work& work);
+  void start() { thread_ = std::thread(&Loop::run, this); }
+  // The thread ends when the mesh has closed.
+  void join() { thread_.join(); }
+
+  void wake();
+
+  // Runs on the calling thread until `done`, or for about `limit`. Returns false at once if another
+  // caller is doing so already, or the mesh has closed.
+  bool drive(const std::function<bool()>& done, Milliseconds limit);
+
+ private:
+  void run();
+  void run_until(const std::function<bool()>& done, std::chrono::microseconds spin);
+  bool step(Clock::time_point now);
+  Milliseconds prepare_to_sleep();
+  bool sleep(Milliseconds limit) const;
+  void note_awake(bool signalled);
+  void signal() const;
+
+  Mesh& mesh_;
+  Work& work_;
+  const Milliseconds tick_interval_;
+  Fd signal_;
+  std::vector<Fd> wake_fds_;  // duplicates: the transports may close while a thread sleeps
+  std::mutex turn_;
+  std::atomic<bool> driven_ = false;
+  std::atomic<bool> asleep_ = false;
+  Clock::time_point next_tick_;
+  Clock::time_point next_trim_;
+  std::thread thread_;
+};
+
+}  // namespace bps

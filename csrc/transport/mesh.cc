@@ -1,0 +1,232 @@
+#include "transport/mesh.h"
+
+#include <algorithm>
+
+#include "common/text.h"
+
+namespace bps {
+namespace {
+
+// Closing a socket can discard what the peer has not read, so an abort waits this long for its
+// echo. Without it the peer would blame the messenger.
+constexpr Milliseconds kAbortPatience{500};
+constexpr Milliseconds kClosingCheck{10};
+// Time for the answer to a peer's last message to leave.
+constexpr std::uint32_t kTicksBeforeDisconnect = 2;
+
+}  // namespace
+
+Mesh::Mesh(Transports transports, Membership membership, Handler& handler)
+    : transports_(std::move(transports)),
+      membership_(std::move(membership)),
+      handler_(handler),
+      links_(membership_.peers.size()) {
+  if (self() >= links_.size() || membership_.workers > links_.size()) {
+    throw Error(Code::kInvalid, "the membership lacks some of its own processes");
+  }
+  for (const auto* transport : {&transports_.shm, &transports_.ucx}) {
+    if (*transport) in_use_.push_back(transport->get());
+  }
+  Status failure;
+  for (PeerId peer = 0; peer < links_.size(); ++peer) {
+    const auto& [name, route, address] = membership_.peers[peer];
+    if (peer == self() || route == Route::kNone) continue;
+    Transport* transport = (route == Route::kShm ? transports_.shm : transports_.ucx).get();
+    if (transport == nullptr) throw Error(Code::kInvalid, cat("no transport leads to ", name));
+    try {
+      transport->connect(membership_.self, peer, address);
+      links_[peer] = {.transport = transport, .open = true};
+    } catch (const Error& error) {
+      failure = {Code::kPeerLost, cat(label(self()), " cannot reach ", name, ": ", error.what())};
+    }
+  }
+  links_[self()].open = true;
+  unheard_ = static_cast<std::size_t>(std::ranges::count_if(links_, &Link::open));
+  send_to_all({.header = {.kind = Kind::kHeartbeat}});
+  if (!failure.ok()) abort(failure);
+}
+
+bool Mesh::needs_pool(PeerId peer) const {
+  return links_[peer].transport != nullptr && links_[peer].transport->shares_memory();
+}
+
+bool Mesh::is_remote(PeerId peer) const {
+  return links_[peer].transport != nullptr && !links_[peer].transport->shares_memory();
+}
+
+void Mesh::send(PeerId to, Message message) {
+  Link& link = links_[to];
+  if (!link.open || is_closing()) return;
+  message.header.generation = membership_.generation;
+  if (to == self()) {
+    to_self_.push_back(std::move(message));
+    return;
+  }
+  if (message.header.kind == Kind::kPush && is_remote(to)) {
+    link.in_flight += message.payload.size;
+    in_flight_ += message.payload.size;
+  }
+  message.header.credit = std::exchange(link.credit_owed, 0);
+  link.sent_this_tick = true;
+  link.transport->send(to, std::move(message));
+}
+
+void Mesh::send_to_all(const Message& message) {
+  for (PeerId peer = 0; peer < links_.size(); ++peer) send(peer, message);
+}
+
+bool Mesh::poll() {
+  bool active = false;
+  for (Transport* transport : in_use_) active = transport->poll(*this) || active;
+  while (!to_self_.empty()) {
+    Message message = std::move(to_self_.front());
+    to_self_.pop_front();
+    on_message(self(), std::move(message));
+    active = true;
+  }
+  return active;
+}
+
+void Mesh::on_message(PeerId from, Message&& message) {
+  Link& link = links_[from];
+  const Header& header = message.header;
+  if (!link.open || header.generation != membership_.generation) return;
+  link.silent_ticks = 0;
+  if (header.credit > link.in_flight) throw ProtocolError("credit for bytes that were never sent");
+  link.in_flight -= header.credit;
+  in_flight_ -= header.credit;
+  if (!std::exchange(link.heard, true) && --unheard_ == 0) handler_.on_connected();
+
+  if (header.kind == Kind::kClose || header.kind == Kind::kAbort) {
+    on_last_message(from, message);
+    return;
+  }
+  if (is_closing() || header.kind == Kind::kHeartbeat) return;
+  if (header.kind == Kind::kPush && is_remote(from)) {
+    // Credit returns on arrival. If it waited for the sum, two ranks that filled their windows
+    // with different tensors would deadlock.
+    if (link.credit_owed == 0) creditors_.push_back(from);
+    link.credit_owed += header.payload_bytes;
+  }
+  handler_.on_message(from, std::move(message));
+}
+
+void Mesh::on_last_message(PeerId from, const Message& message) {
+  if (message.header.kind == Kind::kAbort) {
+    abort({message.header.code, std::string(message.payload.text())});
+  } else {
+    send(from, {.header = {.kind = Kind::kClose}});
+  }
+  end_link(from);
+  if (!is_closing()) handler_.on_departure(from);
+}
+
+void Mesh::on_loss(PeerId peer, const std::string& reason) {
+  if (!is_open(peer)) return;
+  end_link(peer);
+  if (!is_closing()) abort({Code::kPeerLost, cat("lost ", label(peer), ": ", reason)});
+}
+
+void Mesh::end_link(PeerId peer) {
+  Link& link = links_[peer];
+  link.open = false;
+  link.silent_ticks = 0;
+  in_flight_ -= std::exchange(link.in_flight, 0);
+}
+
+void Mesh::close() {
+  begin_closing({.header = {.kind = Kind::kClose}}, {}, membership_.timeout);
+}
+
+void Mesh::abort(const Status& status) {
+  begin_closing(text_message({.kind = Kind::kAbort, .code = status.code}, status.message), status,
+                kAbortPatience);
+}
+
+// If saying goodbye fails too, the peers find out from the closed connections.
+void Mesh::give_up(const std::exception& error) noexcept {
+  if (is_closed()) return;
+  try {
+    if (!is_closing()) {
+      abort({status_of(error).code, cat(label(self()), " failed: ", error.what())});
+      return;
+    }
+  } catch (const std::exception&) {
+    outcome_.code = Code::kInternal;
+  }
+  finish_closing();
+}
+
+void Mesh::begin_closing(const Message& last, Status status, Milliseconds patience) {
+  const auto deadline = Clock::now() + patience;
+  closing_deadline_ = is_closing() ? std::min(closing_deadline_, deadline) : deadline;
+  if (is_closing()) return;
+  end_link(self());
+  send_to_all(last);
+  phase_ = Phase::kClosing;
+  outcome_ = std::move(status);
+}
+
+void Mesh::flush() {
+  for (const PeerId peer : creditors_) {
+    if (links_[peer].credit_owed > 0) send(peer, {.header = {.kind = Kind::kHeartbeat}});
+  }
+  creditors_.clear();
+  const bool finished =
+      phase_ == Phase::kClosing &&
+      (std::ranges::none_of(links_, &Link::open) || Clock::now() > closing_deadline_);
+  for (Transport* transport : in_use_) transport->flush();
+  if (finished) finish_closing();
+}
+
+void Mesh::finish_closing() {
+  phase_ = Phase::kClosed;
+  links_.assign(links_.size(), {});
+  in_use_.clear();
+  to_self_.clear();
+  transports_.shm.reset();
+  transports_.ucx.reset();
+  handler_.on_closed(outcome_);
+  pool().retire();
+}
+
+Milliseconds Mesh::tick_interval() const {
+  return std::clamp(membership_.heartbeat_timeout / 6, Milliseconds{1}, Milliseconds{1000});
+}
+
+// Silence is counted in ticks, not by the clock, so that a process that was itself suspended
+// does not wake up to blame its peers.
+void Mesh::tick() {
+  for (PeerId peer = 0; peer < links_.size(); ++peer) {
+    Link& link = links_[peer];
+    if (link.transport == nullptr) continue;
+    ++link.silent_ticks;
+    if (!link.open) {
+      if (link.silent_ticks == kTicksBeforeDisconnect) link.transport->disconnect(peer);
+    } else if (link.silent_ticks * tick_interval() > membership_.heartbeat_timeout) {
+      on_loss(peer, cat(label(self()), " heard nothing from it for ",
+                        in_seconds(membership_.heartbeat_timeout),
+                        " (BYTEPS_HEARTBEAT_TIMEOUT); it is frozen or cut off"));
+    } else {
+      if (!link.sent_this_tick) send(peer, {.header = {.kind = Kind::kHeartbeat}});
+      link.sent_this_tick = false;
+    }
+  }
+}
+
+Milliseconds Mesh::prepare_to_sleep(bool expecting) {
+  if (!to_self_.empty()) return Milliseconds::zero();
+  Milliseconds limit = is_closing() ? kClosingCheck : Milliseconds::max();
+  for (Transport* transport : in_use_) {
+    limit = std::min(limit, transport->prepare_to_sleep(expecting || unheard_ > 0));
+  }
+  return limit;
+}
+
+std::vector<int> Mesh::wake_fds() const {
+  std::vector<int> fds(in_use_.size());
+  std::ranges::transform(in_use_, fds.begin(), &Transport::wake_fd);
+  return fds;
+}
+
+}  // namespace bps

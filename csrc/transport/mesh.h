@@ -1,0 +1,120 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "transport/pool.h"
+#include "transport/transport.h"
+
+namespace bps {
+
+enum class Route : std::uint8_t { kNone, kShm, kUcx };
+
+struct Peer {
+  std::string label;  // role, rank and host, for messages
+  Route route = Route::kNone;
+  std::string address;
+};
+
+// One generation of a job, as one process sees it.
+struct Membership {
+  Identity self;
+  std::uint32_t generation = 0;
+  std::uint32_t workers = 1;
+  std::vector<Peer> peers;  // by PeerId, this process included
+  Milliseconds timeout{};
+  Milliseconds heartbeat_timeout{};
+};
+
+// They exist before the membership does, which is made of their addresses.
+struct Transports {
+  std::shared_ptr<Pool> pool = Pool::create();
+  std::unique_ptr<Transport> shm;
+  std::unique_ptr<Transport> ucx;
+};
+
+// A process's links to its peers and to itself. It picks the transport, returns send credit,
+// watches for deaths and silence, and ends every link in good order. Not thread-safe.
+class Mesh final : private Receiver {
+ public:
+  class Handler {
+   public:
+    virtual ~Handler() = default;
+    virtual void on_message(PeerId from, Message&& message) = 0;
+    // Every peer has been heard from.
+    virtual void on_connected() = 0;
+    // The peer closed in good order. Nothing more comes from it or reaches it.
+    virtual void on_departure(PeerId peer) = 0;
+    // The last call. No transport holds a buffer any more.
+    virtual void on_closed(const Status& status) = 0;
+  };
+
+  Mesh(Transports transports, Membership membership, Handler& handler);
+
+  const Membership& membership() const { return membership_; }
+  PeerId self() const { return membership_.self.id; }
+  const std::string& label(PeerId peer) const { return membership_.peers[peer].label; }
+  Pool& pool() const { return *transports_.pool; }
+  bool is_open(PeerId peer) const { return links_[peer].open; }
+  bool is_closing() const { return phase_ != Phase::kOpen; }
+  bool is_closed() const { return phase_ == Phase::kClosed; }
+
+  // Whether pushes to `peer` must lie in the pool; whether they count against the window.
+  bool needs_pool(PeerId peer) const;
+  bool is_remote(PeerId peer) const;
+  // Bytes pushed to remote peers that are not yet known to have arrived.
+  std::size_t in_flight() const { return in_flight_; }
+
+  // A message to a peer that is not open is dropped.
+  void send(PeerId to, Message message);
+  void send_to_all(const Message& message);
+
+  // Both send a last message to every peer and close once it is answered. The first call decides.
+  void close();
+  void abort(const Status& status);
+
+  // For the Loop.
+  void give_up(const std::exception& error) noexcept;
+  bool poll();
+  void flush();
+  void tick();
+  Milliseconds tick_interval() const;
+  Milliseconds prepare_to_sleep(bool expecting);
+  std::vector<int> wake_fds() const;
+
+ private:
+  enum class Phase : std::uint8_t { kOpen, kClosing, kClosed };
+
+  struct Link {
+    Transport* transport = nullptr;
+    bool open = false;
+    bool heard = false;
+    bool sent_this_tick = false;
+    std::uint32_t silent_ticks = 0;
+    std::uint32_t credit_owed = 0;
+    std::size_t in_flight = 0;
+  };
+
+  void on_message(PeerId from, Message&& message) override;
+  void on_loss(PeerId peer, const std::string& reason) override;
+  void on_last_message(PeerId from, const Message& message);
+  void begin_closing(const Message& last, Status status, Milliseconds patience);
+  void end_link(PeerId peer);
+  void finish_closing();
+
+  Transports transports_;
+  Membership membership_;
+  Handler& handler_;
+  std::vector<Transport*> in_use_;
+  std::vector<Link> links_;
+  std::deque<Message> to_self_;
+  std::vector<PeerId> creditors_;
+  std::size_t in_flight_ = 0;
+  std::size_t unheard_ = 0;
+  Phase phase_ = Phase::kOpen;
+  Status outcome_;
+  Clock::time_point closing_deadline_;
+};
+
+}  // namespace bps

@@ -1,0 +1,52 @@
+#include "transport/process.h"
+
+#include <pthread.h>
+
+#include "common/text.h"
+
+namespace bps {
+namespace {
+
+// Cheaper than asking for the process id on every call.
+unsigned fork_depth() {
+  static unsigned depth = 0;
+  [[maybe_unused]] static const int installed = pthread_atfork(nullptr, nullptr, [] { ++depth; });
+  return depth;
+}
+
+}  // namespace
+
+Process::Process(Transports transports, Membership membership)
+    : mesh_(std::move(transports), std::move(membership), *this), forks_at_start_(fork_depth()) {}
+
+bool Process::is_inherited() const { return fork_depth() != forks_at_start_; }
+
+void Process::abort(Code code, const std::string& reason) {
+  abort_request_.set({code, cat(mesh_.label(mesh_.self()), " ", reason)});
+  wake();
+}
+
+void Process::stop() {
+  abort(Code::kPeerLost, "stopped without leaving the job");
+  loop_.join();
+}
+
+bool Process::wait(Event& event, Milliseconds limit) {
+  if (event.done()) return true;
+  if (loop_.drive([&event] { return event.done(); }, limit)) return event.done();
+  wake();
+  return event.wait_for(limit);
+}
+
+bool Process::work() {
+  if (!abort_request_.done()) return false;
+  mesh_.abort(abort_request_.status());
+  return true;
+}
+
+void Process::on_closed(const Status& status) {
+  connected_.set(status);
+  closed_.set(status);
+}
+
+}  // namespace bps

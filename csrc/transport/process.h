@@ -1,0 +1,79 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+
+#include "transport/loop.h"
+
+namespace bps {
+
+// A status that is set once, and that any thread can wait for.
+class Event {
+ public:
+  void set(Status status) {
+    const std::scoped_lock lock(mutex_);
+    if (done_) return;
+    status_ = std::move(status);
+    done_ = true;
+    changed_.notify_all();
+  }
+
+  bool done() const { return done_; }
+
+  bool wait_for(Milliseconds limit) {
+    std::unique_lock lock(mutex_);
+    return changed_.wait_for(lock, limit, [this] { return done(); });
+  }
+
+  // Only once done().
+  const Status& status() const { return status_; }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::atomic<bool> done_ = false;
+  Status status_;
+};
+
+// What a worker and a server have in common: a mesh, its loop, and how they start and end. A
+// subclass calls start() last in its constructor and stop() first in its destructor.
+class Process : protected Mesh::Handler, protected Loop::Work {
+ public:
+  // All public functions may be called from any thread.
+  Event& connected() { return connected_; }
+  Event& closed() { return closed_; }
+  Pool& pool() const { return mesh_.pool(); }
+  const Membership& membership() const { return mesh_.membership(); }
+
+  // Ends the generation for every process of the job. The reason follows this one's name.
+  void abort(Code code, const std::string& reason);
+
+  // Waits for at most `limit`, doing the engine's work meanwhile. Returns event.done().
+  bool wait(Event& event, Milliseconds limit);
+
+  // In a forked child the engine has no thread, and must be neither used nor destroyed.
+  bool is_inherited() const;
+
+ protected:
+  Process(Transports transports, Membership membership);
+  void start() { loop_.start(); }
+  void stop();
+  void wake() { loop_.wake(); }
+
+  void on_connected() override { connected_.set({}); }
+  void on_closed(const Status& status) override;
+  bool work() override;
+  bool has_work() const override { return abort_request_.done(); }
+
+  Mesh mesh_;
+
+ private:
+  const unsigned forks_at_start_;
+  Event connected_;
+  Event closed_;
+  Event abort_request_;
+  Loop loop_{mesh_, *this};
+};
+
+}  // namespace bps

@@ -1,0 +1,159 @@
+#include "transport/shm.h"
+
+#include <sys/epoll.h>
+
+#include "common/text.h"
+#include "transport/shm_channel.h"
+#include "transport/unix_socket.h"
+
+namespace bps {
+namespace {
+
+// Looking at the sockets is a system call, so a process that never sleeps does it only this often.
+constexpr unsigned kPollsPerSocketCheck = 1024;
+// A reader does not announce that it has made room.
+constexpr Milliseconds kRetryBacklog{1};
+
+class ShmTransport final : public Transport {
+ public:
+  explicit ShmTransport(std::shared_ptr<Pool> pool) : pool_(std::move(pool)) {
+    watch(listener_.get());
+  }
+
+  std::string address() const override { return name_; }
+  bool shares_memory() const override { return true; }
+  int wake_fd() const override { return events_.get(); }
+
+  void connect(const Identity& self, PeerId peer, const std::string& address) override {
+    self_ = self;
+    writers_.try_emplace(peer, *pool_, self, address);
+  }
+
+  void disconnect(PeerId peer) override {
+    writers_.erase(peer);
+    if (const auto reader = readers_.extract(peer)) unwatch(reader.mapped().socket());
+  }
+
+  void send(PeerId to, Message message) override {
+    const auto writer = writers_.find(to);
+    if (writer != writers_.end()) writer->second.send(std::move(message));
+  }
+
+  void flush() override {
+    for (auto& [peer, writer] : writers_) writer.flush();
+  }
+
+  bool poll(Receiver& receiver) override {
+    if (std::exchange(wake_requested_, false)) {
+      for (auto& [peer, reader] : readers_) reader.ring().withdraw_request();
+    }
+    std::set<int> readable;
+    if (polls_++ % kPollsPerSocketCheck == 0) readable = check_sockets();
+
+    bool active = !readable.empty();
+    std::map<PeerId, std::string> losses;
+    for (auto& [peer, reader] : readers_) {
+      try {
+        if (readable.contains(reader.socket())) reader.read_socket();
+        // Its last words come before its death.
+        const bool closed = reader.closed();
+        active = reader.deliver(receiver) || active;
+        if (closed) losses[peer] = "its process ended";
+      } catch (const ProtocolError& error) {
+        losses[peer] = cat("it sent ", error.what());
+      }
+    }
+    for (const auto& [peer, reason] : losses) {
+      disconnect(peer);
+      receiver.on_loss(peer, reason);
+    }
+    return active;
+  }
+
+  Milliseconds prepare_to_sleep(bool expecting) override {
+    polls_ = 0;
+    wake_requested_ = wake_requested_ || expecting;
+    for (auto& [peer, reader] : readers_) {
+      if (expecting && !reader.ring().request_wake()) return Milliseconds::zero();
+    }
+    for (const auto& [peer, writer] : writers_) {
+      if (writer.backlogged()) return kRetryBacklog;
+    }
+    return Milliseconds::max();
+  }
+
+ private:
+  void watch(int fd) {
+    epoll_event event{.events = EPOLLIN, .data = {.fd = fd}};
+    if (epoll_ctl(events_.get(), EPOLL_CTL_ADD, fd, &event) != 0) throw_errno("watch a socket");
+  }
+
+  // Closing is not enough while a forked child holds the socket too.
+  void unwatch(int fd) { epoll_ctl(events_.get(), EPOLL_CTL_DEL, fd, nullptr); }
+
+  std::set<int> check_sockets() {
+    std::array<epoll_event, 64> events;
+    const int count = epoll_wait(events_.get(), events.data(), events.size(), 0);
+    std::set<int> readable;
+    for (const epoll_event& event : std::span(events.data(), std::max(count, 0))) {
+      const int fd = event.data.fd;
+      if (fd == listener_.get()) {
+        accept();
+      } else if (strangers_.contains(fd)) {
+        identify(fd);
+      } else {
+        readable.insert(fd);
+      }
+    }
+    return readable;
+  }
+
+  void accept() {
+    while (Fd socket = unix_socket::accept(listener_)) {
+      const int fd = socket.get();
+      watch(fd);
+      strangers_.try_emplace(fd, std::move(socket));
+      identify(fd);
+    }
+  }
+
+  void identify(int fd) {
+    ShmReader& reader = strangers_.at(fd);
+    try {
+      reader.read_socket();
+      if (!reader.writer() && !reader.closed()) return;
+    } catch (const ProtocolError&) {  // NOLINT(bugprone-empty-catch): it is turned away below
+    }
+    const std::optional<Identity> writer = reader.writer();
+    if (writer && writer->token == self_.token && writers_.contains(writer->id) &&
+        !readers_.contains(writer->id)) {
+      readers_.try_emplace(writer->id, std::move(reader));
+    } else {
+      unwatch(fd);
+    }
+    strangers_.erase(fd);
+  }
+
+  std::shared_ptr<Pool> pool_;
+  std::string name_ = unix_socket::random_name();
+  Fd listener_ = unix_socket::listen(name_);
+  Fd events_ = Fd::checked(epoll_create1(EPOLL_CLOEXEC), "create an epoll set");
+  Identity self_;
+  std::map<PeerId, ShmWriter> writers_;
+  std::map<PeerId, ShmReader> readers_;
+  std::map<int, ShmReader> strangers_;  // connected, but not yet identified
+  unsigned polls_ = 0;
+  bool wake_requested_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_shm_transport(std::shared_ptr<Pool> pool) {
+  return std::make_unique<ShmTransport>(std::move(pool));
+}
+
+bool shm_reachable(const std::string& address) {
+  return static_cast<bool>(unix_socket::connect(address));
+}
+
+}  // namespace bps

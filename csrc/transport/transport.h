@@ -1,0 +1,61 @@
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <string>
+
+#include "wire/message.h"
+
+namespace bps {
+
+using Clock = std::chrono::steady_clock;
+using Milliseconds = std::chrono::milliseconds;
+
+// What a process shows to be let in. Bytes that come with another token are ignored.
+struct Identity {
+  std::array<std::uint64_t, 2> token{};  // random, and the same in the whole job
+  PeerId id = 0;
+};
+
+class Receiver {
+ public:
+  virtual ~Receiver() = default;
+  // May send, and may throw ProtocolError, which becomes the loss of that peer.
+  virtual void on_message(PeerId from, Message&& message) = 0;
+  // Comes at most once a peer; the transport has then disconnected from it.
+  virtual void on_loss(PeerId peer, const std::string& reason) = 0;
+};
+
+// Carries messages to each peer in order, and never blocks or refuses one. It has no thread and
+// no lock: one thread at a time calls it.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  // What a peer passes to connect().
+  virtual std::string address() const = 0;
+
+  // If true, the payload and reply_to of a push lie in the Pool and travel as references, so the
+  // sender leaves both alone until the result comes. Other payloads are at most kMaxTextBytes.
+  virtual bool shares_memory() const = 0;
+
+  // Both ends call this, in any order, before they first poll. Throws Error.
+  virtual void connect(const Identity& self, PeerId peer, const std::string& address) = 0;
+
+  // Forgets a peer, and soon releases the payloads that are still on their way to it.
+  virtual void disconnect(PeerId peer) = 0;
+
+  // The message may wait for company until flush(). `payload_bytes` is filled in here.
+  virtual void send(PeerId to, Message message) = 0;
+  virtual void flush() = 0;
+
+  // Delivers what has arrived. Returns whether anything happened.
+  virtual bool poll(Receiver& receiver) = 0;
+
+  // Returns for how long the caller may now wait for wake_fd() to become readable. Unless it is
+  // `expecting`, pieces, descriptors and heartbeats need not wake it.
+  virtual Milliseconds prepare_to_sleep(bool expecting) = 0;
+  virtual int wake_fd() const = 0;
+};
+
+}  // namespace bps

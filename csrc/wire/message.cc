@@ -1,0 +1,56 @@
+#include "wire/message.h"
+
+#include <cmath>
+#include <cstring>
+
+#include "common/text.h"
+
+namespace bps {
+namespace {
+
+void require(bool condition, const char* otherwise) {
+  if (!condition) throw ProtocolError(otherwise);
+}
+
+void check_push(const Header& header) {
+  require(static_cast<std::size_t>(header.dtype) < kDTypes.size(), "an unknown data type");
+  require(header.reduction <= Reduction::kCopy, "an unknown reduction");
+  require(header.reduction != Reduction::kSum || header.dtype != DType::kBool, "a sum of bools");
+  require(header.piece_bytes > 0 && header.piece_bytes % info(header.dtype).bytes == 0,
+          "a piece that is no whole number of elements");
+  require(header.position < header.contributors, "a position beyond the contributors");
+  require(std::isfinite(header.divisor) && header.divisor > 0, "a divisor that is not positive");
+  require(header.divisor == 1 || is_floating(header.dtype), "a divisor for integers");
+}
+
+}  // namespace
+
+Message text_message(const Header& header, std::string text) {
+  if (text.size() > kMaxTextBytes) text.resize(kMaxTextBytes);
+  return {.header = header, .payload = Buffer::of_text(std::move(text))};
+}
+
+Header read_header(std::span<const std::byte> bytes) {
+  require(bytes.size() >= sizeof(Header), "a truncated header");
+  Header header;
+  std::memcpy(&header, bytes.data(), sizeof header);
+  if (header.version != kWireVersion) {
+    throw ProtocolError(cat("wire version ", header.version, " instead of ", kWireVersion));
+  }
+  require(header.kind >= Kind::kPush && header.kind <= Kind::kAbort, "an unknown kind of message");
+  require(header.code <= Code::kInternal, "an unknown status code");
+  require(header.kind != Kind::kAbort || header.code != Code::kOk, "an abort without a fault");
+  require(header.encoding == 0, "an unknown encoding");
+  require(header.key.process_set == 0, "an unknown process set");
+  if (header.kind == Kind::kPush || header.kind == Kind::kResult) {
+    require(header.piece_bytes <= kMaxPieceBytes, "an oversized piece");
+    require(header.payload_bytes == 0 || header.payload_bytes == header.piece_bytes,
+            "a payload of another size than its piece");
+  } else {
+    require(header.payload_bytes <= kMaxTextBytes, "an oversized text");
+  }
+  if (header.kind == Kind::kPush) check_push(header);
+  return header;
+}
+
+}  // namespace bps

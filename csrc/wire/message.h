@@ -1,0 +1,89 @@
+#pragma once
+
+#include <bit>
+#include <compare>
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "common/buffer.h"
+#include "common/status.h"
+#include "wire/types.h"
+
+namespace bps {
+
+static_assert(std::endian::native == std::endian::little, "headers travel as they lie in memory");
+
+inline constexpr std::uint8_t kWireVersion = 1;
+inline constexpr std::size_t kMaxPieceBytes = std::size_t{64} << 20U;
+inline constexpr std::size_t kMaxTextBytes = std::size_t{16} << 10U;
+
+// Numbers from kAbort + 1 on are free for joins, stall queries and worker-to-worker pieces.
+enum class Kind : std::uint8_t {
+  kPush = 1,   // a member's part of one piece, or none; answered by exactly one kResult
+  kResult,     // the payload is absent if it was not taken, or was written in place
+  kDescribe,   // to an op's home: what this rank is doing
+  kVerdict,    // from the home: `code`, and why if it is bad
+  kHeartbeat,  // says nothing but its `credit`
+  kCancel,     // take back all that I sent for this key
+  kLeaving,    // I shall start no further op
+  kClose,      // my last message; answered in kind
+  kAbort,      // my last message: the job has failed, with `code` and a reason
+};
+
+enum Flag : std::uint8_t {
+  kTakesResult = 1U << 0U,  // kPush
+  kNodeLevel = 1U << 1U,    // kPush: for the piece's local owner, not its global shard
+  kDropped = 1U << 2U,      // kResult: the push was cancelled
+  kNewEpoch = 1U << 3U,     // kDescribe, kVerdict: a bad verdict ends the epoch
+  kObjection = 1U << 4U,    // kDescribe: this rank cannot take part, whatever the others say
+};
+
+// One use of one name. With the header's generation and piece it identifies a slot.
+struct Key {
+  std::uint32_t process_set = 0;  // 0 is the whole job
+  std::uint32_t epoch = 0;
+  std::uint64_t name = 0;  // hashed; descriptors are compared, so a collision is caught
+  std::uint64_t round = 0;
+
+  auto operator<=>(const Key&) const = default;
+};
+
+struct Header {
+  std::uint8_t version = kWireVersion;
+  Kind kind = Kind::kHeartbeat;
+  std::uint8_t flags = 0;
+  Code code = Code::kOk;
+  DType dtype = DType::kUint8;
+  Reduction reduction = Reduction::kSum;
+  std::uint16_t encoding = 0;  // 0 is plain values; the rest is room for compression
+  std::uint32_t generation = 0;
+  std::uint32_t credit = 0;  // bytes of the receiver's pushes that have arrived
+  Key key{};
+  std::uint64_t signature = 0;  // hash of the op's descriptor
+  std::uint32_t piece = 0;
+  std::uint32_t piece_bytes = 0;
+  std::uint32_t ticket = 0;  // chosen by the pusher, echoed in the result
+  std::uint32_t payload_bytes = 0;
+  std::uint32_t position = 0;  // the pusher's place in the order of summation
+  std::uint32_t contributors = 0;
+  double divisor = 1;
+
+  bool has(Flag flag) const { return (flags & flag) != 0; }
+};
+static_assert(sizeof(Header) == 80, "a header has no padding");
+
+struct Message {
+  Header header{};
+  Buffer payload{};
+  // Where the result of a push goes. It arrives only if the receiver can write there.
+  Buffer reply_to{};
+};
+
+// A message whose payload is `text`, cut to kMaxTextBytes.
+Message text_message(const Header& header, std::string text);
+
+// Copies a header out of a peer's bytes. Throws ProtocolError unless it is well-formed.
+Header read_header(std::span<const std::byte> bytes);
+
+}  // namespace bps

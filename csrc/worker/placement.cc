@@ -1,0 +1,88 @@
+#include "worker/placement.h"
+
+#include <algorithm>
+
+#include "common/text.h"
+#include "wire/hash.h"
+#include "wire/message.h"
+
+namespace bps {
+namespace {
+
+__extension__ using Wide = unsigned __int128;
+
+// Pieces begin on cache lines, which also keeps elements whole.
+constexpr std::size_t kLine = 64;
+// Below these sizes the cost of a message outweighs what spreading the bytes gains.
+constexpr std::size_t kLargestWhole = std::size_t{64} << 10U;
+constexpr std::size_t kSmallestStripe = std::size_t{4} << 10U;
+
+}  // namespace
+
+Placement::Placement(std::vector<Share> shares, std::size_t piece_bytes)
+    : shares_(std::move(shares)), piece_bytes_(piece_bytes / kLine * kLine) {
+  if (piece_bytes < kLine || piece_bytes > kMaxPieceBytes) {
+    throw Error(Code::kInvalid, cat("a piece must hold ", kLine, " to ", kMaxPieceBytes, " bytes"));
+  }
+  std::erase_if(shares_, [](const Share& share) { return share.weight == 0; });
+  if (shares_.empty()) throw Error(Code::kInvalid, "no shard has a share");
+  std::uint64_t total = 0;
+  for (const Share& share : shares_) {
+    running_weight_.push_back(total += share.weight);
+    least_weight_ = std::min(least_weight_, share.weight);
+  }
+}
+
+std::size_t Placement::home_index(std::uint64_t name) const {
+  const auto found = std::ranges::upper_bound(running_weight_, name % running_weight_.back());
+  return static_cast<std::size_t>(found - running_weight_.begin());
+}
+
+std::vector<Piece> Placement::cut(std::uint64_t name, std::uint64_t bytes) const {
+  if (bytes == 0) return {};
+  if (bytes <= std::min(kLargestWhole, piece_bytes_)) {
+    return {{0, static_cast<std::uint32_t>(bytes), home(name)}};
+  }
+
+  // Each shard gets its share of the units, rounded up or down as the name's hash has it, so that
+  // over many tensors the rounding evens out.
+  const std::uint64_t total = running_weight_.back();
+  const bool all_stripes_long = Wide{bytes} * least_weight_ >= Wide{kSmallestStripe} * total;
+  const std::uint64_t unit = all_stripes_long ? kLine : std::min(kSmallestStripe, piece_bytes_);
+  const std::uint64_t units = divide_up(bytes, unit);
+  const std::uint64_t dither = scramble(name) % total;
+
+  struct Timed {
+    double time;  // the middle of the piece, as a fraction of its stripe
+    Piece piece;
+  };
+  std::vector<Timed> timed;
+  timed.reserve((bytes / piece_bytes_) + shares_.size());
+  const std::size_t first = home_index(name);
+  std::uint64_t weight = 0;
+  std::uint64_t begin = 0;
+  for (std::size_t step = 0; step < shares_.size(); ++step) {
+    const Share& share = shares_[(first + step) % shares_.size()];
+    weight += share.weight;
+    const auto end_unit = static_cast<std::uint64_t>((Wide{units} * weight + dither) / total);
+    const std::uint64_t end = std::min(bytes, end_unit * unit);
+    const std::uint64_t lines = divide_up(end - begin, kLine);
+    const std::uint64_t count = divide_up(end - begin, piece_bytes_);
+    for (std::uint64_t index = 0; index < count; ++index) {
+      const auto edge = [&](std::uint64_t at) {
+        return std::min(end, begin + (static_cast<std::uint64_t>(Wide{lines} * at / count) * kLine));
+      };
+      const auto size = static_cast<std::uint32_t>(edge(index + 1) - edge(index));
+      timed.push_back({(static_cast<double>(index) + 0.5) / static_cast<double>(count),
+                       {edge(index), size, share.shard}});
+    }
+    begin = end;
+  }
+  std::ranges::stable_sort(timed, {}, &Timed::time);
+
+  std::vector<Piece> pieces(timed.size());
+  std::ranges::transform(timed, pieces.begin(), &Timed::piece);
+  return pieces;
+}
+
+}  // namespace bps

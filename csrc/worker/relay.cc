@@ -1,0 +1,58 @@
+#include "worker/relay.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace bps {
+
+void Relay::reduce(Slot&& slot) {
+  // The owner is a contributor, so it has the op, unless that has just failed.
+  const auto found = ops_.find(slot.header.key);
+  if (found == ops_.end()) {
+    drop(slot);
+    return;
+  }
+  const Op& op = *found->second;
+  const std::uint32_t index = slot.header.piece;
+  if (index >= op.pieces.size() || op.pieces[index].bytes != slot.header.piece_bytes) {
+    throw ProtocolError("a piece that its tensor does not have");
+  }
+
+  // The sum, and then the result, lie in the owner's own output where it has one. But an output
+  // that is also the input stays as it is until the result is certain.
+  const auto own = std::ranges::find(slot.parts, mesh_.self(), &Contribution::from);
+  const bool has_place = own != slot.parts.end() && !own->reply_to.empty() && own->reply_to.data != own->payload.data;
+  const Buffer place = has_place ? own->reply_to : mesh_.pool().allocate(slot.header.piece_bytes);
+  const bool gives = slot.has_payload();
+  if (gives) slot.reduce_into({&place.data, 1});
+  // The root's node has a broadcast's result already.
+  const bool takes = !gives || slot.header.reduction != Reduction::kCopy;
+  for (Contribution& part : slot.parts) part.payload = {};
+
+  Header header = op.header;
+  header.piece = index;
+  header.piece_bytes = slot.header.piece_bytes;
+  tree_.address_global(header, op.averages());
+  auto on_answer = [this, slot = std::move(slot), place](bool delivered) {
+    delivered ? pass_on(slot, place) : drop(slot);
+  };
+  sender_.enqueue(op.urgency, {op.pieces[index].shard, header, gives ? place : Buffer{},
+                               takes ? place : Buffer{}, std::move(on_answer)});
+}
+
+void Relay::pass_on(const Slot& slot, const Buffer& result) {
+  for (const Contribution& part : slot.parts) {
+    // A worker that has left may have other uses for its memory.
+    if (part.reply_to.empty() || part.reply_to.data == result.data || !mesh_.is_open(part.from)) {
+      continue;
+    }
+    std::memcpy(part.reply_to.data, result.data, result.size);
+  }
+  slot.answer(mesh_, result);
+}
+
+void Relay::drop(const Slot& slot) {
+  for (const Contribution& part : slot.parts) slot.answer_dropped(mesh_, part);
+}
+
+}  // namespace bps

@@ -1,0 +1,124 @@
+#include "worker/sender.h"
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+
+namespace bps {
+namespace {
+
+// Turning to the peers' pieces after this many bytes sums them while they are still in the cache.
+constexpr std::size_t kBytesPerTurn = std::size_t{128} << 10U;
+
+}  // namespace
+
+void Sender::enqueue(Urgency urgency, Push push) {
+  Queue& queue = push.header.has(kNodeLevel) ? to_owners_ : to_shards_;
+  queue[urgency].push_back(std::move(push));
+}
+
+bool Sender::pump() {
+  const bool sent = pump(to_shards_);
+  return pump(to_owners_) || sent;
+}
+
+bool Sender::ready(const Queue& queue) const {
+  if (queue.empty()) return false;
+  const Push& next = queue.begin()->second.front();
+  const bool needs_credit = !next.source.empty() && mesh_.is_remote(next.to);
+  return !needs_credit || mesh_.in_flight() == 0 || mesh_.in_flight() + next.source.size <= window_;
+}
+
+bool Sender::pump(Queue& queue) {
+  std::size_t bytes = 0;
+  while (bytes < kBytesPerTurn && ready(queue)) {
+    std::deque<Push>& pushes = queue.begin()->second;
+    Push push = std::move(pushes.front());
+    pushes.pop_front();
+    if (pushes.empty()) queue.erase(queue.begin());
+    bytes += sizeof(Header) + push.source.size;
+    transmit(std::move(push));
+  }
+  return bytes > 0;
+}
+
+void Sender::transmit(Push push) {
+  if (!mesh_.is_open(push.to)) {
+    push.on_answer(false);
+    return;
+  }
+  Message message{push.header, push.source, push.destination};
+  Buffer mailbox;
+  if (mesh_.needs_pool(push.to)) {
+    // The place where the result will be written first carries the source.
+    Pool& pool = mesh_.pool();
+    const bool copy_in = !push.source.empty() && !pool.locate(push.source);
+    const bool in_place = !push.destination.empty() && pool.locate(push.destination);
+    if (!in_place && (copy_in || !push.destination.empty())) {
+      mailbox = pool.allocate(push.header.piece_bytes);
+      if (!push.destination.empty()) message.reply_to = mailbox;
+    }
+    if (copy_in) {
+      message.payload = in_place ? push.destination : mailbox;
+      std::memcpy(message.payload.data, push.source.data, push.source.size);
+    }
+  }
+  if (!push.destination.empty()) message.header.flags |= kTakesResult;
+  while (sent_.contains(next_ticket_)) ++next_ticket_;
+  message.header.ticket = next_ticket_++;
+  const PeerId to = push.to;
+  sent_.emplace(message.header.ticket, Sent{std::move(push), std::move(mailbox)});
+  mesh_.send(to, std::move(message));
+}
+
+void Sender::on_result(PeerId from, const Message& message) {
+  const Header& header = message.header;
+  const auto entry = sent_.find(header.ticket);
+  if (entry == sent_.end()) throw ProtocolError("a result that was not asked for");
+  const auto& [push, mailbox] = entry->second;
+  const bool delivered = !header.has(kDropped);
+  const bool carried = delivered && mesh_.is_remote(from);
+  if (push.to != from || push.header.key != header.key || push.header.piece != header.piece ||
+      message.payload.size != (carried ? push.destination.size : 0)) {
+    throw ProtocolError("a result that does not fit its push");
+  }
+  const Buffer& result = carried ? message.payload : mailbox;
+  if (delivered && !result.empty() && !push.destination.empty()) {
+    std::memcpy(push.destination.data, result.data, push.destination.size);
+  }
+  sent_.extract(entry).mapped().push.on_answer(delivered);
+}
+
+void Sender::cancel(Urgency urgency, const Key& key, PeerId home) {
+  for (Queue* queue : {&to_owners_, &to_shards_}) {
+    const auto waiting = queue->extract(urgency);
+    if (!waiting) continue;
+    for (const Push& push : waiting.mapped()) push.on_answer(false);
+  }
+  std::vector<PeerId> peers = debtors(key);
+  if (!std::ranges::binary_search(peers, home)) peers.push_back(home);
+  for (const PeerId peer : peers) mesh_.send(peer, {.header = {.kind = Kind::kCancel, .key = key}});
+}
+
+void Sender::on_departure(PeerId peer) {
+  for (auto entry = sent_.begin(); entry != sent_.end();) {
+    const auto current = entry++;
+    if (current->second.push.to == peer) sent_.extract(current).mapped().push.on_answer(false);
+  }
+}
+
+void Sender::clear() {
+  to_owners_.clear();
+  to_shards_.clear();
+  sent_.clear();
+}
+
+std::vector<PeerId> Sender::debtors(const Key& key) const {
+  std::set<PeerId> peers;
+  for (const auto& [ticket, sent] : sent_) {
+    if (sent.push.header.key == key) peers.insert(sent.push.to);
+  }
+  return {peers.begin(), peers.end()};
+}
+
+}  // namespace bps

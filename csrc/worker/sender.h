@@ -1,0 +1,69 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <unordered_map>
+
+#include "transport/mesh.h"
+
+namespace bps {
+
+struct Push {
+  PeerId to;
+  Header header;
+  Buffer source;       // empty gives zeros
+  Buffer destination;  // empty takes no result
+  // Called once, when no peer can touch the buffers any more; not if the mesh closes first.
+  std::function<void(bool delivered)> on_answer;
+};
+
+// Lower goes first.
+struct Urgency {
+  std::int32_t priority = 0;
+  std::uint64_t sequence = 0;  // unique to an op
+  auto operator<=>(const Urgency&) const = default;
+};
+
+// Holds pushes in priority order, lets them out as the window allows, and takes in their results.
+class Sender {
+ public:
+  Sender(Mesh& mesh, std::size_t window) : mesh_(mesh), window_(window) {}
+
+  void enqueue(Urgency urgency, Push push);
+  // Sends a few. Returns whether it did.
+  bool pump();
+  bool ready() const { return ready(to_shards_) || ready(to_owners_); }
+  void on_result(PeerId from, const Message& message);
+
+  // Drops an op's waiting pushes, and asks `home` and whoever holds the others to drop theirs.
+  void cancel(Urgency urgency, const Key& key, PeerId home);
+  void on_departure(PeerId peer);
+  void clear();
+
+  // The peers that have yet to answer a push of this round.
+  std::vector<PeerId> debtors(const Key& key) const;
+  bool idle() const { return sent_.empty(); }
+
+ private:
+  using Queue = std::map<Urgency, std::deque<Push>>;
+
+  struct Sent {
+    Push push;
+    Buffer mailbox;  // stands in for buffers that the peer cannot map
+  };
+
+  bool ready(const Queue& queue) const;
+  bool pump(Queue& queue);
+  void transmit(Push push);
+
+  Mesh& mesh_;
+  std::size_t window_;
+  // Apart, so that a full window does not hold up the sums inside the node.
+  Queue to_owners_;
+  Queue to_shards_;
+  std::unordered_map<std::uint32_t, Sent> sent_;
+  std::uint32_t next_ticket_ = 0;
+};
+
+}  // namespace bps

@@ -1,0 +1,1 @@
+"""`bpslaunch`, which starts and supervises the processes of a job."""

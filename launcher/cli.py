@@ -1,0 +1,92 @@
+"""The `bpslaunch` command line."""
+
+import argparse
+import os
+import sys
+import textwrap
+from collections.abc import Callable, Sequence
+
+from byteps_like import _values
+from byteps_like._settings import MAX_PROCESSES, TRANSPORTS, VARIABLES, read_settings
+from byteps_like._version import __version__
+from byteps_like.launcher.jobs import run_local_job, run_machine
+from byteps_like.server.roles import exit_code_of, serve
+
+_DESCRIPTION = """\
+Starts a job, and ends all of it when any of its processes fails.
+
+  bpslaunch -np 4 python train.py                a whole job on this host
+  DMLC_ROLE=worker bpslaunch python train.py     this machine's workers, in a cluster
+  DMLC_ROLE=server bpslaunch                     a summation server
+  DMLC_ROLE=scheduler bpslaunch                  the scheduler
+"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return exit_code_of("bpslaunch", lambda: _launch(arguments))
+
+
+def _launch(arguments: Sequence[str] | None) -> int | None:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if options.np is None:
+        if options.servers is not None or options.transport is not None:
+            parser.error("--servers and --transport need -np; a role is set up by its environment")
+        role = os.environ.get("DMLC_ROLE", "").strip().lower()
+        if not role:
+            parser.error("give -np N for a job on this host, or set DMLC_ROLE")
+        if role != "worker":
+            serve(read_settings())
+            return None
+    if not command:
+        parser.error("give the command that the workers run")
+    if options.np is None:
+        return run_machine(command)
+    return run_local_job(command, options.np, options.servers or 0, options.transport)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="bpslaunch",
+        usage="bpslaunch [-np N [--servers K] [--transport T]] COMMAND...",
+        description=_DESCRIPTION,
+        epilog=_environment_help(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("-np", "--num-proc", dest="np", type=_count(1), metavar="N", help="workers")
+    parser.add_argument(
+        "--servers", type=_count(0), metavar="K", help="summation servers (default: workers sum)"
+    )
+    parser.add_argument(
+        "--transport", choices=TRANSPORTS, help="ucx makes every worker a node of its own"
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="run as it is, by no shell"
+    )
+    return parser
+
+
+def _count(lowest: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        try:
+            return _values.integer(lowest, MAX_PROCESSES)(text)
+        except ValueError as expected:
+            raise argparse.ArgumentTypeError(f"{text!r} is not {expected}") from None
+
+    return parse
+
+
+def _environment_help() -> str:
+    lines = ["environment:"]
+    for variable in VARIABLES.values():
+        text = f"{variable.meaning} Default: {variable.default}.".replace("`", "")
+        first = f"  {variable.name:<26}"
+        lines += textwrap.wrap(text, 96, initial_indent=first, subsequent_indent=" " * len(first))
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,51 @@
+"""Divides the usable cores among a machine's workers."""
+
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+
+def usable_cores(
+    membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")
+) -> int:
+    """The cores that this process may run on, less what its cgroups' quotas forbid."""
+    cores = len(os.sched_getaffinity(0))
+    for line in _read(membership).splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # A container sees its own group at the root of the mount, whatever the path says.
+        path = Path(group.lstrip("/"))
+        for folder in (path, *path.parents):
+            cores = min(cores, _quota(mount / controllers / folder) or cores)
+    return cores
+
+
+def thread_settings(
+    cores: int, workers: int, index: int, environment: Mapping[str, str]
+) -> dict[str, str]:
+    """Thread counts for one of `workers`, but for those that the user has set."""
+    share = max(1, cores // workers + (index < cores % workers))
+    counts = {
+        "OMP_NUM_THREADS": share,
+        "TF_NUM_INTRAOP_THREADS": share,
+        # With one, a finished gradient would wait behind the rest of back-propagation.
+        "TF_NUM_INTEROP_THREADS": max(2, share),
+    }
+    return {name: str(count) for name, count in counts.items() if not environment.get(name)}
+
+
+def _quota(folder: Path) -> int | None:
+    words = _read(folder / "cpu.max").split()  # cgroup v2, else v1
+    words = words or [_read(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period")]
+    if len(words) != 2 or not all(word.isdecimal() and int(word) > 0 for word in words):
+        return None
+    return math.ceil(int(words[0]) / int(words[1]))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="surrogateescape").strip()
+    except OSError:
+        return ""

@@ -1,0 +1,100 @@
+"""Watches a job's processes, ends them all at the first failure, and names the culprit."""
+
+import signal
+import time
+from collections.abc import Callable
+
+from byteps_like._messages import Done
+from byteps_like.launcher.console import Console
+from byteps_like.launcher.group import Child, ProcessGroup
+from byteps_like.server.scheduler import Scheduler
+
+_TICK = 0.05
+# For the survivors to say what they saw; then for a process that has left the job to exit.
+_LAST_WORDS = 2.0
+_SLOW_EXIT = 3.0
+_BEFORE_KILL = 4.0
+_SERVERS_EXIT = 10.0
+
+
+class Supervisor:
+    def __init__(self, group: ProcessGroup, console: Console, scheduler: Scheduler | None) -> None:
+        self._group = group
+        self._console = console
+        self._scheduler = scheduler
+        self._signal: int | None = None
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, self._note_signal)
+
+    def run(self) -> int:
+        """Returns the job's exit code."""
+        self._wait(lambda: bool(self._failed()) or all(c.rank is None for c in self._running()))
+        if not self._failed() and self._job_started():
+            self._wait(lambda: False, _SERVERS_EXIT)
+        if self._failed():
+            self._wait(lambda: False, _LAST_WORDS)
+            self._wait(lambda: not any(map(self._farewell, self._running())), _SLOW_EXIT)
+
+        if self._signal is not None:
+            number, self._signal = self._signal, None
+            self._stop(number)
+            self._console.say(f"stopped the job on {_signal_name(number)}")
+            return 128 + number
+        culprit = min(self._failed(), key=self._order_of_blame, default=None)
+        self._stop(signal.SIGTERM)
+        if culprit is None:
+            return 0
+        code = culprit.process.returncode
+        fate = f"exited with code {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
+        self._console.say(f"{culprit.label} (pid {culprit.process.pid}) {fate}; the job has ended")
+        return code if code > 0 else 128 - code
+
+    def _note_signal(self, number: int, _: object) -> None:
+        self._signal = number
+
+    def _wait(self, condition: Callable[[], bool], limit: float = float("inf")) -> None:
+        """Also returns when all have exited, or on a signal."""
+        deadline = time.monotonic() + limit
+        while self._running() and self._signal is None and time.monotonic() < deadline:
+            if condition():
+                return
+            for child in self._group.attend(_TICK):
+                if self._scheduler is not None and child.rank is not None:
+                    with self._scheduler.assembly() as assembly:
+                        assembly.on_exit(child.label)
+
+    def _stop(self, number: int) -> None:
+        """Leaving the group kills whatever ignores this."""
+        self._group.signal(number)
+        self._wait(lambda: False, _BEFORE_KILL)
+
+    def _running(self) -> list[Child]:
+        return [child for child in self._group.children if child.running]
+
+    def _failed(self) -> list[Child]:
+        return [each for each in self._group.children if not each.running and each.process.returncode]
+
+    def _job_started(self) -> bool:
+        if self._scheduler is None:
+            return False
+        with self._scheduler.assembly() as assembly:
+            return assembly.started
+
+    def _farewell(self, child: Child) -> Done | None:
+        if self._scheduler is None:
+            return None
+        with self._scheduler.assembly() as assembly:
+            return assembly.farewell(child.rank, child.process.pid)
+
+    def _order_of_blame(self, child: Child) -> tuple[bool, bool, float]:
+        """The first to exit is often a victim with less to clean up. The culprit is the first to
+        have left a job that was still sound."""
+        done = self._farewell(child)
+        if done is None:
+            return False, False, child.exited_at or 0.0
+        return bool(done.failure), child.rank is None, done.left_at
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

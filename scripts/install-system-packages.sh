@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Installs the Debian or Ubuntu packages that the tests need, if they are missing.
+set -euo pipefail
+
+packages=(
+  dataset-fashion-mnist  # the tape example
+  doctest-dev            # the C++ tests
+  g++                    # with the sanitizers' libraries
+  iproute2               # the emulated cluster
+  libucx0                # the oldest supported UCX
+  util-linux             # unshare and setarch
+)
+if [ "$(uname -m)" = x86_64 ]; then
+  packages+=(g++-aarch64-linux-gnu qemu-user)  # the summation kernels on other processors
+fi
+
+if ! command -v apt-get > /dev/null; then
+  echo "No apt-get here. The tests need the equivalents of: ${packages[*]}" >&2
+  exit 0
+fi
+
+missing=()
+for package in "${packages[@]}"; do
+  state=$(dpkg-query --show --showformat='${db:Status-Status}' "$package" 2> /dev/null || true)
+  [ "$state" = installed ] || missing+=("$package")
+done
+[ ${#missing[@]} -gt 0 ] || exit 0
+
+as_root=(env DEBIAN_FRONTEND=noninteractive)
+[ "$(id -u)" = 0 ] || as_root=(sudo "${as_root[@]}")
+echo "Installing ${missing[*]}"
+"${as_root[@]}" apt-get update -qq
+"${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}"

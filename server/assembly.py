@@ -1,0 +1,233 @@
+"""The scheduler's decisions: who is let in, and when the job starts. It has no socket."""
+
+import secrets
+from dataclasses import dataclass
+
+from byteps_like._messages import (
+    Done,
+    Message,
+    Plan,
+    Ready,
+    Refusal,
+    Register,
+    Report,
+    Roster,
+    Waiting,
+)
+from byteps_like._settings import VARIABLES, Settings, read_settings
+from byteps_like._version import __version__
+from byteps_like.errors import PeerLostError, SettingsError
+from byteps_like.server.shares import group_nodes, shard_weights
+
+_MOST_NAMED = 8
+
+
+@dataclass
+class Participant:
+    register: Register
+    settings: Settings
+    label: str
+    report: Report | None = None
+    ready: bool = False
+    done: Done | None = None
+    lost: bool = False
+
+    @property
+    def is_server(self) -> bool:
+        return self.settings.role == "server"
+
+    @property
+    def is_present(self) -> bool:
+        return self.done is None and not self.lost
+
+
+class Assembly:
+    """Takes in messages and events, and leaves its answers in `outbox`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.outbox: list[tuple[bytes, Message]] = []
+        self.participants: dict[bytes, Participant] = {}
+        self.refusal: Refusal | None = None  # why the job will never start
+        self._settings = settings
+        self._servers = settings.servers if settings.distributed else 0
+        self._agreed = {name: (text, "the scheduler") for name, text in settings.agreed().items()}
+        self._workers: dict[int, Participant] = {}
+        self._order: list[bytes] = []  # by index, once all have registered
+        self._never_coming = ""
+
+    @property
+    def started(self) -> bool:
+        return bool(self._order) and all(each.ready for each in self.participants.values())
+
+    @property
+    def finished(self) -> bool:
+        return bool(self._order) and not any(each.is_present for each in self.participants.values())
+
+    def on_message(self, sender: bytes, message: Message) -> None:
+        participant = self.participants.get(sender)
+        if participant is None:
+            if isinstance(message, Register):
+                self._admit(sender, message)
+        elif isinstance(message, Report) and self._order and participant.report is None:
+            participant.report = message
+            self._send_plan_if_complete()
+        elif isinstance(message, Ready):
+            participant.ready = True
+        elif isinstance(message, Done):
+            participant.done = message
+            if not participant.ready:
+                self.fail(PeerLostError, f"{participant.label} gave up: {message.failure}")
+
+    def on_loss(self, sender: bytes) -> None:
+        participant = self.participants[sender]
+        participant.lost = True
+        self.fail(PeerLostError, f"lost {participant.label} during start-up")
+
+    def on_exit(self, label: str) -> None:
+        """A launcher saw a process end. That is no fault as long as no worker wants the job."""
+        if not self._order:
+            self._never_coming = self._never_coming or label
+            self._fail_if_hopeless()
+
+    def fail(self, error: type[Exception], reason: str) -> None:
+        """Ends the start-up. A job that runs finds its faults by itself."""
+        if self.refusal is None and not self.started:
+            self.refusal = Refusal(error.__name__, reason)
+            self._tell_those_waiting(self.refusal)
+
+    def farewell(self, rank: int | None, pid: int) -> Done | None:
+        """The last message of a rank, or of the server with this process id."""
+        for each in self.participants.values():
+            if each.register.pid == pid if each.is_server else each.settings.rank == rank:
+                return each.done
+        return None
+
+    def remind(self) -> None:
+        if self.refusal is None:
+            self._tell_those_waiting(Waiting(self.missing()))
+
+    def missing(self) -> str:
+        if self._order:
+            late = [each for each in self.participants.values() if each.report is None]
+            late = late or [each for each in self.participants.values() if not each.ready]
+            return _some([each.label for each in late])
+        size = self._local_size()
+        names = [
+            f"rank {rank} (DMLC_WORKER_ID={rank // size})"
+            for rank in range(self._settings.machines * size)
+            if rank not in self._workers
+        ]
+        servers = self._servers - (len(self.participants) - len(self._workers))
+        parts = [_some(names), f"{servers} of {self._servers} servers" if servers else ""]
+        return " and ".join(filter(None, parts))
+
+    def _local_size(self) -> int:
+        """The workers know it; a scheduler's environment need not have it."""
+        first = next(iter(self._workers.values()), None)
+        return (self._settings if first is None else first.settings).local_size
+
+    def _tell_those_waiting(self, message: Message) -> None:
+        for address, participant in self.participants.items():
+            if participant.is_present and not participant.ready:
+                self.outbox.append((address, message))
+
+    def _admit(self, sender: bytes, register: Register) -> None:
+        if self.refusal is not None:
+            self.outbox.append((sender, self.refusal))
+            return
+        try:
+            settings = self._checked_settings(register)
+        except SettingsError as error:
+            self.outbox.append((sender, Refusal(SettingsError.__name__, str(error))))
+            return
+        role = "a server" if settings.role == "server" else f"rank {settings.rank}"
+        participant = Participant(register, settings, _label(role, register))
+        self.participants[sender] = participant
+        if not participant.is_server:
+            self._workers[settings.rank] = participant
+        for name, text in settings.agreed().items():
+            self._agreed.setdefault(name, (text, participant.label))
+
+        expected = self._settings.machines * self._local_size() + self._servers
+        if len(self.participants) == expected:
+            self._send_rosters()
+        else:
+            self.outbox.append((sender, Waiting(self.missing())))
+            self._fail_if_hopeless()
+
+    def _fail_if_hopeless(self) -> None:
+        if self._never_coming and self._workers:
+            self.fail(PeerLostError, f"{self._never_coming} exited without calling init()")
+
+    def _checked_settings(self, register: Register) -> Settings:
+        if register.version != __version__:
+            raise SettingsError(
+                f"this process has byteps_like {register.version}, but the job has {__version__}"
+            )
+        if self._order:
+            raise SettingsError("its job has all its processes already; use another port")
+        settings = read_settings(register.settings)
+        is_server = settings.role == "server"
+        expected: dict[str, tuple[object, object, str]] = {
+            "DMLC_NUM_WORKER": (settings.machines, self._settings.machines, "the scheduler")
+        }
+        if self._settings.distributed:
+            expected["DMLC_NUM_SERVER"] = (settings.servers, self._servers, "the scheduler")
+        if self._workers and not is_server:
+            expected["BYTEPS_LOCAL_SIZE"] = (settings.local_size, self._local_size(), "other ranks")
+        for name in settings.agreed().keys() & self._agreed.keys():
+            (text, holder), parse = self._agreed[name], VARIABLES[name].parse
+            expected[name] = (parse(settings.given[name]), parse(text), holder)
+        conflicts = [
+            f"{name} is {own} here, but {theirs} for {holder}"
+            for name, (own, theirs, holder) in sorted(expected.items())
+            if own != theirs
+        ]
+        if conflicts:
+            raise SettingsError("; ".join(conflicts))
+
+        if is_server and len(self.participants) - len(self._workers) == self._servers:
+            raise SettingsError(f"its job has all {self._servers} servers (DMLC_NUM_SERVER) already")
+        if not is_server and settings.rank in self._workers:
+            raise SettingsError(
+                f"{self._workers[settings.rank].label} has that rank already; check "
+                "DMLC_WORKER_ID and BYTEPS_LOCAL_RANK"
+            )
+        return settings
+
+    def _send_rosters(self) -> None:
+        def place(address: bytes) -> tuple[int, str, int]:
+            each = self.participants[address]
+            index = len(self._workers) if each.is_server else each.settings.rank
+            return index, each.register.host, each.register.pid
+
+        self._order = sorted(self.participants, key=place)
+        ordered = [self.participants[address] for address in self._order]
+        for number, server in enumerate(ordered[len(self._workers) :]):
+            server.label = _label(f"server {number}", server.register)
+        token = secrets.token_bytes(16)
+        labels = [each.label for each in ordered]
+        addresses = [each.register.shm_address for each in ordered]
+        agreed = {name: text for name, (text, _) in self._agreed.items()}
+        for index, address in enumerate(self._order):
+            roster = Roster(index, len(self._workers), 1, token, labels, addresses, agreed)
+            self.outbox.append((address, roster))
+
+    def _send_plan_if_complete(self) -> None:
+        reports = [report for each in self._order if (report := self.participants[each].report)]
+        if len(reports) < len(self._order):
+            return
+        hosts = [report.host for report in reports]
+        worker_ids = [self._workers[rank].settings.worker_id for rank in range(len(self._workers))]
+        nodes = group_nodes(hosts, worker_ids)
+        addresses = [report.ucx_address for report in reports]
+        self._tell_those_waiting(Plan(hosts, addresses, nodes, shard_weights(hosts, nodes)))
+
+
+def _label(role: str, register: Register) -> str:
+    return f"{role} (pid {register.pid} on {register.host})"
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,57 @@
+"""Runs this process as a job's scheduler, or as one of its summation servers."""
+
+import ipaddress
+import signal
+import sys
+from collections.abc import Callable
+
+from byteps_like import _native, _rendezvous
+from byteps_like._settings import Settings
+from byteps_like.errors import JobError, SettingsError, UsageError
+from byteps_like.server.scheduler import Scheduler
+
+SETTINGS_EXIT_CODE = 2
+
+
+def serve(settings: Settings) -> None:
+    """Returns when the job has ended well."""
+    if settings.role not in ("server", "scheduler"):
+        raise SettingsError("DMLC_ROLE must be 'server' or 'scheduler'")
+    if not settings.distributed:
+        print(
+            f"byteps_like: one worker machine needs no {settings.role}, unless "
+            "BYTEPS_FORCE_DISTRIBUTED=1",
+            file=sys.stderr,
+        )
+    elif settings.role == "scheduler":
+        Scheduler(_listening_endpoint(settings), settings).run_job()
+    else:
+        endpoint = _rendezvous.scheduler_endpoint(settings)
+        _rendezvous.join(endpoint, settings, _start_server).finish()
+
+
+def exit_code_of(program: str, action: Callable[[], int | None]) -> int:
+    """Runs a command's `action`, and turns this package's errors into one line each."""
+    try:
+        return action() or 0
+    except (SettingsError, UsageError, JobError) as error:
+        print(f"{program}: {error}", file=sys.stderr)
+        return 1 if isinstance(error, JobError) else SETTINGS_EXIT_CODE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _start_server(
+    transports: _native.Transports, membership: _native.Membership, _: _native.Layout
+) -> _native.Server:
+    return _native.start_server(transports, membership)
+
+
+def _listening_endpoint(settings: Settings) -> str:
+    """Loopback if the job names it. Any other name may stand for a service or a NAT address."""
+    host = "127.0.0.1" if settings.scheduler_host == "localhost" else str(settings.scheduler_host)
+    try:
+        is_local = ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        is_local = False
+    return f"tcp://{host if is_local else '0.0.0.0'}:{settings.scheduler_port}"
