@@ -64,5 +64,6 @@ if(BPS_BINDINGS)
 endif()
 
 if(BPS_TESTS)
+  enable_testing()
   add_subdirectory(tests/cpp)
 endif()

@@ -38,11 +38,12 @@ void translate(const std::exception_ptr& thrown, void* /*unused*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    const auto type = nb::module_::import_("byteps_like.errors").attr(exception_name(error.status().code));
+    const auto type =
+        nb::module_::import_("byteps_like.errors").attr(exception_name(error.status().code));
     // The text may come from a peer, or have been cut inside a character.
     const std::string_view text = error.what();
-    const auto message =
-        nb::steal(PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
+    const auto message = nb::steal(
+        PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
     PyErr_SetObject(type.ptr(), message.ptr());
   }
 }
@@ -90,7 +91,8 @@ void bind_set_up(nb::module_& module) {
           [](Membership* self, PeerId index, const nb::bytes& token, std::uint32_t generation,
              std::uint32_t workers, const Peers& peers, Milliseconds timeout,
              Milliseconds heartbeat_timeout) {
-            Membership membership{{.id = index}, generation, workers, {}, timeout, heartbeat_timeout};
+            Membership membership{{.id = index}, generation,       workers, {},
+                                  timeout,       heartbeat_timeout};
             auto& words = membership.self.token;
             if (token.size() != sizeof words) throw Error(Code::kInvalid, "a token has 16 bytes");
             std::memcpy(words.data(), token.data(), sizeof words);
@@ -114,26 +116,30 @@ void bind_set_up(nb::module_& module) {
 
 void bind_engines(nb::module_& module) {
   nb::class_<Process>(module, "Process")
-      .def("wait_connected",
-           [](Process& self, Milliseconds limit) { return wait_for(self, self.connected(), limit); })
+      .def(
+          "wait_connected",
+          [](Process& self, Milliseconds limit) { return wait_for(self, self.connected(), limit); })
       .def("wait_closed", [](Process& self) { wait(self, self.closed()); })
-      .def("abort", [](Process& self, const std::string& why) { self.abort(Code::kPeerLost, why); });
+      .def("abort",
+           [](Process& self, const std::string& why) { self.abort(Code::kPeerLost, why); });
 
   nb::class_<Server, Process>(module, "Server");  // NOLINT(bugprone-unused-raii)
   module.def("start_server", make_engine<Server, Membership>);
 
-  static std::array<PyType_Slot, 2> slots{{{Py_bf_getbuffer, reinterpret_cast<void*>(export_buffer)}}};
-  nb::class_<Buffer>(module, "Block", nb::type_slots(slots.data()));  // NOLINT(bugprone-unused-raii)
+  static std::array<PyType_Slot, 2> slots{
+      {{Py_bf_getbuffer, reinterpret_cast<void*>(export_buffer)}}};
+  nb::class_<Buffer>(module, "Block",
+                     nb::type_slots(slots.data()));  // NOLINT(bugprone-unused-raii)
 
   nb::class_<Worker, Process>(module, "Worker")
       .def("allocate", [](Worker& self, std::size_t bytes) { return self.pool().allocate(bytes); })
       .def("leave", &Worker::leave);
-  module.def("start_worker", [](Transports& transports, const Membership& membership,
-                                const Layout& layout) {
-    auto worker = make_engine<Worker>(transports, membership, layout);
-    set_current_worker(worker);
-    return worker;
-  });
+  module.def("start_worker",
+             [](Transports& transports, const Membership& membership, const Layout& layout) {
+               auto worker = make_engine<Worker>(transports, membership, layout);
+               set_current_worker(worker);
+               return worker;
+             });
   module.def("forget_worker", [] { set_current_worker(nullptr); });
 }
 

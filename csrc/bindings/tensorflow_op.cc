@@ -14,7 +14,8 @@ namespace {
 constexpr const char* kOpName = "BytepsLikeExchange";
 
 // TF_DataType's numbers, in the order of DType.
-constexpr std::array<int, kDTypes.size()> kTensorTypes{4, 17, 22, 23, 6, 5, 3, 9, 19, 14, 1, 2, 8, 18, 10};
+constexpr std::array<int, kDTypes.size()> kTensorTypes{4,  17, 22, 23, 6, 5,  3, 9,
+                                                       19, 14, 1,  2,  8, 18, 10};
 
 using TensorPtr = std::unique_ptr<Tensor, void (*)(Tensor*)>;
 
@@ -49,7 +50,8 @@ class Attributes {
 
   std::string text(const char* name) const {
     std::string value(measure(name).second, '\0');
-    api().OpKernelConstruction_GetAttrString(from_, name, value.data(), value.size(), status_.get());
+    api().OpKernelConstruction_GetAttrString(from_, name, value.data(), value.size(),
+                                             status_.get());
     status_.check();
     return value;
   }
@@ -64,7 +66,8 @@ class Attributes {
                                                  status_.get());
     status_.check();
     std::vector<std::string> values(count);
-    for (std::size_t index = 0; index < count; ++index) values[index].assign(starts[index], sizes[index]);
+    for (std::size_t index = 0; index < count; ++index)
+      values[index].assign(starts[index], sizes[index]);
     return values;
   }
 
@@ -97,7 +100,8 @@ struct Kernel {
       requests.push_back(request);
       ++request.priority;
     }
-    if (request.collective > Collective::kBroadcast) throw Error(Code::kInvalid, "no such collective");
+    if (request.collective > Collective::kBroadcast)
+      throw Error(Code::kInvalid, "no such collective");
   }
 
   bool in_graph;
@@ -136,7 +140,8 @@ class Call {
     const int type = api().TensorType(input);
     const auto* const known = std::ranges::find(kTensorTypes, type);
     if (known == kTensorTypes.end()) {
-      throw Error(Code::kInvalid, cat(request.title(), ": only numbers and bools can be exchanged"));
+      throw Error(Code::kInvalid,
+                  cat(request.title(), ": only numbers and bools can be exchanged"));
     }
     request.dtype = static_cast<DType>(known - kTensorTypes.begin());
     const int dimensions = api().NumDims(input);
@@ -155,7 +160,8 @@ class Call {
                         request.output.size, release, new Buffer(request.output)),
         api().DeleteTensor);
     // TensorFlow copies a buffer whose alignment it dislikes, and would then miss the result.
-    if (!output || (!request.output.empty() && api().TensorData(output.get()) != request.output.data)) {
+    if (!output ||
+        (!request.output.empty() && api().TensorData(output.get()) != request.output.data)) {
       throw Error(Code::kInternal, "TensorFlow did not adopt the output buffer");
     }
     api().SetOutput(context_, index, output.get(), status.get());
@@ -232,7 +238,8 @@ void keep_shapes(ShapeContext* context, Status* status) {
     status.check();
     const auto destroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
     api().RegisterKernelBuilder(
-        kOpName, api().NewAsyncKernelBuilder(kOpName, "CPU", create, compute, destroy), status.get());
+        kOpName, api().NewAsyncKernelBuilder(kOpName, "CPU", create, compute, destroy),
+        status.get());
     status.check();
   } catch (const std::exception& error) {
     // Python then finds no op, and raises ImportError.

@@ -21,7 +21,9 @@ struct Buffer {
   }
 
   bool empty() const { return size == 0; }
-  Buffer slice(std::size_t offset, std::size_t bytes) const { return {data + offset, bytes, owner}; }
+  Buffer slice(std::size_t offset, std::size_t bytes) const {
+    return {data + offset, bytes, owner};
+  }
   std::string_view text() const { return {reinterpret_cast<const char*>(data), size}; }
 };
 

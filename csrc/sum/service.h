@@ -9,7 +9,8 @@ namespace bps {
 // little else, and every worker has one too.
 class Service {
  public:
-  explicit Service(Mesh& mesh) : mesh_(mesh), reducer_(mesh), shard_(mesh, reducer_), arbiter_(mesh) {}
+  explicit Service(Mesh& mesh)
+      : mesh_(mesh), reducer_(mesh), shard_(mesh, reducer_), arbiter_(mesh) {}
 
   void on_message(PeerId from, Message&& message) {
     if (from >= mesh_.membership().workers) throw ProtocolError("a request, and is no worker");

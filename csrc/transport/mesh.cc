@@ -134,9 +134,7 @@ void Mesh::end_link(PeerId peer) {
   in_flight_ -= std::exchange(link.in_flight, 0);
 }
 
-void Mesh::close() {
-  begin_closing({.header = {.kind = Kind::kClose}}, {}, membership_.timeout);
-}
+void Mesh::close() { begin_closing({.header = {.kind = Kind::kClose}}, {}, membership_.timeout); }
 
 void Mesh::abort(const Status& status) {
   begin_closing(text_message({.kind = Kind::kAbort, .code = status.code}, status.message), status,
@@ -172,9 +170,8 @@ void Mesh::flush() {
     if (links_[peer].credit_owed > 0) send(peer, {.header = {.kind = Kind::kHeartbeat}});
   }
   creditors_.clear();
-  const bool finished =
-      phase_ == Phase::kClosing &&
-      (std::ranges::none_of(links_, &Link::open) || Clock::now() > closing_deadline_);
+  const bool finished = phase_ == Phase::kClosing && (std::ranges::none_of(links_, &Link::open) ||
+                                                      Clock::now() > closing_deadline_);
   for (Transport* transport : in_use_) transport->flush();
   if (finished) finish_closing();
 }

@@ -15,7 +15,9 @@ constexpr std::size_t kAlignment = 64;
 constexpr std::size_t kSmallestSegment = std::size_t{64} << 20U;
 constexpr std::size_t kLargestStep = std::size_t{1} << 30U;
 
-std::size_t block_size(std::size_t size) { return round_up(std::max(size, kAlignment), kAlignment); }
+std::size_t block_size(std::size_t size) {
+  return round_up(std::max(size, kAlignment), kAlignment);
+}
 
 struct Registry {
   std::mutex mutex;

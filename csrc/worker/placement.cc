@@ -70,7 +70,8 @@ std::vector<Piece> Placement::cut(std::uint64_t name, std::uint64_t bytes) const
     const std::uint64_t count = divide_up(end - begin, piece_bytes_);
     for (std::uint64_t index = 0; index < count; ++index) {
       const auto edge = [&](std::uint64_t at) {
-        return std::min(end, begin + (static_cast<std::uint64_t>(Wide{lines} * at / count) * kLine));
+        return std::min(end,
+                        begin + (static_cast<std::uint64_t>(Wide{lines} * at / count) * kLine));
       };
       const auto size = static_cast<std::uint32_t>(edge(index + 1) - edge(index));
       timed.push_back({(static_cast<double>(index) + 0.5) / static_cast<double>(count),

@@ -21,7 +21,8 @@ void Relay::reduce(Slot&& slot) {
   // The sum, and then the result, lie in the owner's own output where it has one. But an output
   // that is also the input stays as it is until the result is certain.
   const auto own = std::ranges::find(slot.parts, mesh_.self(), &Contribution::from);
-  const bool has_place = own != slot.parts.end() && !own->reply_to.empty() && own->reply_to.data != own->payload.data;
+  const bool has_place =
+      own != slot.parts.end() && !own->reply_to.empty() && own->reply_to.data != own->payload.data;
   const Buffer place = has_place ? own->reply_to : mesh_.pool().allocate(slot.header.piece_bytes);
   const bool gives = slot.has_payload();
   if (gives) slot.reduce_into({&place.data, 1});

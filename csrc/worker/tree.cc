@@ -8,7 +8,9 @@
 namespace bps {
 
 Tree::Tree(const std::vector<std::vector<PeerId>>& nodes, PeerId self, std::uint32_t workers)
-    : place_in_node_(workers, workers), self_(self), nodes_(static_cast<std::uint32_t>(nodes.size())) {
+    : place_in_node_(workers, workers),
+      self_(self),
+      nodes_(static_cast<std::uint32_t>(nodes.size())) {
   std::size_t listed = 0;
   for (std::uint32_t node = 0; node < nodes.size(); ++node) {
     for (std::uint32_t place = 0; place < nodes[node].size(); ++place, ++listed) {

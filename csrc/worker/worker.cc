@@ -63,7 +63,8 @@ void Worker::submit(std::vector<Request> requests, bool wake_engine) {
   for (Request& request : requests) {
     // A root takes no result, so it fills its own output, and sends from there.
     if (request.collective != Collective::kBroadcast || request.root != mesh_.self()) continue;
-    if (!request.output.empty()) std::memmove(request.output.data, request.input, request.output.size);
+    if (!request.output.empty())
+      std::memmove(request.output.data, request.input, request.output.size);
     request.input = request.output.data;
   }
   {
@@ -134,7 +135,8 @@ void Worker::begin(const std::shared_ptr<Op>& op) {
   const Key key{.epoch = epoch_, .name = name, .round = rounds_[name]++};
   if (request.step && ops_.contains({.epoch = epoch_, .name = name, .round = key.round - 1})) {
     request.objection =
-        "has two ops of this name running at once, whose order is undefined; give each its own name";
+        "has two ops of this name running at once, whose order is undefined; give each its own "
+        "name";
   }
   const Descriptor descriptor = request.describe();
   const bool copies = request.collective == Collective::kBroadcast;

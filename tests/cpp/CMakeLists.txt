@@ -1,0 +1,15 @@
+find_package(doctest REQUIRED)
+
+file(GLOB TEST_SOURCES CONFIGURE_DEPENDS *.cc)
+add_executable(engine_tests ${TEST_SOURCES})
+target_compile_options(engine_tests PRIVATE ${BPS_WARNINGS} -O1)
+target_compile_definitions(engine_tests PRIVATE BPS_WHEEL_UCX="${UCX_PACKAGE}/lib/libucp.so.0")
+target_link_libraries(engine_tests PRIVATE byteps_like_engine doctest::doctest)
+
+# Older sanitizers cannot cope with the address randomisation of newer kernels.
+if(BPS_SANITIZE)
+  set(FIXED_ADDRESSES setarch --addr-no-randomize)
+endif()
+add_test(NAME engine COMMAND ${FIXED_ADDRESSES} $<TARGET_FILE:engine_tests>)
+set_tests_properties(engine PROPERTIES TIMEOUT 300 ENVIRONMENT
+                     "TSAN_OPTIONS=halt_on_error=1 suppressions=${CMAKE_CURRENT_SOURCE_DIR}/tsan.supp")

@@ -1,0 +1,151 @@
+#pragma once
+
+#include <cstring>
+#include <numeric>
+
+#include "common/text.h"
+#include "sum/server.h"
+#include "support.h"
+#include "worker/worker.h"
+
+namespace bps::testing {
+
+struct Shape {
+  std::vector<std::vector<PeerId>> nodes;
+  std::vector<std::uint32_t> weights;  // the workers', then the servers'
+  std::size_t piece_bytes = 1024;
+  std::size_t window_bytes = 4096;
+  Milliseconds timeout = kDeadline;
+  Milliseconds heartbeat_timeout = kDeadline;
+};
+
+// One exchange of int32 values, which owns its memory.
+struct Call {
+  std::vector<std::int32_t> input;
+  Buffer output;
+  Event ended;
+  std::shared_ptr<Worker> worker;
+
+  const Status& wait() {
+    for (const auto deadline = Clock::now() + kDeadline; !worker->wait(ended, Milliseconds(20));) {
+      if (Clock::now() > deadline) FAIL("an exchange did not end");
+    }
+    return ended.status();
+  }
+
+  std::vector<std::int32_t> result() {
+    REQUIRE_MESSAGE(wait().ok(), ended.status().message);
+    std::vector<std::int32_t> values(input.size());
+    if (!values.empty()) std::memcpy(values.data(), output.data, output.size);
+    return values;
+  }
+};
+
+inline std::vector<std::int32_t> ramp(std::size_t count, std::int32_t step) {
+  std::vector<std::int32_t> values(count);
+  for (std::int32_t next = 0; std::int32_t& value : values) value = next += step;
+  return values;
+}
+
+// A whole job in this process. A node's workers share memory; all other links take `route`.
+class Cluster {
+ public:
+  // Process `absent` gets its transports, but never runs, as if frozen.
+  Cluster(Route route, const Shape& shape, PeerId absent = ~0U) : absent_(absent) {
+    const auto count = static_cast<PeerId>(shape.weights.size());
+    Layout layout{shape.nodes, {}, shape.piece_bytes, shape.window_bytes};
+    std::vector<std::size_t> host(count);
+    std::iota(host.begin(), host.end(), shape.nodes.size());
+    for (std::size_t node = 0; node < shape.nodes.size(); ++node) {
+      for (const PeerId rank : shape.nodes[node]) host[rank] = node;
+      size += static_cast<PeerId>(shape.nodes[node].size());
+    }
+    std::vector<std::array<std::string, 2>> addresses;
+    for (PeerId id = 0; id < count; ++id) {
+      layout.shares.push_back({id, shape.weights[id]});
+      Transports& own = transports_.emplace_back();
+      own.shm = make_transport(Route::kShm, own.pool);
+      if (route == Route::kUcx) own.ucx = make_transport(route, own.pool);
+      addresses.push_back({own.shm->address(), own.ucx ? own.ucx->address() : ""});
+    }
+    for (PeerId id = 0; id < count; ++id) {
+      Membership membership{{kToken, id}, 1, size, {}, shape.timeout, shape.heartbeat_timeout};
+      for (PeerId other = 0; other < count; ++other) {
+        const bool shared = route == Route::kShm || host[other] == host[id];
+        const Route way = std::min(id, other) >= size ? Route::kNone : shared ? Route::kShm : route;
+        membership.peers.push_back({cat("process ", other), way, addresses[other][shared ? 0 : 1]});
+      }
+      if (id == absent) continue;
+      if (id < size) {
+        workers.push_back(std::make_shared<Worker>(std::move(transports_[id]), membership, layout));
+      } else {
+        servers.push_back(std::make_unique<Server>(std::move(transports_[id]), membership));
+      }
+    }
+    for (const auto& worker : workers) {
+      if (absent_ >= count) REQUIRE(worker->connected().wait_for(kDeadline));
+    }
+  }
+
+  // The engines stop before the memory that they have on loan goes.
+  ~Cluster() {
+    for (const auto& call : calls_) call->worker.reset();
+    workers.clear();
+  }
+
+  Call& submit(PeerId rank, const std::string& name, std::vector<std::int32_t> input,
+               const std::function<void(Request&)>& adjust = {}) {
+    Call& call = *calls_.emplace_back(std::make_unique<Call>());
+    call.input = std::move(input);
+    call.worker = workers[rank];
+    Request request;
+    request.name = name;
+    request.dtype = DType::kInt32;
+    request.shape = {static_cast<std::int64_t>(call.input.size())};
+    request.input = reinterpret_cast<const std::byte*>(call.input.data());
+    // Every third output is private memory, like a user's own.
+    const std::size_t bytes = call.input.size() * 4;
+    request.output = calls_.size() % 3 == 0 ? Buffer::of_text(std::string(bytes, 'x'))
+                                            : call.worker->pool().allocate(bytes);
+    call.output = request.output;
+    request.done = [&call](const Status& status) { call.ended.set(status); };
+    if (adjust) adjust(request);
+    try {
+      call.worker->submit({std::move(request)});
+    } catch (const Error& error) {
+      call.ended.set(error.status());
+    }
+    return call;
+  }
+
+  // Every rank gives a ramp of its own, and checks the sum.
+  void check_sum(const std::string& name, std::size_t count) {
+    std::vector<Call*> calls(size);
+    for (PeerId rank = 0; rank < size; ++rank) {
+      calls[rank] = &submit(rank, name, ramp(count, static_cast<std::int32_t>(rank + 1)));
+    }
+    for (Call* call : calls) CHECK((call->result() == ramp(count, rank_sum())));
+  }
+
+  std::int32_t rank_sum() const { return static_cast<std::int32_t>(size * (size + 1) / 2); }
+
+  PeerId size = 0;
+  std::vector<std::shared_ptr<Worker>> workers;
+  std::vector<std::unique_ptr<Server>> servers;
+
+ private:
+  PeerId absent_;
+  std::vector<Transports> transports_;
+  std::vector<std::unique_ptr<Call>> calls_;
+};
+
+// Shards in workers, in servers and in both; with and without the node level.
+inline std::vector<Shape> all_shapes() {
+  return {{{{0}, {1}, {2}}, {1, 1, 1}},
+          {{{0}, {1}, {2}}, {1, 1, 1, 2}},
+          {{{0, 1}, {2, 3}}, {0, 0, 0, 0, 1, 1}},
+          {{{0, 1}, {2}}, {1, 1, 2}},
+          {{{0, 1, 2}}, {0, 0, 0, 1}}};
+}
+
+}  // namespace bps::testing

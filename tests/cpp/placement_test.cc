@@ -1,0 +1,80 @@
+#include "worker/placement.h"
+
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <map>
+#include <random>
+
+#include "common/status.h"
+
+namespace bps {
+namespace {
+
+constexpr std::size_t kPiece = 64 << 10;
+
+TEST_CASE("placement: pieces cover a tensor exactly once") {
+  std::mt19937_64 random(1);
+  for (int trial = 0; trial < 300; ++trial) {
+    std::vector<Share> shares;
+    for (PeerId shard = 0, count = 1 + (random() % 40); shard < count; ++shard) {
+      shares.push_back({shard, static_cast<std::uint32_t>(1 + (random() % (1U << 24U)))});
+    }
+    const std::size_t piece_bytes = trial == 0 ? 1 << 20 : 64 + (random() % 200000);
+    const std::uint64_t bytes = trial == 0 ? (5ULL << 30U) + 3 : random() % (2ULL << (trial % 23));
+    std::vector<Piece> pieces = Placement(shares, piece_bytes).cut(random(), bytes);
+    std::ranges::sort(pieces, {}, &Piece::offset);
+    std::uint64_t next = 0;
+    for (const Piece& piece : pieces) {
+      REQUIRE((piece.offset == next && next % 64 == 0));
+      REQUIRE((piece.bytes > 0 && piece.bytes <= piece_bytes));
+      next += piece.bytes;
+    }
+    REQUIRE(next == bytes);
+  }
+}
+
+TEST_CASE("placement: every prefix of a large tensor follows the shares") {
+  const std::vector<Share> shares{{0, 1}, {1, 1}, {2, 0}, {3, 3}, {4, 3}};
+  std::map<PeerId, double> load;
+  double sent = 0;
+  for (const Piece& piece : Placement(shares, kPiece).cut(99, 16 << 20)) {
+    load[piece.shard] += piece.bytes;
+    sent += piece.bytes;
+    for (const auto& [shard, weight] : shares) {
+      REQUIRE(std::abs(load[shard] - (sent * weight / 8)) <= 1.5 * kPiece);
+    }
+  }
+  CHECK(load[2] == 0);
+  CHECK(load[3] == 6 << 20);
+}
+
+TEST_CASE("placement: small tensors go whole to homes that follow the shares") {
+  const Placement placement({{0, 100}, {1, 300}}, kPiece);
+  std::mt19937_64 random(2);
+  int at_first = 0;
+  for (int trial = 0; trial < 4000; ++trial) {
+    const std::uint64_t name = random();
+    const std::vector<Piece> pieces = placement.cut(name, kPiece);
+    REQUIRE(pieces.size() == 1);
+    REQUIRE(pieces[0].shard == placement.home(name));
+    at_first += pieces[0].shard == 0;
+  }
+  CHECK(std::abs(at_first - 1000) < 100);
+}
+
+TEST_CASE("placement: with many shards, only a tensor's last stripe is under 4 KiB") {
+  std::vector<Share> shares(100);
+  for (PeerId shard = 0; shard < 100; ++shard) shares[shard] = {shard, 7};
+  const std::vector<Piece> pieces = Placement(shares, kPiece).cut(5, 100000);
+  CHECK(pieces.size() == 25);
+  CHECK(std::ranges::count_if(pieces, [](const Piece& each) { return each.bytes < 4096; }) == 1);
+}
+
+TEST_CASE("placement: nonsense is refused") {
+  CHECK_THROWS_AS(Placement({{0, 0}}, kPiece), Error);
+  CHECK_THROWS_AS(Placement({{0, 1}}, 1), Error);
+}
+
+}  // namespace
+}  // namespace bps

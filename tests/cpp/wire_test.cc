@@ -1,0 +1,83 @@
+#include <doctest/doctest.h>
+
+#include <functional>
+#include <random>
+#include <vector>
+
+#include "wire/batch.h"
+#include "wire/descriptor.h"
+#include "wire/hash.h"
+
+namespace bps {
+namespace {
+
+constexpr Header kPush{.kind = Kind::kPush,
+                       .dtype = DType::kFloat32,
+                       .piece_bytes = 20,
+                       .payload_bytes = 20,
+                       .contributors = 2};
+
+std::vector<std::byte> batch_of(const Header& header) {
+  std::vector<std::byte> bytes(batched_size(20));
+  write_batched({header, Buffer::of_text("twenty bytes of text")}, bytes.data());
+  return bytes;
+}
+
+TEST_CASE("wire: a batched message comes back, and no truncated one does") {
+  std::vector<std::byte> bytes = batch_of(kPush);
+  std::span<std::byte> whole = bytes;
+  CHECK(std::string(read_batched(whole).payload.text()) == "twenty bytes of text");
+  CHECK(whole.empty());
+  for (std::size_t size = 0; size < bytes.size(); ++size) {
+    std::span<std::byte> part(bytes.data(), size);
+    CHECK_THROWS_AS(read_batched(part), ProtocolError);
+  }
+}
+
+TEST_CASE("wire: each field is checked") {
+  const std::vector<std::function<void(Header&)>> faults{
+      [](Header& h) { ++h.version; },
+      [](Header& h) { h.kind = Kind{}; },
+      [](Header& h) { h.kind = Kind::kAbort; },
+      [](Header& h) { h.dtype = static_cast<DType>(kDTypes.size()); },
+      [](Header& h) { h.dtype = DType::kFloat64; },
+      [](Header& h) { h.dtype = DType::kBool; },
+      [](Header& h) { h.encoding = 1; },
+      [](Header& h) { h.key.process_set = 1; },
+      [](Header& h) { h.payload_bytes = 16; },
+      [](Header& h) { h.piece_bytes = h.payload_bytes = 1U << 31U; },
+      [](Header& h) { h.position = 2; },
+      [](Header& h) { h.divisor = 0; },
+  };
+  for (const auto& fault : faults) {
+    Header header = kPush;
+    fault(header);
+    CHECK_THROWS_AS(read_header(batch_of(header)), ProtocolError);
+  }
+  CHECK_THROWS_AS(Descriptor::decode("no second line"), ProtocolError);
+}
+
+TEST_CASE("wire: a damaged batch is refused or stays within its bytes") {
+  std::mt19937 random(3);
+  int refused = 0;
+  for (int trial = 0; trial < 5000; ++trial) {
+    std::vector<std::byte> bytes = batch_of(kPush);
+    bytes[random() % sizeof(Header)] = static_cast<std::byte>(random());
+    std::span<std::byte> rest = bytes;
+    try {
+      const Buffer payload = read_batched(rest).payload;
+      REQUIRE(payload.data + payload.size <= bytes.data() + bytes.size());
+    } catch (const ProtocolError&) {
+      ++refused;
+    }
+  }
+  CHECK(refused > 1000);
+}
+
+TEST_CASE("wire: the hash is the published one, since every machine must agree on it") {
+  CHECK(scramble(0x9e3779b97f4a7c15ULL) == 0xe220a8397b1dcdafULL);  // SplitMix64's first output
+  CHECK(hash_text("a") == scramble(0xaf63dc4c8601ec8cULL));         // FNV-1a
+}
+
+}  // namespace
+}  // namespace bps
