@@ -1,0 +1,26 @@
+"""A worker that runs whatever functions a test sends it."""
+
+import sys
+import traceback
+from multiprocessing.connection import Client
+
+import cloudpickle
+
+import byteps_like as bps
+
+
+def main():
+    bps.init()
+    with Client(sys.argv[1], "AF_UNIX") as test:
+        test.send(bps.rank())
+        while request := test.recv_bytes():
+            try:
+                function, arguments = cloudpickle.loads(request)
+                reply = cloudpickle.dumps((None, function(*arguments)))
+            except BaseException:  # pytest's own failures too
+                reply = cloudpickle.dumps((traceback.format_exc(), None))
+            test.send_bytes(reply)
+
+
+if __name__ == "__main__":
+    main()

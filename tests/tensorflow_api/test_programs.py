@@ -1,0 +1,74 @@
+"""Whole programs: the examples, and what happens at import, at init and at a peer's end."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from support.jobs import require
+from support.processes import ROOT, python
+
+PYTHON = python("")[0]
+
+
+def test_the_demo(sandbox):
+    output = sandbox.launch("-np", 2, "--servers", 2, PYTHON, ROOT / "examples/keras_digits.py").expect(0)
+    first, second = re.findall(r"accuracy ([\d.]+)%, SHA-256 of the weights (\w+)", output)
+    assert first == second
+    assert float(first[0]) >= 97
+
+
+def test_the_tape_example_reaches_88_percent(sandbox):
+    require(Path("/usr/share/datasets/fashion-mnist").is_dir(), "needs dataset-fashion-mnist")
+    output = sandbox.launch("-np", 2, PYTHON, ROOT / "examples/tape_fashion_mnist.py").expect(0)
+    assert float(re.search(r"test accuracy ([\d.]+)%", output)[1]) >= 88
+
+
+ALONE = """
+import pytest, tensorflow as tf, byteps_like.tensorflow as bps
+with pytest.raises(ValueError, match="use bps.init"):
+    bps.rank()
+bps.init()
+tf.config.threading.set_intra_op_parallelism_threads(1)  # fails once the devices exist
+result = bps.push_pull(tf.fill([100_000], 3.0))
+bps.shutdown()
+with pytest.raises(tf.errors.FailedPreconditionError, match="use bps.init"):
+    bps.push_pull(1.0)
+print("kept", float(tf.reduce_mean(result)))
+"""
+
+
+def test_init_leaves_devices_alone_and_results_outlive_shutdown(sandbox):
+    assert "kept 3.0" in sandbox.start(python(ALONE)).expect(0)
+
+
+def test_an_old_tensorflow_is_refused(sandbox):
+    script = "import tensorflow as tf; tf.__version__ = '2.15.1'; import byteps_like.keras"
+    output = sandbox.start(python(script)).expect(1)
+    assert "ImportError: found TensorFlow 2.15.1, but byteps_like supports 2.22" in output
+
+
+UNEVEN_FIT = """
+import os, sys, keras, numpy as np, byteps_like.keras as bps
+bps.init()
+model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+model.compile(bps.DistributedOptimizer(keras.optimizers.SGD()), "mse", jit_compile=False)
+rows = 3 - bps.rank()
+model.fit(np.ones((rows, 2)), np.ones((rows, 1)), batch_size=1, verbose=0)
+if sys.argv[1] == "killed":
+    os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.parametrize(
+    ("fate", "reason"),
+    [("exits", r"dense/(kernel|bias)'\) cannot complete: rank 1 "), ("killed", "lost rank 1 ")],
+)
+def test_fit_ends_in_an_error_when_a_peer_is_gone(sandbox, fate, reason):
+    workers = [
+        sandbox.start([*python(UNEVEN_FIT), fate], {"BYTEPS_LOCAL_SIZE": 2, "BYTEPS_LOCAL_RANK": rank})
+        for rank in range(2)
+    ]
+    output = workers[0].expect(1)
+    assert "InternalError" in output
+    assert re.search(reason, output), output

@@ -1,0 +1,155 @@
+"""Deaths, early exits and time-outs, with no launcher to clean up after them."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from support.processes import BPSLAUNCH, python, wait_until
+
+pytestmark = pytest.mark.parametrize("transport", ["shm", "ucx"])
+
+PRELUDE = """
+import sys, time, numpy as np, byteps_like as bps
+bps.init()
+def exchange(name="gradient"):
+    total = bps.push_pull(np.ones(1 << 20, np.float32), name, bps.Sum)
+    assert (total == bps.size()).all(), "a wrong sum"
+    return total
+"""
+FOREVER = "exchange(); print('training', flush=True)\nwhile True: exchange()"
+
+
+class BareJob:
+    def __init__(self, sandbox, transport, body, workers=2, servers=1, **more):
+        settings = sandbox.cluster_settings(workers, servers, BYTEPS_TRANSPORT=transport, **more)
+        self.scheduler = sandbox.role(settings, "scheduler")
+        self.servers = [sandbox.role(settings, "server") for _ in range(servers)]
+        self.workers = [
+            sandbox.start(python(PRELUDE + body), {**settings, "DMLC_WORKER_ID": rank})
+            for rank in range(workers)
+        ]
+
+    def wait_until_training(self):
+        for worker in self.workers:
+            worker.wait_for_output("training")
+        return self
+
+
+@pytest.mark.parametrize("servers", [0, 3])
+def test_a_killed_worker_is_named_by_every_survivor(sandbox, transport, servers):
+    job = BareJob(sandbox, transport, FOREVER, workers=3, servers=servers).wait_until_training()
+    victim = job.workers.pop(1).popen
+    victim.kill()
+    for survivor in job.workers:
+        # Sooner than the heartbeat time-out could tell.
+        assert "PeerLostError: tensor 'gradient' failed" in survivor.expect(1, seconds=20)
+    for survivor in [*job.workers, *job.servers, job.scheduler]:
+        assert f"lost rank 1 (pid {victim.pid} on " in survivor.expect(1)
+
+
+def test_a_killed_server_is_named_by_every_worker(sandbox, transport):
+    job = BareJob(sandbox, transport, FOREVER).wait_until_training()
+    job.servers[0].popen.kill()
+    for survivor in [*job.workers, job.scheduler]:
+        assert "lost server 0 (pid" in survivor.expect(1, seconds=20)
+
+
+def test_a_death_is_noticed_by_a_rank_that_only_waits(sandbox, transport):
+    body = "print('training', flush=True)\nexchange() if bps.rank() == 0 else time.sleep(100)"
+    job = BareJob(sandbox, transport, body, servers=0).wait_until_training()
+    job.workers[1].popen.kill()
+    assert "lost rank 1" in job.workers[0].expect(1, seconds=20)
+
+
+def test_a_frozen_worker_is_named(sandbox, transport):
+    job = BareJob(sandbox, transport, FOREVER, BYTEPS_HEARTBEAT_TIMEOUT=3).wait_until_training()
+    job.workers[1].popen.send_signal(signal.SIGSTOP)
+    output = job.workers[0].expect(1)
+    assert "lost rank 1" in output
+    assert "frozen or cut off" in output
+
+
+def test_a_rank_that_holds_the_gil_is_not_taken_for_dead(sandbox, transport):
+    body = "import ctypes\nif bps.rank(): ctypes.PyDLL(None).sleep(5)\nexchange()"
+    job = BareJob(sandbox, transport, body, BYTEPS_HEARTBEAT_TIMEOUT=3)
+    for process in [*job.workers, *job.servers, job.scheduler]:
+        process.expect(0)
+
+
+@pytest.mark.parametrize("servers", [0, 2])
+def test_a_rank_that_exits_early_is_named(sandbox, transport, servers):
+    body = "for _ in range(2 if bps.rank() else 3): exchange()"
+    job = BareJob(sandbox, transport, body, servers=servers)
+    output = job.workers[0].expect(1)
+    assert "PeerLostError: tensor 'gradient' cannot complete: rank 1 (pid" in output
+    for process in [job.workers[1], *job.servers, job.scheduler]:
+        process.expect(0)
+
+
+def test_a_rank_that_leaves_still_serves_what_it_began(sandbox, transport):
+    body = """
+if bps.rank() == 1:
+    bps.push_pull_async(np.ones(1 << 20, np.float32), "gradient", bps.Sum)
+else:
+    time.sleep(1)
+    total = exchange()
+    bps.shutdown()
+    print("after shutdown", total.min(), total.max())
+"""
+    job = BareJob(sandbox, transport, body, servers=0)
+    assert "after shutdown 2.0 2.0" in job.workers[0].expect(0)
+    job.workers[1].expect(0)
+
+
+def test_ranks_that_wait_on_different_names_time_out(sandbox, transport):
+    job = BareJob(sandbox, transport, "exchange(f'only{bps.rank()}')", BYTEPS_TIMEOUT="1s")
+    for worker in job.workers:
+        output = worker.expect(1)
+        assert "DeadlineError" in output
+        assert "'only0' waited 1 s for rank 1" in output or "'only1' waited 1 s for rank 0" in output
+
+
+def test_ctrl_c_ends_a_blocked_call_and_the_job(sandbox, transport):
+    body = """
+handle = bps.push_pull_async(1.0, f"only{bps.rank()}")
+print("training", flush=True)
+handle.wait()
+"""
+    job = BareJob(sandbox, transport, body).wait_until_training()
+    interrupted = psutil.Process(job.workers[0].popen.pid)
+    wait_until(lambda: interrupted.status() == psutil.STATUS_SLEEPING)
+    interrupted.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in job.workers[0].expect(-signal.SIGINT)
+    assert "was interrupted" in job.workers[1].expect(1)
+
+
+def test_a_running_job_does_not_need_its_scheduler(sandbox, transport):
+    body = """
+import os
+print("training", flush=True)
+while not os.path.exists("go"): time.sleep(0.05)
+exchange()
+"""
+    job = BareJob(sandbox, transport, body).wait_until_training()
+    job.scheduler.popen.kill()
+    job.scheduler.wait()
+    (sandbox.folder / "go").touch()
+    for process in [*job.workers, *job.servers]:
+        process.expect(0)
+
+
+def test_a_one_host_job_has_no_files_and_listens_only_on_loopback(sandbox, transport):
+    shared_files = set(os.listdir("/dev/shm"))  # noqa: PTH208
+    command = [BPSLAUNCH, "-np", 2, "--servers", 1, "--transport", transport]
+    launcher = sandbox.start([*command, *python(PRELUDE + FOREVER)])
+    launcher.wait_for_output("training", 2)
+    sockets = [each for process in sandbox.alive() for each in process.net_connections("all")]
+    listening = {each.laddr[0] for each in sockets if each.status == psutil.CONN_LISTEN}
+    assert listening == {"127.0.0.1"}
+    assert all(each.laddr[:1] in ("", "@") for each in sockets if isinstance(each.laddr, str))
+
+    launcher.popen.kill()
+    sandbox.assert_nothing_left()
+    assert set(os.listdir("/dev/shm")) <= shared_files  # noqa: PTH208

@@ -1,0 +1,45 @@
+import pytest
+
+from byteps_like import SettingsError
+from byteps_like._settings import read_settings, reference_table
+from support.processes import ROOT
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "field", "value"),
+    [
+        ("BYTEPS_PARTITION_BYTES", "4096000", "piece_bytes", 4096000),
+        ("BYTEPS_PARTITION_BYTES", " 4 MiB\r", "piece_bytes", 4 << 20),
+        ("BYTEPS_PARTITION_BYTES", "1.5k", "piece_bytes", 1536),
+        ("BYTEPS_PARTITION_BYTES", "", "piece_bytes", None),
+        ("BYTEPS_TIMEOUT", "5min", "timeout", 300),
+        ("BYTEPS_TIMEOUT", "2.5", "timeout", 2.5),
+        ("BYTEPS_FORCE_DISTRIBUTED", "OFF", "force_distributed", False),
+        ("BYTEPS_TRANSPORT", "UCX", "transport", "ucx"),
+    ],
+)
+def test_peoples_spellings_are_understood(name, text, field, value):
+    assert getattr(read_settings({name: text}), field) == value
+
+
+def test_all_bad_values_are_reported_together():
+    bad = {
+        "BYTEPS_PARTITION_BYTES": "4,096",
+        "BYTEPS_TIMEOUT": "nan",
+        "BYTEPS_LOCAL_SIZE": "-1",
+        "DMLC_PS_ROOT_URI": "tcp://a:1",
+        "DMLC_PS_ROOT_PORT": "70000",
+    }
+    with pytest.raises(SettingsError) as error:
+        read_settings(bad)
+    for name, text in bad.items():
+        assert f"{name} is {text!r}, but must be" in str(error.value)
+
+
+def test_an_index_must_lie_within_its_count():
+    with pytest.raises(SettingsError, match=r"RANK is 2, but must be below BYTEPS_LOCAL_SIZE \(2\)"):
+        read_settings({"BYTEPS_LOCAL_SIZE": "2", "BYTEPS_LOCAL_RANK": "2"})
+
+
+def test_the_reference_page_is_current():
+    assert reference_table() in (ROOT / "docs/settings.md").read_text()

@@ -1,0 +1,66 @@
+"""Pieces and tensors of unusual sizes, and an older UCX."""
+
+import numpy as np
+import psutil
+import pytest
+
+import byteps_like as bps
+from support.jobs import NAMESPACES, ONE_HOST, require, running_job, system_ucx
+from support.processes import python
+from support.sums import check_random_sums
+
+LAYOUTS = [*ONE_HOST, *NAMESPACES]
+
+
+@pytest.mark.parametrize("seed", range(2 * len(LAYOUTS)))
+def test_random_sums_with_random_pieces_and_windows(seed, tmp_path):
+    random = np.random.default_rng(seed)
+    # Each layout gets a tiny piece size and a larger one.
+    lowest, highest = (6, 11) if seed < len(LAYOUTS) else (11, 22)
+    piece_bytes = int(2 ** random.uniform(lowest, highest))
+    settings = {
+        "BYTEPS_PARTITION_BYTES": piece_bytes,
+        "BYTEPS_SCHEDULING_CREDIT": random.integers(1, 10),
+    }
+    with running_job(LAYOUTS[seed % len(LAYOUTS)], tmp_path, settings) as job:
+        assert len(set(job.run(check_random_sums, seed, min(piece_bytes * 100, 1 << 21)))) == 1
+
+
+def test_the_systems_ucx_works_too(tmp_path):
+    library = system_ucx()
+
+    def loaded_ucx():
+        return {each.path for each in psutil.Process().memory_maps() if "libucp" in each.path}
+
+    with running_job("ucx-mixed", tmp_path, {"BYTEPS_UCX_LIBRARY": library}) as job:
+        assert len(set(job.run(check_random_sums, 2, 1 << 20))) == 1
+        assert job.run(loaded_ucx)[0] == {str(library.resolve())}
+
+
+def test_the_same_topology_gives_the_same_bits_on_every_run(tmp_path_factory):
+    def noisy_mean():
+        values = np.random.default_rng(bps.rank()).standard_normal(500_000, np.float32)
+        return bps.push_pull(values).tobytes()
+
+    results = set()
+    for _ in range(2):
+        with running_job("ucx-mixed", tmp_path_factory.mktemp("job")) as job:
+            results.update(job.run(noisy_mean))
+    assert len(results) == 1
+
+
+HUGE = """
+import numpy as np, byteps_like as bps
+bps.init()
+values = np.ones(2**29 + 1, np.float32)
+values[-1] += bps.rank()
+total = bps.push_pull(values, op=bps.Sum)
+print("range", total[:-1].min(), total[:-1].max(), "last", total[-1], "of", total.nbytes)
+"""
+
+
+@pytest.mark.parametrize("transport", ["shm", "ucx"])
+def test_a_tensor_of_over_2_gib(sandbox, transport):
+    require(psutil.virtual_memory().available > 12 << 30, "needs 12 GiB of memory")
+    output = sandbox.launch("-np", 2, "--transport", transport, *python(HUGE)).expect(0)
+    assert output.count(f"range 2.0 2.0 last 3.0 of {2**31 + 4}") == 2
