@@ -5,6 +5,9 @@ export PATH := $(VENV)/bin:$(PATH)
 CORES := $(shell nproc)
 CXX_FILES = $(shell find csrc tests/cpp -name '*.cc' -o -name '*.h')
 
+OTHER_PROCESSORS = $(if $(filter x86_64,$(shell uname -m)),,%avx2.cc %avx512.cc)
+TIDY_FILES = $(filter-out $(OTHER_PROCESSORS),$(filter %.cc,$(CXX_FILES)))
+
 .PHONY: demo test native lint types tidy test-cpp test-python format system-packages clean
 .NOTPARALLEL:
 
@@ -37,7 +40,7 @@ native: .venv/installed build/release/build.ninja
 lint: .venv/test-tools
 	ruff check .
 	ruff format --check .
-	clang-format --dry-run --Werror $(CXX_FILES)
+	@clang-format --dry-run --Werror $(CXX_FILES)
 
 types: .venv/test-tools
 	mypy
@@ -45,7 +48,7 @@ types: .venv/test-tools
 format: .venv/test-tools
 	ruff check --fix-only .
 	ruff format .
-	clang-format -i $(CXX_FILES)
+	@clang-format -i $(CXX_FILES)
 
 # The same tests three times: as shipped, under ASan with UBSan, and under TSan.
 SANITIZED = cmake -S . -B build/$(1) -G Ninja -DBPS_TESTS=ON -DBPS_BINDINGS=OFF -DBPS_SANITIZE=$(2) \
@@ -55,8 +58,7 @@ build/release/tests/cpp: build/release/build.ninja | system-packages
 	cmake build/release -DBPS_TESTS=ON > /dev/null
 
 tidy: .venv/test-tools build/release/tests/cpp
-	printf '%s\n' $(filter %.cc,$(CXX_FILES)) | $(if $(filter x86_64,$(shell uname -m)),,grep -v avx |) \
-		xargs -P $(CORES) -n 1 clang-tidy --quiet -p build/release
+	@printf '%s\n' $(TIDY_FILES) | xargs -P $(CORES) -n 1 clang-tidy --quiet -p build/release
 
 test-cpp: build/release/tests/cpp native
 	$(call SANITIZED,asan,address$(COMMA)undefined)

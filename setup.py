@@ -15,7 +15,6 @@ class BuildWithCMake(build_ext):
     def run(self) -> None:
         # The Makefile rebuilds an editable install in the same folder.
         build = ROOT / "build/release" if self.editable_mode else Path(self.build_temp).resolve()
-        self.inplace = self.inplace or self.editable_mode
         package = Path(self.get_ext_fullpath("byteps_like._native")).resolve().parent
         cores = len(os.sched_getaffinity(0))
         options = ["-DCMAKE_BUILD_TYPE=Release", f"-DPython_EXECUTABLE={sys.executable}"]

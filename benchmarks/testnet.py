@@ -50,7 +50,16 @@ class EmulatedCluster:
 
     def on(self, host: int, command: Sequence[str]) -> list[str]:
         """The command line that runs `command` on a host."""
-        enter = ["ip", "netns", "exec", self._namespace(host), "unshare", "--uts", "--ipc", "--mount"]
+        enter = [
+            "ip",
+            "netns",
+            "exec",
+            self._namespace(host),
+            "unshare",
+            "--uts",
+            "--ipc",
+            "--mount",
+        ]
         return [*enter, "sh", "-c", _ENTER, "sh", self.address(host), *command]
 
     def bytes_sent(self, host: int) -> int:
@@ -71,7 +80,8 @@ class EmulatedCluster:
         _run(f"ip -n {switch} link add bridge0 mtu 9000 up type bridge")
         for host, mbit in enumerate(self.mbits):
             own, port = self._add(host), f"port{host}"
-            _run(f"ip -n {own} link add eth0 mtu 9000 type veth peer name {port} mtu 9000 netns {switch}")
+            peer = f"peer name {port} mtu 9000 netns {switch}"
+            _run(f"ip -n {own} link add eth0 mtu 9000 type veth {peer}")
             _run(f"ip -n {switch} link set {port} master bridge0 up")
             _run(f"ip -n {own} address add {self.address(host)}/24 dev eth0")
             for device in ("eth0", "lo"):

@@ -1,15 +1,17 @@
 """The collectives on NumPy arrays."""
 
+import contextlib
 import hashlib
 import math
 import operator
+from collections.abc import Iterator
 from typing import Any, Final
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from byteps_like import _job, _native
-from byteps_like.errors import UsageError
+from byteps_like.errors import JobError, UsageError
 
 Average: Final = "Average"
 Sum: Final = "Sum"
@@ -58,16 +60,19 @@ def push_pull_async(
 
 def broadcast(array: ArrayLike, root_rank: int, name: str | None = None) -> _Array:
     """Returns the exact bits of the root's `array`. Every rank gives the same shape and dtype."""
-    root = checked_root(root_rank)
-    return _begin(_as_array(array), None, _BROADCAST, _checked_name(name), True, root).wait()
+    name = _checked_name(name)
+    with declining(name):
+        handle = _begin(_as_array(array), None, _BROADCAST, name, True, checked_root(root_rank))
+    return handle.wait()
 
 
 def allgather(array: ArrayLike, name: str | None = None) -> _Array:
     """Joins the ranks' arrays along their first axis, whose length may differ between them."""
-    own = _as_array(array)
-    if own.ndim == 0:
-        raise UsageError("allgather joins arrays along their first axis; give a scalar as [x]")
     prefix = _checked_name(name) or "allgather"
+    with declining(prefix):
+        own = _as_array(array)
+        if own.ndim == 0:
+            raise UsageError("allgather joins arrays along their first axis; give a scalar as [x]")
     rank = _job.rank()
     counts = _as_array(np.zeros(_job.size(), np.int64))
     counts[rank] = len(own)
@@ -107,6 +112,19 @@ def summary(items: list[Any]) -> str:
     return f"{text[:100]}... #{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
 
 
+@contextlib.contextmanager
+def declining(name: str) -> Iterator[None]:
+    """A call that fails on this rank alone still uses up its round, and so fails on the others.
+
+    Otherwise their call would be paired with this rank's next one.
+    """
+    try:
+        yield
+    except Exception as error:
+        _decline(name, error)
+        raise
+
+
 def checked_root(root_rank: int) -> int:
     root = operator.index(root_rank)
     if not 0 <= root < _job.size():
@@ -117,18 +135,24 @@ def checked_root(root_rank: int) -> int:
 def _reduce(
     array: ArrayLike, name: str | None, op: str, out: _Array | None, blocking: bool
 ) -> Handle:
-    source = _as_array(array)
-    if op == Sum:
-        collective = _SUM
-    elif op == Average:
-        collective = _AVERAGE
-        if source.dtype.kind in "iub":
+    name = _checked_name(name)
+    try:  # as `declining` does, without its cost on the path of small exchanges
+        source = _as_array(array)
+        if op != Sum and op != Average:
+            raise UsageError(f"op must be Average or Sum, not {op!r}")
+        if op == Average and source.dtype.kind in "iub":
             source = _as_array(source.astype(np.float64))
-    else:
-        raise UsageError(f"op must be Average or Sum, not {op!r}")
-    if out is not None:
-        source = _checked_for_output(source, out)
-    return _begin(source, out, collective, _checked_name(name), blocking)
+        if out is not None:
+            source = _checked_for_output(source, out)
+        return _begin(source, out, _SUM if op == Sum else _AVERAGE, name, blocking)
+    except Exception as error:
+        _decline(name, error)
+        raise
+
+
+def _decline(name: str, error: Exception) -> None:
+    with contextlib.suppress(JobError, UsageError, TypeError):
+        _job.worker().decline(name, str(error)[:500])
 
 
 def _begin(

@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 from enum import Enum
+from typing import Any
 
 DTYPES: list[str]
 SUM_KERNEL: str
@@ -43,11 +44,9 @@ class Process:
 
 class Server(Process): ...
 
-class Block:
-    def __buffer__(self, flags: int, /) -> memoryview: ...
-
 class Worker(Process):
-    def allocate(self, size: int, /) -> Block: ...
+    def allocate(self, size: int, /) -> Any: ...  # an object with the buffer protocol
+    def decline(self, name: str, objection: str, /) -> None: ...
     def leave(self) -> None: ...
 
 def start_server(transports: Transports, membership: Membership, /) -> Server: ...

@@ -193,7 +193,9 @@ def _missing(settings: Settings) -> list[str]:
     if is_worker and (settings.machines > 1 or (needed and not counted)):
         needed += ["DMLC_WORKER_ID"]
     missing = [name for name in needed if name not in settings.given]
-    return [f"a {settings.role or 'worker'} needs {', '.join(missing)} to be set"] if missing else []
+    return (
+        [f"a {settings.role or 'worker'} needs {', '.join(missing)} to be set"] if missing else []
+    )
 
 
 def _contradictions(settings: Settings) -> list[str]:
@@ -204,7 +206,9 @@ def _contradictions(settings: Settings) -> list[str]:
             (settings.local_rank, "BYTEPS_LOCAL_RANK", settings.local_size, "BYTEPS_LOCAL_SIZE"),
         ):
             if index >= count:
-                problems.append(f"{index_name} is {index}, but must be below {count_name} ({count})")
+                problems.append(
+                    f"{index_name} is {index}, but must be below {count_name} ({count})"
+                )
     if settings.size > MAX_PROCESSES:
         problems.append(f"DMLC_NUM_WORKER x BYTEPS_LOCAL_SIZE must be at most {MAX_PROCESSES}")
     return problems

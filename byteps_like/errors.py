@@ -2,7 +2,7 @@
 
 
 class UsageError(ValueError):
-    """A call was wrong in itself. Nothing was sent, and the job goes on."""
+    """A call was wrong in itself. Ranks whose call was right get MismatchError; the job goes on."""
 
 
 class SettingsError(ValueError):

@@ -35,15 +35,18 @@ def main() -> int:
     model = keras.Sequential(
         [
             keras.Input((8, 8, 1)),
+            keras.layers.Conv2D(32, 3, padding="same", activation="relu"),
             keras.layers.Conv2D(32, 3, activation="relu"),
+            keras.layers.MaxPooling2D(),
             keras.layers.Flatten(),
             keras.layers.Dropout(0.2),
             keras.layers.Dense(64, activation="relu"),
             keras.layers.Dense(10, activation="softmax"),
         ]
     )
+    rate = keras.optimizers.schedules.CosineDecay(1e-2, EPOCHS * len(x_train) // GLOBAL_BATCH)
     model.compile(
-        optimizer=bps.DistributedOptimizer(keras.optimizers.Adam(3e-3)),
+        optimizer=bps.DistributedOptimizer(keras.optimizers.Adam(rate)),
         loss="sparse_categorical_crossentropy",
         metrics=["accuracy"],
         jit_compile=False,  # on a GPU Keras would choose XLA, which cannot run the exchange

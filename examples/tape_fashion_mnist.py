@@ -41,7 +41,10 @@ def load(folder: Path | None) -> list[Split]:
         return list(keras.datasets.fashion_mnist.load_data())
     folder = folder or DEBIAN_FOLDER
     return [
-        (read_idx(folder, f"{part}-images-idx3-ubyte"), read_idx(folder, f"{part}-labels-idx1-ubyte"))
+        (
+            read_idx(folder, f"{part}-images-idx3-ubyte"),
+            read_idx(folder, f"{part}-labels-idx1-ubyte"),
+        )
         for part in ("train", "t10k")
     ]
 

@@ -74,7 +74,9 @@ class ProcessGroup:
         self.children.append(Child(rank, name if rank is None else f"rank {rank}", process))
         for pipe, target in ((process.stdout, 1), (process.stderr, 2)):
             assert pipe is not None
-            self._pipes.register(pipe, selectors.EVENT_READ, (pipe, self._console.stream(name, target)))
+            self._pipes.register(
+                pipe, selectors.EVENT_READ, (pipe, self._console.stream(name, target))
+            )
 
     def attend(self, seconds: float) -> list[Child]:
         """Passes output on, waiting at most `seconds` for some. Returns who has just exited."""
@@ -83,7 +85,9 @@ class ProcessGroup:
                 self._console.feed(key.data[1], data)
             else:
                 self._close(key)
-        exited = [each for each in self.children if each.running and each.process.poll() is not None]
+        exited = [
+            each for each in self.children if each.running and each.process.poll() is not None
+        ]
         for child in exited:
             child.exited_at = time.monotonic()
         return exited

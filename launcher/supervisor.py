@@ -73,7 +73,9 @@ class Supervisor:
         return [child for child in self._group.children if child.running]
 
     def _failed(self) -> list[Child]:
-        return [each for each in self._group.children if not each.running and each.process.returncode]
+        return [
+            each for each in self._group.children if not each.running and each.process.returncode
+        ]
 
     def _job_started(self) -> bool:
         if self._scheduler is None:

@@ -187,7 +187,9 @@ class Assembly:
             raise SettingsError("; ".join(conflicts))
 
         if is_server and len(self.participants) - len(self._workers) == self._servers:
-            raise SettingsError(f"its job has all {self._servers} servers (DMLC_NUM_SERVER) already")
+            raise SettingsError(
+                f"its job has all {self._servers} servers (DMLC_NUM_SERVER) already"
+            )
         if not is_server and settings.rank in self._workers:
             raise SettingsError(
                 f"{self._workers[settings.rank].label} has that rank already; check "

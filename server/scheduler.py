@@ -40,7 +40,7 @@ class Scheduler:
             self._context.destroy(linger=0)
             raise SettingsError(
                 f"the scheduler cannot listen at {endpoint.removeprefix('tcp://')}: "
-                f"{zmq.strerror(error.errno)}; choose another DMLC_PS_ROOT_PORT"
+                f"{zmq.strerror(error.errno or 0)}; choose another DMLC_PS_ROOT_PORT"
             ) from error
         self.endpoint = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
 

@@ -185,24 +185,37 @@ def test_a_mismatch_in_place_leaves_the_input_as_it_was():
     assert (values == 1).all()
 
 
+ONES = np.ones(4)
+WRONG_CALLS = {
+    "cannot exchange <U1": lambda: bps.push_pull(["a"]),
+    "op must be Average or Sum": lambda: bps.push_pull(ONES, op="Max"),
+    "bools cannot be added": lambda: bps.push_pull_async([True], op=bps.Sum),
+    r"out is float64 \[3\]": lambda: bps.push_pull(ONES, out=ONES[:3]),
+    "C-contiguous": lambda: bps.push_pull(ONES, out=np.ones(8)[::2]),
+    "root_rank must be from 0": lambda: bps.broadcast(ONES, bps.size()),
+}
+
+
 @on_every_rank
-def test_a_wrong_call_fails_on_its_own_rank_and_sends_nothing():
-    ones = np.ones(4)
-    for error, text, call in (
-        (TypeError, "cannot exchange <U1", lambda: bps.push_pull(["a"])),
-        (TypeError, "name must be a string", lambda: bps.push_pull(ones, 3)),
-        (ValueError, "op must be Average or Sum", lambda: bps.push_pull(ones, op="Max")),
-        (ValueError, "bools cannot be added", lambda: bps.push_pull([True], op=bps.Sum)),
-        (ValueError, r"out is float64 \[3\]", lambda: bps.push_pull(ones, out=ones[:3])),
-        (ValueError, "C-contiguous", lambda: bps.push_pull(ones, out=np.ones(8)[::2])),
-        (ValueError, "at most 1024 bytes", lambda: bps.push_pull(ones, "x" * 2000)),
-        (ValueError, "root_rank must be from 0", lambda: bps.broadcast(ones, bps.size())),
-        (ValueError, "first axis", lambda: bps.allgather(1.0)),
-    ):
-        if bps.rank() == 0:
-            with pytest.raises(error, match=text):
-                call()
-    assert (bps.push_pull(ones, op=bps.Sum) == bps.size()).all()
+def test_a_call_that_is_wrong_on_one_rank_fails_on_all_and_shifts_no_round():
+    for text, call in WRONG_CALLS.items():
+        errors = (TypeError, bps.UsageError) if bps.rank() == 1 else bps.MismatchError
+        with pytest.raises(errors, match=text):
+            call() if bps.rank() == 1 else bps.push_pull(ONES * 100)
+        assert (bps.push_pull(ONES) == 1).all()
+
+
+@on_every_rank
+def test_a_call_that_is_wrong_on_all_ranks():
+    for text, call in {
+        "name must be a string": lambda: bps.push_pull(ONES, 3),
+        "at most 1024 bytes": lambda: bps.push_pull(ONES, "x" * 2000),
+        "first axis": lambda: bps.allgather(1.0),
+        **WRONG_CALLS,
+    }.items():
+        with pytest.raises((TypeError, bps.UsageError), match=text):
+            call()
+    assert (bps.push_pull(ONES) == 1).all()
 
 
 @on_every_rank

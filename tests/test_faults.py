@@ -108,7 +108,9 @@ def test_ranks_that_wait_on_different_names_time_out(sandbox, transport):
     for worker in job.workers:
         output = worker.expect(1)
         assert "DeadlineError" in output
-        assert "'only0' waited 1 s for rank 1" in output or "'only1' waited 1 s for rank 0" in output
+        assert (
+            "'only0' waited 1 s for rank 1" in output or "'only1' waited 1 s for rank 0" in output
+        )
 
 
 def test_ctrl_c_ends_a_blocked_call_and_the_job(sandbox, transport):

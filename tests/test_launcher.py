@@ -17,7 +17,7 @@ INIT = "import os, sys, time, byteps_like as bps; bps.init()\n"
 
 def test_arguments_arrive_as_typed_and_lines_carry_the_rank(sandbox):
     words = ["two words", "$HOME", "'q\"", "*", "", "--servers", "é;`id`"]
-    script = "import json, sys; print(json.dumps(sys.argv[1:])); print('unended', end='', file=sys.stderr)"
+    script = "import json, sys; print(json.dumps(sys.argv[1:])); sys.stderr.write('unended')"
     lines = sandbox.launch("-np", 2, *python(script), *words).expect(0).splitlines()
     expected = [f"[{rank}] {text}" for rank in (0, 1) for text in (json.dumps(words), "unended")]
     assert sorted(lines) == sorted(expected)
@@ -142,7 +142,9 @@ def test_a_wrong_command_line_is_explained(sandbox, arguments, complaint):
 def test_workers_get_a_share_of_the_cores_unless_the_user_chose(sandbox):
     script = "from os import environ as e; print(e['TF_NUM_INTRAOP_THREADS'], e['OMP_NUM_THREADS'])"
     one_core = ["taskset", "-c", min(os.sched_getaffinity(0))]
-    launcher = sandbox.start([*one_core, BPSLAUNCH, "-np", 1, *python(script)], {"OMP_NUM_THREADS": 9})
+    launcher = sandbox.start(
+        [*one_core, BPSLAUNCH, "-np", 1, *python(script)], {"OMP_NUM_THREADS": 9}
+    )
     assert launcher.expect(0) == "[0] 1 9\n"
 
 
@@ -158,7 +160,11 @@ def test_every_core_goes_to_one_worker():
         ("0::/a/b", {"a/cpu.max": "50000 100000", "a/b/cpu.max": "max 100000"}, True),
         ("0::/hidden/by/a/container", {"cpu.max": "100000 100000"}, True),
         ("0::/a", {"a/cpu.max": "max 100000"}, False),
-        ("3:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "9", "cpu,cpuacct/cpu.cfs_period_us": "10"}, True),
+        (
+            "3:cpu,cpuacct:/",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "9", "cpu,cpuacct/cpu.cfs_period_us": "10"},
+            True,
+        ),
         ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "10"}, False),
     ],
 )

@@ -11,11 +11,14 @@ from support.processes import python, wait_until
 REPORT = python("""
 import byteps_like as bps
 bps.init()
-print("rank", bps.rank(), "of", bps.size(), "local", bps.local_rank(), "sum", bps.push_pull(1, op=bps.Sum))
+total = bps.push_pull(1, op=bps.Sum)
+print("rank", bps.rank(), "of", bps.size(), "local", bps.local_rank(), "sum", total)
 """)
 
 
-@pytest.mark.parametrize("order", ["scheduler server 0 1", "1 0 server scheduler", "server 1 scheduler 0"])
+@pytest.mark.parametrize(
+    "order", ["scheduler server 0 1", "1 0 server scheduler", "server 1 scheduler 0"]
+)
 def test_roles_start_in_any_order_and_all_exit_by_themselves(sandbox, order):
     settings = sandbox.cluster_settings(2, 1)
     for role in order.split():
@@ -53,10 +56,13 @@ def test_one_machines_workers_may_be_started_by_hand(sandbox):
 def test_a_setting_made_on_one_process_holds_for_all(sandbox):
     settings = sandbox.cluster_settings(2, 1)
     script = "import numpy as np, byteps_like as bps; bps.init()\n"
-    script += "print(set(bps.push_pull(np.ones(99999)).tolist()), 'libucp' in open('/proc/self/maps').read())"
+    script += "uses_ucx = 'libucp' in open('/proc/self/maps').read()\n"
+    script += "print(set(bps.push_pull(np.ones(99999)).tolist()), uses_ucx)"
     sandbox.role(settings, "scheduler", BYTEPS_TRANSPORT="ucx")
     sandbox.role(settings, "server")
-    sandbox.role(settings, "worker", *python(script), DMLC_WORKER_ID=0, BYTEPS_PARTITION_BYTES="1 KiB")
+    sandbox.role(
+        settings, "worker", *python(script), DMLC_WORKER_ID=0, BYTEPS_PARTITION_BYTES="1 KiB"
+    )
     sandbox.role(settings, "worker", *python(script), DMLC_WORKER_ID=1)
     assert "".join(process.expect(0) for process in sandbox.processes).count("{1.0} True") == 2
 
@@ -74,7 +80,9 @@ def test_a_misfit_is_turned_away_and_the_job_goes_on(sandbox):
         ({"DMLC_NUM_WORKER": 3}, "DMLC_NUM_WORKER is 3 here, but 2 for the scheduler"),
         ({"BYTEPS_LOCAL_SIZE": 2, "BYTEPS_LOCAL_RANK": 0}, "BYTEPS_LOCAL_SIZE is 2 here, but 1"),
     ):
-        assert complaint in sandbox.start(REPORT, {**settings, "DMLC_WORKER_ID": 1, **own}).expect(1)
+        assert complaint in sandbox.start(REPORT, {**settings, "DMLC_WORKER_ID": 1, **own}).expect(
+            1
+        )
     assert "has all 0 servers" in sandbox.role(settings, "server").expect(2)
     with zmq.Context() as context, context.socket(zmq.DEALER) as stranger:
         stranger.connect(f"tcp://127.0.0.1:{settings['DMLC_PS_ROOT_PORT']}")
@@ -90,7 +98,9 @@ def test_a_misfit_is_turned_away_and_the_job_goes_on(sandbox):
 def test_a_worker_that_never_starts_is_named_and_every_role_fails(sandbox):
     settings = sandbox.cluster_settings(2, 1)
     helpers = [sandbox.role(settings, role) for role in ("scheduler", "server")]
-    output = sandbox.role(settings, "worker", *REPORT, DMLC_WORKER_ID=0, BYTEPS_START_TIMEOUT=5).expect(1)
+    output = sandbox.role(
+        settings, "worker", *REPORT, DMLC_WORKER_ID=0, BYTEPS_START_TIMEOUT=5
+    ).expect(1)
     waiting = f"the scheduler at 127.0.0.1:{settings['DMLC_PS_ROOT_PORT']} is waiting for rank 1"
     assert f"byteps_like: {waiting}" in output
     assert f"DeadlineError: no job after 5 s (BYTEPS_START_TIMEOUT): {waiting}" in output
@@ -129,20 +139,25 @@ def test_a_wrong_interface_is_answered_with_those_present(sandbox, choice):
 def test_a_port_that_is_taken_is_named(sandbox):
     with socket.create_server(("127.0.0.1", 0)) as squatter:
         port = squatter.getsockname()[1]
-        output = sandbox.role(sandbox.cluster_settings(2, 0), "scheduler", DMLC_PS_ROOT_PORT=port).expect(2)
+        output = sandbox.role(
+            sandbox.cluster_settings(2, 0), "scheduler", DMLC_PS_ROOT_PORT=port
+        ).expect(2)
     assert f"127.0.0.1:{port}" in output
     assert "DMLC_PS_ROOT_PORT" in output
 
 
 def test_a_missing_ucx_is_explained(sandbox):
-    launcher = sandbox.launch("-np", 2, "--transport", "ucx", *REPORT, env={"BYTEPS_UCX_LIBRARY": "/none"})
+    launcher = sandbox.launch(
+        "-np", 2, "--transport", "ucx", *REPORT, env={"BYTEPS_UCX_LIBRARY": "/none"}
+    )
     assert "cannot load UCX" in launcher.expect(1)
 
 
 def test_ucx_leaves_signals_and_the_environment_alone(sandbox):
     script = """
 import os, re, byteps_like as bps
-def handled(): return int(re.search(r"SigCgt:\\s*(\\w+)", open("/proc/self/status").read())[1], 16) % 2**31
+def handled():
+    return int(re.search(r"SigCgt:\\s*(\\w+)", open("/proc/self/status").read())[1], 16) % 2**31
 before = handled(), dict(os.environ)
 bps.init()
 print("unchanged", before == (handled(), dict(os.environ)))

@@ -37,7 +37,9 @@ def test_all_bad_values_are_reported_together():
 
 
 def test_an_index_must_lie_within_its_count():
-    with pytest.raises(SettingsError, match=r"RANK is 2, but must be below BYTEPS_LOCAL_SIZE \(2\)"):
+    with pytest.raises(
+        SettingsError, match=r"RANK is 2, but must be below BYTEPS_LOCAL_SIZE \(2\)"
+    ):
         read_settings({"BYTEPS_LOCAL_SIZE": "2", "BYTEPS_LOCAL_RANK": "2"})
 
 

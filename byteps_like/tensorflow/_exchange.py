@@ -8,19 +8,19 @@ import tensorflow as tf
 from byteps_like import _job
 from byteps_like._native import Collective
 from byteps_like.errors import UsageError
-from byteps_like.tensorflow._graphs import exchange_name
+from byteps_like.tensorflow._graphs import Name, exchange_name
 from byteps_like.tensorflow._library import OP_TYPE, exchange_op
 
 Tensor = Any
 
 
-def exchange(tensor: Tensor, name: str, collective: Collective, root: int = 0) -> Tensor:
-    return _call([tensor], [name], [], collective, root, "", 0, in_list=False)[0]
+def exchange(tensor: Tensor, name: Name, collective: Collective, root: int = 0) -> Tensor:
+    return _call([tensor], [name.text], name, collective, root)[0]
 
 
 def exchange_list(
     tensors: Sequence[Tensor],
-    name: str,
+    name: Name,
     labels: Sequence[str],
     detail: str,
     collective: Collective,
@@ -31,16 +31,16 @@ def exchange_list(
     `detail` describes the list. Ranks whose lists differ still share the first name, and find out.
     """
     members = list(tensors) or [tf.zeros([0])]
-    names = [f"{name}/{position}" for position in range(len(members))]
-    if tf.executing_eagerly():
-        # Each eager op blocks, so they go as one.
-        results = _call(members, names, labels, collective, root, detail, 0, in_list=True)
-    else:
-        # A list op would wait for the last gradient before it sent the first.
-        results = [
-            _call([each], [names[i]], labels[i : i + 1], collective, root, detail, i, in_list=True)[0]
-            for i, each in enumerate(members)
-        ]
+    names = [f"{name.text}/{position}" for position in range(len(members))]
+    # Each eager op blocks, so they go as one. In a graph, one op would wait for the last gradient
+    # before it sent the first.
+    count = len(members) if tf.executing_eagerly() else 1
+    results = []
+    for first in range(0, len(members), count):
+        part = slice(first, first + count)
+        results += _call(
+            members[part], names[part], name, collective, root, labels[part], detail, first
+        )
     return results[: len(tensors)]
 
 
@@ -52,13 +52,12 @@ def label_of(variable: Any) -> str:
 def _call(
     tensors: Sequence[Tensor],
     names: Sequence[str],
-    labels: Sequence[str],
+    origin: Name,
     collective: Collective,
     root: int,
-    detail: str,
-    priority: int,
-    *,
-    in_list: bool,
+    labels: Sequence[str] = (),
+    detail: str = "",
+    priority: int = 0,
 ) -> list[Tensor]:
     in_graph = not tf.executing_eagerly()
     if in_graph and tf.__internal__.get_enclosing_xla_context() is not None:
@@ -77,7 +76,8 @@ def _call(
             root=root,
             priority=priority,
             in_graph=in_graph,
-            in_list=in_list,
+            in_list=bool(detail),
+            function=origin.function,
         )
     if in_graph:
         # Or tf.function would chain the stateful ops, starting with the one that is ready last.

@@ -4,6 +4,7 @@ Node names, variable paths and process-wide counters all depend on what else a p
 or traced. A count of the exchanges within one trace does not.
 """
 
+import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,7 +13,15 @@ from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
+from byteps_like._collectives import declining
+
 _F = TypeVar("_F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Name:
+    text: str
+    function: str = ""  # that it was made from, if any
 
 
 @dataclass
@@ -32,26 +41,32 @@ def plain_python(function: _F) -> _F:
     return cast(_F, tf.autograph.experimental.do_not_convert(function))
 
 
+def declining_eagerly(name: Name) -> contextlib.AbstractContextManager[None]:
+    """While tracing nothing runs, so there is no round to use up."""
+    return declining(name.text) if tf.executing_eagerly() else contextlib.nullcontext()
+
+
 def current_scope() -> Scope:
     """That of the function being traced, which its conditionals and loops share."""
     return _eager_scope if tf.executing_eagerly() else _scope_of(list(_open_graphs())[-1])
 
 
-def exchange_name(scope: str, name: str | None, eager_name: str = "") -> str:
+def exchange_name(scope: str, name: str | None, eager_name: str = "") -> Name:
     """Eager calls happen in order, so they can share `eager_name`. A graph's ops run at once."""
     if tf.executing_eagerly():
-        return scope + (name or eager_name)
+        return Name(scope + (name or eager_name))
     graphs = list(_open_graphs())
     if not name:
         # With the function's name, since a nested function's ops overlap with its caller's.
         shared = _scope_of(graphs[-1])
         shared.unnamed_exchanges += 1
-        return f"{scope}{getattr(graphs[-1], 'name', 'graph')}:{shared.unnamed_exchanges}"
+        function = getattr(graphs[-1], "name", "")
+        return Name(f"{scope}{function or 'graph'}:{shared.unnamed_exchanges}", function)
     # The two branches of a conditional may use one name, and are then paired.
     name = scope + name
     earlier = sum(_scope_of(graph).name_uses[name] for graph in graphs)
     _scope_of(graphs[0]).name_uses[name] += 1
-    return f"{name}:{earlier + 1}" if earlier else name
+    return Name(f"{name}:{earlier + 1}" if earlier else name)
 
 
 def _open_graphs() -> Iterator[Any]:

@@ -53,7 +53,9 @@ def _hooked_copy(optimizer: Any, reduction: Reduction) -> Any:
     if isinstance(optimizer, keras.optimizers.MultiOptimizer):
         if optimizer.built:
             raise UsageError("wrap a MultiOptimizer before it is built: it shares its inner ones")
-        copy = type(optimizer)(optimizer._optimizer_map, optimizer.loss_scale_factor, optimizer.name)
+        copy = type(optimizer)(
+            optimizer._optimizer_map, optimizer.loss_scale_factor, optimizer.name
+        )
         _hook_apply(copy, reduction)
     else:
         copy = _from_config(optimizer)
@@ -130,7 +132,9 @@ def _reducer(
             return list(gradients)
         everything = optimizer._trainable_variables
         by_place = {place: gradients[position] for position, place in places.items()}
-        reduced = reduction.of_gradients([by_place.get(i) for i in range(len(everything))], everything)
+        reduced = reduction.of_gradients(
+            [by_place.get(i) for i in range(len(everything))], everything
+        )
         return [reduced[places[i]] if i in places else own for i, own in enumerate(gradients)]
 
     return reduce

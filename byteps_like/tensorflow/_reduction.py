@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from byteps_like import _job
@@ -12,7 +13,7 @@ from byteps_like._collectives import Average, Sum, summary
 from byteps_like._native import Collective
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._exchange import Tensor, exchange, exchange_list, label_of
-from byteps_like.tensorflow._graphs import current_scope, exchange_name
+from byteps_like.tensorflow._graphs import Name, current_scope, exchange_name
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Reduction:
         if self.op not in (Average, Sum):
             raise UsageError(f"op must be Average or Sum, not {self.op!r}")
 
-    def of_tensor(self, tensor: Tensor, name: str) -> Tensor:
+    def of_tensor(self, tensor: Tensor, name: Name) -> Tensor:
         return self._around([tensor], lambda sent: [exchange(sent[0], name, self._collective)])[0]
 
     def of_gradients(self, gradients: Sequence[Tensor], sources: Sequence[Any]) -> list[Tensor]:
@@ -80,5 +81,5 @@ def take_note(variable: Any) -> bool:
 
 
 def _identity(source: Any) -> object:
-    # Keras's variables pass this attribute of their tf.Variable through; tensors have none.
-    return getattr(source, "_unique_id", None)
+    variable = source.value if isinstance(source, keras.Variable) else source
+    return getattr(variable, "_unique_id", None)  # a tensor has none

@@ -36,7 +36,7 @@ def DistributedGradientTape(
 
 @functools.cache
 def _distributed_class(base: type) -> type:
-    class DistributedTape(base):  # type: ignore[misc]
+    class DistributedTape(base):
         __slots__ = ("_local_tape", "_reduction")
 
         @plain_python
@@ -44,7 +44,9 @@ def _distributed_class(base: type) -> type:
             flat_sources = tf.nest.flatten(sources)
             local = self._local_tape.gradient(target, flat_sources, *args, **kwargs)
             reduced = self._reduction.of_gradients(local, flat_sources)
-            note_reduced([each for each, g in zip(flat_sources, local, strict=True) if g is not None])
+            note_reduced(
+                [each for each, g in zip(flat_sources, local, strict=True) if g is not None]
+            )
             return tf.nest.pack_sequence_as(sources, reduced)
 
         # These two call gradient() for each row.

@@ -17,7 +17,7 @@ from byteps_like.tensorflow._exchange import (
     label_of,
     zeros_after,
 )
-from byteps_like.tensorflow._graphs import exchange_name, plain_python
+from byteps_like.tensorflow._graphs import declining_eagerly, exchange_name, plain_python
 from byteps_like.tensorflow._reduction import Reduction
 from byteps_like.tensorflow.compression import Compression
 
@@ -50,8 +50,11 @@ def push_pull(
             raise UsageError("give op or average, not both")
         warnings.warn("average= is deprecated; use op=", DeprecationWarning, stacklevel=3)
         op = Average if average else Sum
-    reduction = Reduction(Average if op is None else op, compression, device_dense)
-    return reduction.of_tensor(tensor, exchange_name(scope, name))
+    key = exchange_name(scope, name)
+    with declining_eagerly(key):
+        reduction = Reduction(Average if op is None else op, compression, device_dense)
+        tensor = tf.convert_to_tensor(tensor)
+    return reduction.of_tensor(tensor, key)
 
 
 @plain_python
@@ -67,9 +70,10 @@ def broadcast(
     As in BytePS, a variable is left zeroed on the other ranks unless `is_variable` is false. The
     gradient is the sum of the incoming gradients on the root, and zero elsewhere.
     """
-    root = checked_root(root_rank)
-    name = exchange_name(scope, name)
-    result = exchange(tf.convert_to_tensor(tensor), name, Collective.BROADCAST, root)
+    key = exchange_name(scope, name)
+    with declining_eagerly(key):
+        root, value = checked_root(root_rank), tf.convert_to_tensor(tensor)
+    result = exchange(value, key, Collective.BROADCAST, root)
     if not (is_variable and hasattr(tensor, "assign")) or _job.rank() == root:
         return result
     with tf.control_dependencies([_assign(tensor, zeros_after(result))]):

@@ -123,16 +123,19 @@ void bind_engines(nb::module_& module) {
       .def("abort",
            [](Process& self, const std::string& why) { self.abort(Code::kPeerLost, why); });
 
-  nb::class_<Server, Process>(module, "Server");  // NOLINT(bugprone-unused-raii)
+  const nb::class_<Server, Process> server(module, "Server");
   module.def("start_server", make_engine<Server, Membership>);
 
   static std::array<PyType_Slot, 2> slots{
       {{Py_bf_getbuffer, reinterpret_cast<void*>(export_buffer)}}};
-  nb::class_<Buffer>(module, "Block",
-                     nb::type_slots(slots.data()));  // NOLINT(bugprone-unused-raii)
+  const nb::class_<Buffer> block(module, "Block", nb::type_slots(slots.data()));
 
   nb::class_<Worker, Process>(module, "Worker")
       .def("allocate", [](Worker& self, std::size_t bytes) { return self.pool().allocate(bytes); })
+      .def("decline",
+           [](Worker& self, const std::string& name, const std::string& objection) {
+             self.submit({{.name = name, .objection = objection, .done = [](const Status&) {}}});
+           })
       .def("leave", &Worker::leave);
   module.def("start_worker",
              [](Transports& transports, const Membership& membership, const Layout& layout) {

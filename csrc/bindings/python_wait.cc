@@ -58,6 +58,9 @@ Exchange::Exchange(std::shared_ptr<Worker> worker, Request request, nb::handle i
   request.shape = loan_->input.shape();
   request.input = loan_->input.buffer().data;
   request.output = loan_->output.buffer();
+  if (const std::string fault = request.fault(worker_->membership().workers); !fault.empty()) {
+    throw Error(Code::kInvalid, fault);
+  }
   request.done = [ended = ended_](const Status& status) { ended->set(status); };
   std::vector<Request> requests;
   requests.push_back(std::move(request));

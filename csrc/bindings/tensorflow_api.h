@@ -90,14 +90,15 @@ class ScopedStatus {
  public:
   ScopedStatus() = default;
   ScopedStatus(const ScopedStatus&) = delete;
-  ~ScopedStatus() { api().DeleteStatus(status_); }
+  ~ScopedStatus() { api_.DeleteStatus(status_); }
 
   Status* get() const { return status_; }
   // Throws Error if the last call failed.
   void check() const;
 
  private:
-  Status* status_ = api().NewStatus();
+  const Api& api_ = api();
+  Status* status_ = api_.NewStatus();
 };
 
 }  // namespace bps::tf

@@ -5,7 +5,6 @@
 #include <mutex>
 
 #include "bindings/tensorflow_api.h"
-#include "common/text.h"
 #include "worker/worker.h"
 
 namespace bps::tf {
@@ -89,6 +88,7 @@ struct Kernel {
   explicit Kernel(const Attributes& attributes) : in_graph(attributes.flag("in_graph")) {
     Request request;
     request.detail = attributes.text("detail");
+    request.function = attributes.text("function");
     request.collective = static_cast<Collective>(attributes.integer("collective"));
     request.root = static_cast<PeerId>(attributes.integer("root"));
     request.priority = attributes.integer("priority");
@@ -140,8 +140,8 @@ class Call {
     const int type = api().TensorType(input);
     const auto* const known = std::ranges::find(kTensorTypes, type);
     if (known == kTensorTypes.end()) {
-      throw Error(Code::kInvalid,
-                  cat(request.title(), ": only numbers and bools can be exchanged"));
+      request.objection = "only numbers and bools can be exchanged";
+      return;
     }
     request.dtype = static_cast<DType>(known - kTensorTypes.begin());
     const int dimensions = api().NumDims(input);
@@ -226,7 +226,8 @@ void keep_shapes(ShapeContext* context, Status* status) {
     OpBuilder* op = api().NewOpDefinitionBuilder(kOpName);
     for (const char* attribute :
          {"T: list(type)", "names: list(string)", "labels: list(string)", "detail: string",
-          "collective: int", "root: int", "priority: int", "in_graph: bool", "in_list: bool"}) {
+          "function: string", "collective: int", "root: int", "priority: int", "in_graph: bool",
+          "in_list: bool"}) {
       api().OpDefinitionBuilderAddAttr(op, attribute);
     }
     api().OpDefinitionBuilderAddInput(op, "tensors: T");

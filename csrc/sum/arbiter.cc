@@ -59,7 +59,7 @@ bool Arbiter::decide(const Key& key, const Round& round) {
     verdict.code = Code::kPeerLost;
   } else if (round.camps.size() > 1 || (round.flags & kObjection) != 0) {
     reason = describe_camps(round);
-    verdict.code = Code::kMismatch;
+    verdict.code = round.camps.size() > 1 ? Code::kMismatch : Code::kInvalid;
     verdict.flags = round.flags & kNewEpoch;
   }
   const Message message =
@@ -104,7 +104,8 @@ std::string Arbiter::describe_camps(const Round& round) {
   // Every run should give the same text, whoever arrived first.
   std::vector<Camp> camps = round.camps;
   std::ranges::sort(camps, {}, [](const Camp& camp) { return std::ranges::min(camp.ranks); });
-  std::string text = cat("Mismatched calls for ", camps.front().descriptor.title, ": ");
+  std::string text =
+      cat(camps.size() > 1 ? "Mismatched calls for " : "", camps.front().descriptor.title, ": ");
   for (std::size_t index = 0; index < std::min(camps.size(), kMostNamed); ++index) {
     text += cat(index == 0 ? "" : "; ", list_ranks(camps[index].ranks), " ",
                 camps[index].descriptor.action);

@@ -94,7 +94,7 @@ void Loop::run_until(const std::function<bool()>& done, microseconds spin) {
 
 bool Loop::step(Clock::time_point now) {
   try {
-    bool active = !mesh_.is_closing() && work_.work();
+    bool active = work_.work();
     if (active) mesh_.flush();
     if (mesh_.is_closed()) return false;
     active = mesh_.poll() || active;
@@ -117,7 +117,7 @@ bool Loop::step(Clock::time_point now) {
 
 Milliseconds Loop::prepare_to_sleep() {
   asleep_ = true;  // before looking for work: whoever posts some later will see it
-  if (work_.has_work() && !mesh_.is_closing()) return Milliseconds::zero();
+  if (work_.has_work()) return Milliseconds::zero();
   try {
     return mesh_.prepare_to_sleep(work_.expecting());
   } catch (const std::exception& error) {

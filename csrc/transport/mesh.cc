@@ -184,7 +184,8 @@ void Mesh::finish_closing() {
   transports_.shm.reset();
   transports_.ucx.reset();
   handler_.on_closed(outcome_);
-  pool().retire();
+  // After a failure a stalled peer may yet add up what it was given, and must not find zeros.
+  if (outcome_.ok()) pool().retire();
 }
 
 Milliseconds Mesh::tick_interval() const {

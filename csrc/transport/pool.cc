@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 #include <set>
+#include <tuple>
 
 namespace bps {
 namespace {
@@ -181,8 +182,8 @@ void Pool::after_fork(bool in_child) {
       const std::size_t size = segment.size();
       if (snapshot == MAP_FAILED && in_child) {
         // Out of address space: at least keep the child's writes from the parent.
-        (void)mmap(segment.data(), size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED,
-                   segment.fd(), 0);
+        std::ignore = mmap(segment.data(), size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED,
+                           segment.fd(), 0);
       }
       if (snapshot == nullptr || snapshot == MAP_FAILED) continue;
       if (in_child) {

@@ -39,7 +39,8 @@ bool Process::wait(Event& event, Milliseconds limit) {
 }
 
 bool Process::work() {
-  if (!abort_request_.done()) return false;
+  if (!Process::has_work()) return false;
+  abort_begun_ = true;
   mesh_.abort(abort_request_.status());
   return true;
 }

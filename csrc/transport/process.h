@@ -64,7 +64,7 @@ class Process : protected Mesh::Handler, protected Loop::Work {
   void on_connected() override { connected_.set({}); }
   void on_closed(const Status& status) override;
   bool work() override;
-  bool has_work() const override { return abort_request_.done(); }
+  bool has_work() const override { return abort_request_.done() && !abort_begun_; }
 
   Mesh mesh_;
 
@@ -73,6 +73,7 @@ class Process : protected Mesh::Handler, protected Loop::Work {
   Event connected_;
   Event closed_;
   Event abort_request_;
+  bool abort_begun_ = false;
   Loop loop_{mesh_, *this};
 };
 

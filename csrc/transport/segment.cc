@@ -33,6 +33,10 @@ Segment::Segment(const Fd& received) {
   if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(received.get(), &file) != 0) {
     throw ProtocolError("a segment that is not sealed shared memory");
   }
+  const bool writable = (fcntl(received.get(), F_GETFL) & O_ACCMODE) == O_RDWR;
+  if ((seals & (F_SEAL_WRITE | F_SEAL_FUTURE_WRITE)) != 0 || !writable || file.st_size <= 0) {
+    throw ProtocolError("a segment that cannot be written");
+  }
   size_ = static_cast<std::size_t>(file.st_size);
   data_ = map_shared(received, size_);
 }

@@ -112,7 +112,7 @@ class ShmTransport final : public Transport {
     while (Fd socket = unix_socket::accept(listener_)) {
       const int fd = socket.get();
       watch(fd);
-      strangers_.try_emplace(fd, std::move(socket));
+      strangers_.try_emplace(fd, std::move(socket), self_.token);
       identify(fd);
     }
   }
@@ -124,10 +124,9 @@ class ShmTransport final : public Transport {
       if (!reader.writer() && !reader.closed()) return;
     } catch (const ProtocolError&) {  // NOLINT(bugprone-empty-catch): it is turned away below
     }
-    const std::optional<Identity> writer = reader.writer();
-    if (writer && writer->token == self_.token && writers_.contains(writer->id) &&
-        !readers_.contains(writer->id)) {
-      readers_.try_emplace(writer->id, std::move(reader));
+    const std::optional<PeerId> writer = reader.writer();
+    if (writer && writers_.contains(*writer) && !readers_.contains(*writer)) {
+      readers_.try_emplace(*writer, std::move(reader));
     } else {
       unwatch(fd);
     }

@@ -9,10 +9,11 @@ using unix_socket::Outcome;
 
 // A packet on the socket.
 struct Note {
+  // NOLINTNEXTLINE(performance-enum-size): a smaller one would leave padding
   enum class Kind : std::uint32_t { kGreeting, kSegment, kWake };
   Kind kind = Kind::kWake;
   std::uint32_t number = 0;  // the writer's id, or the segment's
-  std::array<std::uint64_t, 2> token{};
+  Token token{};
 };
 
 constexpr std::uint32_t kNoSegment = ~0U;
@@ -105,8 +106,9 @@ void ShmReader::read_socket() {
     closed_ = outcome == Outcome::kClosed;
     if (outcome != Outcome::kDone) return;
     if (note.kind == Note::Kind::kGreeting && !writer_) {
+      if (note.token != token_) throw ProtocolError("another job's token");
       ring_ = std::make_unique<Ring>(attached);
-      writer_ = Identity{note.token, note.number};
+      writer_ = note.number;
       return;  // the caller checks who this is before anything more is mapped
     }
     if (note.kind == Note::Kind::kSegment && writer_) {
@@ -119,7 +121,7 @@ void ShmReader::read_socket() {
 
 bool ShmReader::deliver(Receiver& receiver) {
   if (!writer_ || !ring_->read(records_)) return false;
-  const PeerId from = writer_->id;
+  const PeerId from = *writer_;
   for (std::span<std::byte> rest = records_; !rest.empty();) {
     if (rest.size() < sizeof(Record)) throw ProtocolError("a truncated record");
     Message message{.header = read_header(rest)};

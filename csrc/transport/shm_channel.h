@@ -40,14 +40,14 @@ class ShmWriter {
 
 class ShmReader {
  public:
-  explicit ShmReader(Fd socket) : socket_(std::move(socket)) {}
+  ShmReader(Fd socket, const Token& token) : socket_(std::move(socket)), token_(token) {}
 
   // Takes in what the socket holds. These two throw ProtocolError.
   void read_socket();
   bool deliver(Receiver& receiver);
 
   // Who the writer says it is, once it has.
-  const std::optional<Identity>& writer() const { return writer_; }
+  std::optional<PeerId> writer() const { return writer_; }
   bool closed() const { return closed_; }
   int socket() const { return socket_.get(); }
   Ring& ring() { return *ring_; }
@@ -56,7 +56,8 @@ class ShmReader {
   Buffer resolve(std::uint32_t segment, std::uint64_t offset, std::size_t size);
 
   Fd socket_;
-  std::optional<Identity> writer_;
+  Token token_;
+  std::optional<PeerId> writer_;
   std::unique_ptr<Ring> ring_;
   std::map<std::uint32_t, std::shared_ptr<Segment>> segments_;
   std::vector<std::byte> records_;  // a private copy, which the writer cannot change once checked

@@ -11,9 +11,12 @@ namespace bps {
 using Clock = std::chrono::steady_clock;
 using Milliseconds = std::chrono::milliseconds;
 
+// Random, and the same in the whole job.
+using Token = std::array<std::uint64_t, 2>;
+
 // What a process shows to be let in. Bytes that come with another token are ignored.
 struct Identity {
-  std::array<std::uint64_t, 2> token{};  // random, and the same in the whole job
+  Token token{};
   PeerId id = 0;
 };
 

@@ -22,7 +22,7 @@ constexpr Milliseconds kClosingTime{1000};
 // prefix alone, it is a batch.
 struct FrameHead {
   struct Prefix {
-    std::array<std::uint64_t, 2> token;
+    Token token;
     PeerId sender;
     std::uint32_t sequence;
   } prefix;

@@ -79,7 +79,8 @@ std::vector<Piece> Placement::cut(std::uint64_t name, std::uint64_t bytes) const
     }
     begin = end;
   }
-  std::ranges::stable_sort(timed, {}, &Timed::time);
+  std::ranges::sort(timed, {},
+                    [](const Timed& each) { return std::pair(each.time, each.piece.offset); });
 
   std::vector<Piece> pieces(timed.size());
   std::ranges::transform(timed, pieces.begin(), &Timed::piece);

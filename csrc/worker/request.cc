@@ -4,30 +4,26 @@
 
 namespace bps {
 
-void Request::validate(std::uint32_t workers) const {
-  const auto refuse = [this](const std::string& why) {
-    throw Error(Code::kInvalid, cat(title(), ": ", why));
-  };
+std::string Request::fault(std::uint32_t workers) const {
   if (name.size() > kMaxNameBytes || detail.size() > kMaxNameBytes) {
-    refuse(cat("a name may be at most ", kMaxNameBytes, " bytes long"));
+    return cat("a name may be at most ", kMaxNameBytes, " bytes long");
   }
   if (shape.size() > kMaxDimensions) {
-    refuse(cat("it has ", shape.size(), " dimensions, more than ", kMaxDimensions, "; reshape it"));
+    return cat("it has ", shape.size(), " dimensions, more than ", kMaxDimensions, "; reshape it");
   }
   if (collective == Collective::kBroadcast && root >= workers) {
-    refuse(cat("root_rank must be from 0 to ", workers - 1, ", not ", static_cast<int>(root)));
+    return cat("root_rank must be from 0 to ", workers - 1, ", not ", static_cast<int>(root));
   }
   if (collective != Collective::kBroadcast && dtype == DType::kBool) {
-    refuse("bools cannot be added; cast them to a number type");
+    return "bools cannot be added; cast them to a number type";
   }
   if (collective == Collective::kAverage && !is_floating(dtype)) {
-    refuse("integers cannot be averaged in their own type; cast them to a float type");
+    return "integers cannot be averaged in their own type; cast them to a float type";
   }
   std::size_t bytes = info(dtype).bytes;
   for (const std::int64_t extent : shape) bytes *= static_cast<std::size_t>(extent);
-  if (objection.empty() && bytes != output.size) {
-    refuse(cat("its shape needs ", bytes, " bytes, but the output has ", output.size));
-  }
+  if (bytes == output.size) return {};
+  return cat("its shape needs ", bytes, " bytes, but the output has ", output.size);
 }
 
 std::string Request::title() const {
@@ -40,7 +36,7 @@ std::string Request::title() const {
 }
 
 Descriptor Request::describe() const {
-  if (!objection.empty()) return {title(), objection};
+  if (!objection.empty()) return {title(), "could not make the call: " + objection};
   std::string action = "asked for ";
   switch (collective) {
     case Collective::kSum: action += "the sum of "; break;

@@ -33,6 +33,8 @@ struct Request {
   bool has_siblings = false;
   // The run of a graph that it belongs to. Such an op must not overlap with its name's last round.
   std::optional<std::int64_t> step;
+  // The function that its name was made from, if any. The ranks must be in the same run of it.
+  std::string function;
   // If not empty, why this rank cannot take part. All ranks then fail with it.
   std::string objection;
 
@@ -43,8 +45,8 @@ struct Request {
   // Called exactly once, on any thread, when nothing reads the input any more. It must not block.
   std::function<void(const Status&)> done;
 
-  // Throws Error if a job of `workers` ranks cannot run it.
-  void validate(std::uint32_t workers) const;
+  // Why a job of `workers` ranks cannot run it, or nothing.
+  std::string fault(std::uint32_t workers) const;
   std::string title() const;
   Descriptor describe() const;
 };

@@ -59,19 +59,28 @@ void Worker::submit(std::vector<Request> requests, bool wake_engine) {
     throw Error(Code::kClosed,
                 "a forked child cannot take part in its parent's job; communicate in the parent");
   }
-  for (const Request& request : requests) request.validate(membership().workers);
   for (Request& request : requests) {
+    if (request.objection.empty()) request.objection = request.fault(membership().workers);
+  }
+  const auto check_open = [&] {
+    if (refusal_.ok() || requests.empty()) return;
+    throw Error(refusal_.code, caused_by(requests.front(), refusal_).message);
+  };
+  for (Request& request : requests) {
+    const bool is_root =
+        request.collective == Collective::kBroadcast && request.root == mesh_.self();
+    if (!is_root || request.output.empty() || !request.objection.empty()) continue;
+    {
+      const std::scoped_lock lock(mailbox_mutex_);
+      check_open();  // after a failure, a peer may still be reading this memory
+    }
     // A root takes no result, so it fills its own output, and sends from there.
-    if (request.collective != Collective::kBroadcast || request.root != mesh_.self()) continue;
-    if (!request.output.empty())
-      std::memmove(request.output.data, request.input, request.output.size);
+    std::memmove(request.output.data, request.input, request.output.size);
     request.input = request.output.data;
   }
   {
     const std::scoped_lock lock(mailbox_mutex_);
-    if (!refusal_.ok() && !requests.empty()) {
-      throw Error(refusal_.code, caused_by(requests.front(), refusal_).message);
-    }
+    check_open();
     for (Request& request : requests) mailbox_.push_back(std::make_shared<Op>(std::move(request)));
     mail_ = true;
   }
@@ -89,6 +98,7 @@ void Worker::leave() {
 
 bool Worker::work() {
   if (Process::work()) return true;
+  if (mesh_.is_closing()) return false;
   bool active = mail_ && read_mail();
   active = sender_.pump() || active;
   if (leaving_ && !expecting()) {
@@ -99,7 +109,8 @@ bool Worker::work() {
 }
 
 bool Worker::has_work() const {
-  return mail_ || sender_.ready() || (leaving_ && !expecting()) || Process::has_work();
+  const bool own = mail_ || sender_.ready() || (leaving_ && !expecting());
+  return (own && !mesh_.is_closing()) || Process::has_work();
 }
 
 bool Worker::read_mail() {
@@ -135,10 +146,16 @@ void Worker::begin(const std::shared_ptr<Op>& op) {
   const Key key{.epoch = epoch_, .name = name, .round = rounds_[name]++};
   if (request.step && ops_.contains({.epoch = epoch_, .name = name, .round = key.round - 1})) {
     request.objection =
-        "has two ops of this name running at once, whose order is undefined; give each its own "
-        "name";
+        "two ops of this name run at once, in no defined order; give each its own name";
   }
-  const Descriptor descriptor = request.describe();
+  Descriptor descriptor = request.describe();
+  if (request.step && !request.function.empty()) {
+    // If a step fails outside the engine, some ranks may have begun an op that others never will.
+    // This makes its pairing with the next step a mismatch.
+    Runs& runs = runs_[request.function];
+    if (std::exchange(runs.last_step, request.step) != request.step) ++runs.count;
+    descriptor.action += cat(" in run ", runs.count, " of its function");
+  }
   const bool copies = request.collective == Collective::kBroadcast;
   op->header = {.kind = Kind::kPush,
                 .dtype = request.dtype,
@@ -238,6 +255,7 @@ void Worker::fail(Ops::iterator entry, Status status) {
 void Worker::begin_epoch(const Status& cause) {
   ++epoch_;
   rounds_.clear();
+  runs_.clear();
   while (!ops_.empty()) {
     const std::optional<std::int64_t> step = ops_.begin()->second->request.step;
     if (step && (failed_steps_.empty() || failed_steps_.back().first != *step)) {

@@ -22,8 +22,9 @@ class Worker final : public Process {
   Worker(Transports transports, Membership membership, const Layout& layout);
   ~Worker() override { stop(); }
 
-  // Starts all the requests in one epoch, without blocking; or throws Error and starts none, and
-  // calls no `done`. A caller that goes straight on to wait() need not wake the engine.
+  // Starts all the requests in one epoch, without blocking. One with a fault still uses up its
+  // round, and fails it on every rank. If the job is over this throws Error, and calls no `done`.
+  // A caller that goes straight on to wait() need not wake the engine.
   void submit(std::vector<Request> requests, bool wake_engine = true);
 
   // Takes no more requests, serves the rounds it has contributed to, and closes.
@@ -57,7 +58,13 @@ class Worker final : public Process {
   Relay relay_{mesh_, sender_, tree_, ops_};
   Shard node_shard_{mesh_, relay_};
 
+  struct Runs {
+    std::optional<std::int64_t> last_step;
+    std::uint64_t count = 0;
+  };
+
   std::uint32_t epoch_ = 0;
+  std::unordered_map<std::string, Runs> runs_;               // by function
   std::unordered_map<std::uint64_t, std::uint64_t> rounds_;  // by name
   std::deque<std::pair<std::int64_t, Status>> failed_steps_;
   std::uint64_t sequence_ = 0;

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <list>
 #include <random>
 #include <thread>
 
@@ -149,7 +150,8 @@ TEST_CASE("engine: one name running twice in a graph is an error on every rank")
   Call& second = cluster.submit(0, "twin", {2}, in_step);
   cluster.workers[0]->wait(second.ended, Milliseconds(1));  // rank 0 has now begun both
   cluster.submit(1, "twin", {1}).wait();
-  CHECK(contains(cluster.submit(1, "twin", {2}).wait().message, "rank 0 has two ops"));
+  CHECK(contains(cluster.submit(1, "twin", {2}).wait().message,
+                 "rank 0 could not make the call: two ops"));
   CHECK(second.wait().code == Code::kMismatch);
 }
 
@@ -170,7 +172,7 @@ TEST_CASE_TEMPLATE("engine: a leaver serves its rounds, and later ones name it",
     }
     for (Call* call : served) CHECK((call->result() == ramp(9000, cluster.rank_sum())));
 
-    std::vector<Process*> everyone;
+    std::list<Process*> everyone;
     for (const auto& server : cluster.servers) everyone.push_back(server.get());
     for (const auto& worker : cluster.workers) {
       worker->leave();

@@ -12,7 +12,7 @@
 namespace bps::testing {
 
 inline constexpr Milliseconds kDeadline{30000};
-inline constexpr std::array<std::uint64_t, 2> kToken{17, 4};
+inline constexpr Token kToken{17, 4};
 
 struct Shm {
   static constexpr Route kRoute = Route::kShm;

@@ -37,7 +37,7 @@ TEST_CASE("wire: a batched message comes back, and no truncated one does") {
 TEST_CASE("wire: each field is checked") {
   const std::vector<std::function<void(Header&)>> faults{
       [](Header& h) { ++h.version; },
-      [](Header& h) { h.kind = Kind{}; },
+      [](Header& h) { h.kind = static_cast<Kind>(200); },
       [](Header& h) { h.kind = Kind::kAbort; },
       [](Header& h) { h.dtype = static_cast<DType>(kDTypes.size()); },
       [](Header& h) { h.dtype = DType::kFloat64; },

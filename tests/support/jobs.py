@@ -10,8 +10,8 @@ from pathlib import Path
 
 import cloudpickle
 import pytest
-import testnet
 
+import testnet
 from support.processes import BPSLAUNCH, DEADLINE, Sandbox
 
 ONE_HOST = {

@@ -23,7 +23,9 @@ def random_shape(random, most):
 def values(seed, rank, shape, dtype):
     random = np.random.default_rng([*seed, rank])
     if dtype in INTEGERS:
-        return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+        return random.integers(
+            np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True
+        )
     real, imaginary = random.standard_normal((2, *shape))
     return np.asarray(real + 1j * imaginary if dtype is np.complex64 else real).astype(dtype)
 

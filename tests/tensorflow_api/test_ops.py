@@ -30,8 +30,19 @@ def total():
 def test_push_pull_of_every_type_and_size(job, mode):
     def check():
         floats = [tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.complex64]
-        integers = [tf.int8, tf.uint8, tf.int16, tf.uint16, tf.int32, tf.uint32, tf.int64, tf.uint64]
-        cases = [(dtype, shape) for dtype in floats + integers for shape in ([], [0, 3], [300, 257])]
+        integers = [
+            tf.int8,
+            tf.uint8,
+            tf.int16,
+            tf.uint16,
+            tf.int32,
+            tf.uint32,
+            tf.int64,
+            tf.uint64,
+        ]
+        cases = [
+            (dtype, shape) for dtype in floats + integers for shape in ([], [0, 3], [300, 257])
+        ]
 
         def build():
             tensors = [tf.cast(tf.fill(shape, own()), dtype) for dtype, shape in cases]
@@ -79,7 +90,7 @@ def test_gradient_through_a_traced_function():
 def test_push_pull_takes_bytepss_arguments():
     value = tf.constant([own() * 0.1])
     with pytest.warns(DeprecationWarning, match="use op="):
-        assert bps.push_pull(value, "scope/", False) == pytest.approx(total() * 0.1)
+        assert bps.push_pull(value, "scope/", False).numpy() == pytest.approx(total() * 0.1)
     halved = bps.push_pull(value, "", None, "/CPU:0", "", bps.Compression.fp16)
     assert halved.dtype == tf.float32
     assert halved.numpy() == np.float16(halved)
@@ -115,9 +126,11 @@ def test_ops_in_loops_branches_and_nested_functions():
     def outer(odd):
         beside = bps.push_pull(1000, op=bps.Sum)
         twice = bps.push_pull(1, name="n", op=bps.Sum) - bps.push_pull(5, name="n", op=bps.Sum)
-        looped = 0
-        for turn in tf.range(4):
-            looped += bps.push_pull(turn, op=bps.Sum)
+        _, looped = tf.while_loop(
+            lambda turn, _: turn < 4,
+            lambda turn, so_far: (turn + 1, so_far + bps.push_pull(turn, op=bps.Sum)),
+            (0, 0),
+        )
         branched = tf.cond(
             odd,
             lambda: bps.push_pull(10, name="either", op=bps.Sum),
@@ -155,7 +168,9 @@ def test_broadcast_variables(job, mode):
 
         if mode == "session":
             with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-                variables = [tf.compat.v1.Variable(each, use_resource=False) for each in start(bps.rank())]
+                variables = [
+                    tf.compat.v1.Variable(each, use_resource=False) for each in start(bps.rank())
+                ]
                 session.run(tf.compat.v1.global_variables_initializer())
                 session.run(bps.broadcast_variables(variables, 0))
                 values = session.run(variables)
@@ -223,3 +238,17 @@ def test_after_a_mismatch_among_many_ops_the_next_step_is_right(job, mode):
         session.close()
 
     job.run(check)
+
+
+@on_every_rank
+def test_a_step_that_broke_off_on_one_rank_is_not_mixed_with_the_next():
+    @tf.function
+    def step(value, skips):
+        # As when an executor aborts: one op has begun everywhere, and the other only on some ranks.
+        return bps.push_pull(value), tf.cond(skips, lambda: value, lambda: bps.push_pull(value))
+
+    if bps.rank() == 1:
+        step(tf.constant(1.0), tf.constant(True))
+    with pytest.raises(tf.errors.FailedPreconditionError, match=r"in run 1 .* in run 2 "):
+        step(tf.constant(2.0), tf.constant(False))
+    assert step(tf.constant(3.0), tf.constant(False)) == (3, 3)

@@ -12,7 +12,9 @@ PYTHON = python("")[0]
 
 
 def test_the_demo(sandbox):
-    output = sandbox.launch("-np", 2, "--servers", 2, PYTHON, ROOT / "examples/keras_digits.py").expect(0)
+    output = sandbox.launch(
+        "-np", 2, "--servers", 2, PYTHON, ROOT / "examples/keras_digits.py"
+    ).expect(0)
     first, second = re.findall(r"accuracy ([\d.]+)%, SHA-256 of the weights (\w+)", output)
     assert first == second
     assert float(first[0]) >= 97
@@ -66,7 +68,9 @@ if sys.argv[1] == "killed":
 )
 def test_fit_ends_in_an_error_when_a_peer_is_gone(sandbox, fate, reason):
     workers = [
-        sandbox.start([*python(UNEVEN_FIT), fate], {"BYTEPS_LOCAL_SIZE": 2, "BYTEPS_LOCAL_RANK": rank})
+        sandbox.start(
+            [*python(UNEVEN_FIT), fate], {"BYTEPS_LOCAL_SIZE": 2, "BYTEPS_LOCAL_RANK": rank}
+        )
         for rank in range(2)
     ]
     output = workers[0].expect(1)

@@ -13,7 +13,9 @@ from support.processes import python
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    with running_job("servers", tmp_path_factory.mktemp("job"), {"CUDA_VISIBLE_DEVICES": -1}) as job:
+    with running_job(
+        "servers", tmp_path_factory.mktemp("job"), {"CUDA_VISIBLE_DEVICES": -1}
+    ) as job:
         yield job
 
 
@@ -38,7 +40,9 @@ def own_data():
 
 
 @pytest.mark.parametrize("run", [lambda step: step(), lambda step: tf.function(step)()])
-@pytest.mark.parametrize(("wrap_tape", "op", "moved"), [(False, "Average", -0.2), (True, "Sum", -0.4)])
+@pytest.mark.parametrize(
+    ("wrap_tape", "op", "moved"), [(False, "Average", -0.2), (True, "Sum", -0.4)]
+)
 def test_gradients_are_reduced_exactly_once(job, run, wrap_tape, op, moved):
     def train():
         weight = keras.Variable(0.0)
@@ -140,7 +144,10 @@ def test_a_multi_optimizer():
 @pytest.mark.parametrize("scaler_inside", [False, True])
 def test_all_ranks_skip_a_step_that_overflows_on_one(job, scaler_inside):
     def check():
-        layers = [bps.DistributedOptimizer, lambda inner: keras.optimizers.LossScaleOptimizer(inner, 8.0)]
+        layers = [
+            bps.DistributedOptimizer,
+            lambda inner: keras.optimizers.LossScaleOptimizer(inner, 8.0),
+        ]
         outer, inner = layers if scaler_inside else layers[::-1]
         optimizer, weight = outer(inner(keras.optimizers.SGD(1.0))), keras.Variable(0.0)
         step = tf.function(lambda gradient: optimizer.apply([gradient], [weight]))
@@ -165,7 +172,9 @@ def test_early_stopping_on_averaged_metrics_stops_all_ranks_together():
     model = small_model(run_eagerly=True)
     stopper = keras.callbacks.EarlyStopping("val_loss", min_delta=0.01)
     callbacks = [bps.BroadcastGlobalVariablesCallback(0), bps.MetricAverageCallback(), stopper]
-    history = model.fit(*own_data(), epochs=50, validation_data=own_data(), verbose=0, callbacks=callbacks)
+    history = model.fit(
+        *own_data(), epochs=50, validation_data=own_data(), verbose=0, callbacks=callbacks
+    )
     assert len(history.epoch) < 50
     assert is_equal_everywhere([history.history["val_loss"], *model.weights])
 
@@ -187,5 +196,7 @@ def test_a_saved_model_loads_without_this_package_and_resumes_from_rank_0(job, s
 
     job.run(train_save_and_resume)
     script = "import sys; sys.modules['byteps_like'] = None\nimport keras\n"
-    script += "o = keras.models.load_model('model.keras').optimizer; print(type(o), o.iterations.numpy())"
+    script += (
+        "o = keras.models.load_model('model.keras').optimizer; print(type(o), o.iterations.numpy())"
+    )
     assert "adam.Adam'> 4" in sandbox.start(python(script)).expect(0)
