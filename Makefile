@@ -8,7 +8,7 @@ CXX_FILES = $(shell find csrc tests/cpp -name '*.cc' -o -name '*.h')
 OTHER_PROCESSORS = $(if $(filter x86_64,$(shell uname -m)),,%avx2.cc %avx512.cc)
 TIDY_FILES = $(filter-out $(OTHER_PROCESSORS),$(filter %.cc,$(CXX_FILES)))
 
-.PHONY: demo test native lint types tidy test-cpp test-python format system-packages clean
+.PHONY: demo test bench native lint types tidy test-cpp test-python format system-packages with-cpp-tests clean
 .NOTPARALLEL:
 
 demo: native
@@ -54,19 +54,23 @@ format: .venv/test-tools
 SANITIZED = cmake -S . -B build/$(1) -G Ninja -DBPS_TESTS=ON -DBPS_BINDINGS=OFF -DBPS_SANITIZE=$(2) \
 	-DCMAKE_CXX_FLAGS="-O1 -g1 -Werror" -DPython_EXECUTABLE="$(VENV)/bin/python" > /dev/null
 
-build/release/tests/cpp: build/release/build.ninja | system-packages
+with-cpp-tests: build/release/build.ninja system-packages
 	cmake build/release -DBPS_TESTS=ON > /dev/null
 
-tidy: .venv/test-tools build/release/tests/cpp
+tidy: .venv/test-tools with-cpp-tests
 	@printf '%s\n' $(TIDY_FILES) | xargs -P $(CORES) -n 1 clang-tidy --quiet -p build/release
 
-test-cpp: build/release/tests/cpp native
+test-cpp: with-cpp-tests native
 	$(call SANITIZED,asan,address$(COMMA)undefined)
 	$(call SANITIZED,tsan,thread)
 	for build in release asan tsan; do \
 		cmake --build build/$$build --parallel $(CORES) && \
 		ctest --test-dir build/$$build --output-on-failure --no-tests=error || exit 1; \
 	done
+
+# PARTS picks some; `python -m benchmarks --help` lists them.
+bench: .venv/test-tools system-packages native
+	python -m benchmarks $(PARTS)
 
 test-python: .venv/test-tools system-packages native
 	pytest

@@ -10,7 +10,7 @@ from byteps_like._collectives import (
     push_pull,
     push_pull_async,
 )
-from byteps_like._job import init, local_rank, local_size, rank, shutdown, size
+from byteps_like._job import get_pushpull_speed, init, local_rank, local_size, rank, shutdown, size
 from byteps_like._version import __version__
 from byteps_like.errors import (
     DeadlineError,
@@ -35,6 +35,7 @@ __all__ = [
     "allgather",
     "barrier",
     "broadcast",
+    "get_pushpull_speed",
     "init",
     "local_rank",
     "local_size",

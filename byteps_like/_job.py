@@ -88,6 +88,15 @@ def local_size() -> int:
     return _current().settings.local_size
 
 
+def get_pushpull_speed() -> tuple[int, float]:
+    """Takes the oldest sample of this rank's throughput: (ms since 1970, MB/s).
+
+    A sample covers ten seconds. As in BytePS, (0, -5.0) says that none is waiting.
+    """
+    job = _current()
+    return (job.settings.telemetry and job.member.engine.take_speed_sample()) or (0, -5.0)
+
+
 def worker() -> _native.Worker:
     return _current().member.engine
 

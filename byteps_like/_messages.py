@@ -10,13 +10,15 @@ MAX_MESSAGE_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Register:
-    """To the scheduler: a process's first message."""
+    """To the scheduler: the first message of a worker, or of each thread of a server."""
 
     version: str
     host: str
     pid: int
     shm_address: str
     settings: dict[str, str]
+    process: str  # random; containers may share host names and process ids
+    threads: int
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Report:
 
     host: int
     ucx_address: bytes
+    link_speed: float  # in bits a second; 0 if unknown
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class Plan:
     ucx_addresses: list[bytes]
     nodes: list[list[int]]
     weights: list[int]
+    speeds: list[float]  # all 0 if no host knows its own
 
 
 @dataclass(frozen=True)

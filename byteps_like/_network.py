@@ -1,7 +1,8 @@
-"""Which network interface a process uses."""
+"""Which network interface a process uses, and how fast it is."""
 
 import fcntl
 import socket
+from pathlib import Path
 
 from byteps_like._settings import Settings
 from byteps_like.errors import SettingsError
@@ -36,6 +37,18 @@ def interface_towards(host: str) -> str:
         probe.connect((host, 1))  # only looks up the route; nothing is sent
         own_address = probe.getsockname()[0]
     return _interface_with(own_address, f"DMLC_INTERFACE is unset and the route uses {own_address}")
+
+
+def nominal_speed(interface: str, devices: Path = Path("/sys/class/net")) -> float:
+    """In bits a second, or 0. Virtual interfaces make a figure up, so theirs does not count."""
+    folder = devices / interface
+    # A bond or a VLAN is as good as the devices beneath it.
+    if not any(any(folder.glob(f"{'lower_*/' * depth}device")) for depth in range(3)):
+        return 0.0
+    try:
+        return max(int((folder / "speed").read_text()), 0) * 1e6
+    except (OSError, ValueError):
+        return 0.0
 
 
 def _interface_with(host: str, context: str) -> str:

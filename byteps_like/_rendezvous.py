@@ -1,13 +1,14 @@
 """Joins a job: meets the other processes through the scheduler, and starts the engine."""
 
 import os
+import secrets
 import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from byteps_like import _native, _network, _ucx
+from byteps_like import _native, _network, _tuning, _ucx
 from byteps_like._control import ControlClient
 from byteps_like._messages import Done, Plan, Ready, Register, Report, Roster
 from byteps_like._settings import Settings, read_settings
@@ -17,12 +18,7 @@ from byteps_like.errors import JobError, SettingsError
 _E = TypeVar("_E", bound=_native.Process)
 _Starter = Callable[[_native.Transports, _native.Membership, _native.Layout], _E]
 
-# Larger pieces cost fewer messages; smaller ones let the pull overlap more of the push, and on
-# one host stay in the cache between the copy and the sum.
-_LOCAL_PIECE_BYTES = 128 << 10
-_NETWORK_PIECE_BYTES = 64 << 10
-# A larger window only lengthens the queues that results and urgent pieces wait in.
-_WINDOW_PIECES = 8
+_PROCESS = secrets.token_hex(8)
 
 
 @dataclass(frozen=True)
@@ -48,12 +44,12 @@ class Member(Generic[_E]):
 
 def alone(settings: Settings) -> Member[_native.Worker]:
     roster = Roster(0, 1, 0, bytes(16), ["rank 0"], [""], {})
-    plan = Plan(hosts=[0], ucx_addresses=[b""], nodes=[[0]], weights=[1])
-    membership, layout = _membership(roster, plan, settings), _layout(plan, settings)
+    plan = Plan(hosts=[0], ucx_addresses=[b""], nodes=[[0]], weights=[1], speeds=[0.0])
+    membership, layout = _membership(roster, plan, settings), _tuning.layout(plan, settings)
     return Member(_native.start_worker(_native.Transports(), membership, layout), None)
 
 
-def join(endpoint: str, settings: Settings, start: _Starter[_E]) -> Member[_E]:
+def join(endpoint: str, settings: Settings, start: _Starter[_E], threads: int = 1) -> Member[_E]:
     interface = _network.requested_interface(settings)
     transports = _native.Transports()
     shm_address = transports.open_shm()
@@ -61,12 +57,15 @@ def join(endpoint: str, settings: Settings, start: _Starter[_E]) -> Member[_E]:
     engine = None
     try:
         given = dict(settings.given)
-        control.send(Register(__version__, socket.gethostname(), os.getpid(), shm_address, given))
+        host, pid = socket.gethostname(), os.getpid()
+        control.send(Register(__version__, host, pid, shm_address, given, _PROCESS, threads))
         roster = control.expect(Roster)
         settings = read_settings(given | roster.agreed)
         control.send(_survey(roster, settings, transports, interface))
         plan = control.expect(Plan)
-        engine = start(transports, _membership(roster, plan, settings), _layout(plan, settings))
+        engine = start(
+            transports, _membership(roster, plan, settings), _tuning.layout(plan, settings)
+        )
         while not engine.wait_connected(0.1):
             control.poll(0)
         control.send(Ready())
@@ -93,7 +92,7 @@ def _survey(
         if index == roster.index or (settings.transport != "ucx" and _native.shm_reachable(address))
     ]
     if len(neighbours) == len(roster.labels):
-        return Report(host=0, ucx_address=b"")
+        return Report(host=0, ucx_address=b"", link_speed=0.0)
     if settings.transport == "shm":
         stranger = next(label for i, label in enumerate(roster.labels) if i not in neighbours)
         raise SettingsError(
@@ -103,9 +102,9 @@ def _survey(
     if interface is None:
         peer = settings.scheduler_host if settings.distributed else None
         interface = _network.interface_towards(peer or "127.0.0.1")
-    piece_bytes = settings.piece_bytes or _NETWORK_PIECE_BYTES
+    piece_bytes = _tuning.largest_network_piece(settings)
     address = _ucx.open_ucx(transports, settings.ucx_library, interface, piece_bytes)
-    return Report(host=neighbours[0], ucx_address=address)
+    return Report(neighbours[0], address, settings.link_speed or _network.nominal_speed(interface))
 
 
 def _membership(roster: Roster, plan: Plan, settings: Settings) -> _native.Membership:
@@ -133,11 +132,3 @@ def _membership(roster: Roster, plan: Plan, settings: Settings) -> _native.Membe
         timeout=settings.timeout,
         heartbeat_timeout=settings.heartbeat_timeout,
     )
-
-
-def _layout(plan: Plan, settings: Settings) -> _native.Layout:
-    one_host = len(set(plan.hosts)) == 1
-    piece_bytes = settings.piece_bytes or (_LOCAL_PIECE_BYTES if one_host else _NETWORK_PIECE_BYTES)
-    # A node's workers share its link, and so its window.
-    window = (settings.credit or _WINDOW_PIECES) * piece_bytes // max(map(len, plan.nodes))
-    return _native.Layout(plan.nodes, list(enumerate(plan.weights)), piece_bytes, window)

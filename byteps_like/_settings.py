@@ -100,16 +100,37 @@ class Settings:
         "BYTEPS_PARTITION_BYTES",
         _values.size(64, 64 << 20),
         None,
-        "The largest piece that a tensor is cut into.",
-        shown="128KiB on one host, else 64KiB",
+        "The size of the pieces that a tensor is cut into.",
+        shown="by tensor size and link speed",
         agreed=True,
     )
     credit: int = _setting(
         "BYTEPS_SCHEDULING_CREDIT",
         _values.integer(0, 1 << 20),
         0,
-        "How many pieces a node may have on the network at once. 0 means 8.",
+        "How many pieces a node may have on the network at once. With 0 that adapts to the link.",
         agreed=True,
+    )
+    link_speed: float | None = _setting(
+        "BYTEPS_LINK_SPEED",
+        _values.link_speed,
+        None,
+        "This host's link, such as `25Gbit`. Set it if hosts differ but their NICs do not say so.",
+        shown="the NIC's, if it is a physical one",
+    )
+    server_threads: int | None = _setting(
+        "BYTEPS_SERVER_ENGINE_THREAD",
+        _values.integer(1, 64),
+        None,
+        "A server's threads. Each receives, sums and answers a share of its own.",
+        shown="half the cores, from 1 to 4",
+    )
+    telemetry: bool = _setting(
+        "BYTEPS_TELEMETRY_ON",
+        _values.flag,
+        True,
+        "Whether `get_pushpull_speed()` gives samples. Nothing is sent anywhere.",
+        shown="1",
     )
     timeout: float = _setting(
         "BYTEPS_TIMEOUT",

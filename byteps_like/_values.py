@@ -7,6 +7,7 @@ _SIZE_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
 for _power, _letter in enumerate("kmg", start=1):
     _SIZE_UNITS[_letter] = _SIZE_UNITS[f"{_letter}ib"] = 1024**_power
 _TIME_UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+_SPEED_UNITS = {"": 1e6, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 _FLAGS = dict.fromkeys(["true", "on", "yes"], True) | dict.fromkeys(["false", "off", "no"], False)
 _LONGEST_WAIT = 365 * 24 * 3600.0
 
@@ -39,6 +40,15 @@ def seconds(text: str) -> float:
     value = _quantity(text, _TIME_UNITS)
     if value is None or not 0.1 <= value <= _LONGEST_WAIT:
         raise ValueError("a time from 0.1 seconds to a year, such as 30, 30s or 5min")
+    return value
+
+
+def link_speed(text: str) -> float:
+    """In bits a second. A capital B stands for bytes, and is refused rather than guessed at."""
+    match = re.fullmatch(r"([0-9. ]+)(?:([kmgtKMGT])(?:(?i:bits?)|b|bE)?(?i:/s|ps)?)?", text)
+    value = _quantity(match[1] + (match[2] or ""), _SPEED_UNITS) if match else None
+    if value is None or not 1e5 <= value <= 1e14:
+        raise ValueError("a speed in bits, such as 400Mbit or 25Gbit/s; a bare number is in Mbit/s")
     return value
 
 

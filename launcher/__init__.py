@@ -1,1 +1,1 @@
-"""`bpslaunch`, which starts and supervises the processes of a job."""
+"""`bpslaunch`, which starts and supervises a job, and `bpsctl`, which measures and plans one."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from byteps_like import _values
 from byteps_like._settings import MAX_PROCESSES, TRANSPORTS, VARIABLES, read_settings
 from byteps_like._version import __version__
+from byteps_like.launcher.arguments import argument
 from byteps_like.launcher.jobs import run_local_job, run_machine
 from byteps_like.server.roles import exit_code_of, serve
 
@@ -70,13 +71,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _count(lowest: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        try:
-            return _values.integer(lowest, MAX_PROCESSES)(text)
-        except ValueError as expected:
-            raise argparse.ArgumentTypeError(f"{text!r} is not {expected}") from None
-
-    return parse
+    return argument(_values.integer(lowest, MAX_PROCESSES))
 
 
 def _environment_help() -> str:

@@ -6,9 +6,9 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 
+from byteps_like._cores import server_threads, thread_settings, usable_cores
 from byteps_like._settings import Settings, read_settings
 from byteps_like.launcher.console import Console
-from byteps_like.launcher.cores import thread_settings, usable_cores
 from byteps_like.launcher.group import ProcessGroup
 from byteps_like.launcher.supervisor import Supervisor
 from byteps_like.server.scheduler import Scheduler
@@ -47,7 +47,11 @@ def run_local_job(command: Sequence[str], workers: int, servers: int, transport:
         environments = [
             _with_threads(job | {place: str(rank)}, workers, rank) for rank in range(workers)
         ]
-        return _run(command, environments, [job | {"DMLC_ROLE": "server"}] * servers, scheduler)
+        threads = read_settings(job).server_threads or server_threads(
+            usable_cores() // (workers + servers)
+        )
+        server = job | {"DMLC_ROLE": "server", "BYTEPS_SERVER_ENGINE_THREAD": str(threads)}
+        return _run(command, environments, [server] * servers, scheduler)
 
 
 def run_machine(command: Sequence[str]) -> int:

@@ -17,7 +17,7 @@ from byteps_like._messages import (
 from byteps_like._settings import VARIABLES, Settings, read_settings
 from byteps_like._version import __version__
 from byteps_like.errors import PeerLostError, SettingsError
-from byteps_like.server.shares import group_nodes, shard_weights
+from byteps_like.server.shares import fill_in_speeds, group_nodes, shard_weights
 
 _MOST_NAMED = 8
 
@@ -52,6 +52,7 @@ class Assembly:
         self._servers = settings.servers if settings.distributed else 0
         self._agreed = {name: (text, "the scheduler") for name, text in settings.agreed().items()}
         self._workers: dict[int, Participant] = {}
+        self._server_threads: dict[str, int] = {}  # by process; each thread takes part by itself
         self._order: list[bytes] = []  # by index, once all have registered
         self._never_coming = ""
 
@@ -117,7 +118,7 @@ class Assembly:
             for rank in range(self._settings.machines * size)
             if rank not in self._workers
         ]
-        servers = self._servers - (len(self.participants) - len(self._workers))
+        servers = self._servers - len(self._server_threads)
         parts = [_some(names), f"{servers} of {self._servers} servers" if servers else ""]
         return " and ".join(filter(None, parts))
 
@@ -143,13 +144,15 @@ class Assembly:
         role = "a server" if settings.role == "server" else f"rank {settings.rank}"
         participant = Participant(register, settings, _label(role, register))
         self.participants[sender] = participant
-        if not participant.is_server:
+        if participant.is_server:
+            self._server_threads[register.process] = register.threads
+        else:
             self._workers[settings.rank] = participant
         for name, text in settings.agreed().items():
             self._agreed.setdefault(name, (text, participant.label))
 
-        expected = self._settings.machines * self._local_size() + self._servers
-        if len(self.participants) == expected:
+        expected = self._settings.machines * self._local_size() + sum(self._server_threads.values())
+        if len(self.participants) == expected and len(self._server_threads) == self._servers:
             self._send_rosters()
         else:
             self.outbox.append((sender, Waiting(self.missing())))
@@ -186,7 +189,7 @@ class Assembly:
         if conflicts:
             raise SettingsError("; ".join(conflicts))
 
-        if is_server and len(self.participants) - len(self._workers) == self._servers:
+        if is_server and len(self._server_threads.keys() | {register.process}) > self._servers:
             raise SettingsError(
                 f"its job has all {self._servers} servers (DMLC_NUM_SERVER) already"
             )
@@ -198,14 +201,16 @@ class Assembly:
         return settings
 
     def _send_rosters(self) -> None:
-        def place(address: bytes) -> tuple[int, str, int]:
+        def place(address: bytes) -> tuple[int, str, int, str]:
             each = self.participants[address]
             index = len(self._workers) if each.is_server else each.settings.rank
-            return index, each.register.host, each.register.pid
+            return index, each.register.host, each.register.pid, each.register.process
 
         self._order = sorted(self.participants, key=place)
         ordered = [self.participants[address] for address in self._order]
-        for number, server in enumerate(ordered[len(self._workers) :]):
+        numbers: dict[str, int] = {}
+        for server in ordered[len(self._workers) :]:
+            number = numbers.setdefault(server.register.process, len(numbers))
             server.label = _label(f"server {number}", server.register)
         token = secrets.token_bytes(16)
         labels = [each.label for each in ordered]
@@ -220,10 +225,17 @@ class Assembly:
         if len(reports) < len(self._order):
             return
         hosts = [report.host for report in reports]
+        speeds = fill_in_speeds([report.link_speed for report in reports])
+        # A server's threads share one link, even where each counts as a host of its own.
+        machines, first_host = list(hosts), dict[str, int]()
+        for index in range(len(self._workers), len(hosts)):
+            process = self.participants[self._order[index]].register.process
+            machines[index] = first_host.setdefault(process, hosts[index])
         worker_ids = [self._workers[rank].settings.worker_id for rank in range(len(self._workers))]
         nodes = group_nodes(hosts, worker_ids)
         addresses = [report.ucx_address for report in reports]
-        self._tell_those_waiting(Plan(hosts, addresses, nodes, shard_weights(hosts, nodes)))
+        weights = shard_weights(machines, nodes, speeds)
+        self._tell_those_waiting(Plan(hosts, addresses, nodes, weights, speeds))
 
 
 def _label(role: str, register: Register) -> str:

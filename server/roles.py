@@ -4,8 +4,10 @@ import ipaddress
 import signal
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from byteps_like import _native, _rendezvous
+from byteps_like._cores import server_threads, usable_cores
 from byteps_like._settings import Settings
 from byteps_like.errors import JobError, SettingsError, UsageError
 from byteps_like.server.scheduler import Scheduler
@@ -26,8 +28,7 @@ def serve(settings: Settings) -> None:
     elif settings.role == "scheduler":
         Scheduler(_listening_endpoint(settings), settings).run_job()
     else:
-        endpoint = _rendezvous.scheduler_endpoint(settings)
-        _rendezvous.join(endpoint, settings, _start_server).finish()
+        _run_server(settings)
 
 
 def exit_code_of(program: str, action: Callable[[], int | None]) -> int:
@@ -39,6 +40,20 @@ def exit_code_of(program: str, action: Callable[[], int | None]) -> int:
         return 1 if isinstance(error, JobError) else SETTINGS_EXIT_CODE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+
+
+def _run_server(settings: Settings) -> None:
+    """Each thread is a whole engine, with its own links, memory and share, so none takes a lock."""
+    count = settings.server_threads or server_threads(usable_cores())
+    endpoint = _rendezvous.scheduler_endpoint(settings)
+    # Only the main thread would see KeyboardInterrupt. The workers report a server's death anyway.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    def run_engine(_: int) -> None:
+        _rendezvous.join(endpoint, settings, _start_server, count).finish()
+
+    with ThreadPoolExecutor(count) as threads:
+        list(threads.map(run_engine, range(count)))
 
 
 def _start_server(

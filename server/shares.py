@@ -1,10 +1,12 @@
 """The tree and the shares: which workers sum together, and who sums how much."""
 
-from collections import Counter
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from fractions import Fraction
 
 _TOTAL_WEIGHT = 1 << 24
+# A much slower link adds little, but would hold up everyone if it fell behind, so it gets slack.
+_SLOW_LINK_USE = 0.8
 
 
 def group_nodes(hosts: Sequence[int], worker_ids: Sequence[int]) -> list[list[int]]:
@@ -18,26 +20,64 @@ def group_nodes(hosts: Sequence[int], worker_ids: Sequence[int]) -> list[list[in
     return list(nodes.values())
 
 
-def shard_weights(hosts: Sequence[int], nodes: Sequence[Sequence[int]]) -> list[int]:
-    """Each process's share of the bytes, such that all links take equally long.
+def fill_in_speeds(speeds: Sequence[float]) -> list[float]:
+    """A host that does not know its link's speed is taken to be like most others."""
+    known = [speed for speed in speeds if speed > 0]
+    return [speed if speed > 0 else statistics.median_low(known or [0.0]) for speed in speeds]
 
-    With n nodes and k < n spare machines, a spare machine takes 2(n - 1) parts and a node n - k.
-    From k = n on the nodes take none. Servers on a node's host take that node's parts.
-    """
+
+def shard_weights(
+    hosts: Sequence[int], nodes: Sequence[Sequence[int]], speeds: Sequence[float]
+) -> list[int]:
+    """Each index's share of the bytes. Servers on a node's host take that node's share."""
     servers = range(sum(map(len, nodes)), len(hosts))
     servers_on = Counter(hosts[server] for server in servers)
-    nodes_on = Counter(hosts[node[0]] for node in nodes)
-    n, k = len(nodes), len(servers_on.keys() - nodes_on.keys())
-    per_node = max(n - k, 0)
+    node_hosts = [hosts[node[0]] for node in nodes]
+    spares = {
+        hosts[server]: speeds[server] or 1 for server in servers if hosts[server] not in node_hosts
+    }
 
-    parts = [Fraction(0)] * len(hosts)
-    for server in servers:
-        host = hosts[server]
-        of_host = per_node * nodes_on[host] if host in nodes_on else 2 * (n - 1)
-        parts[server] = Fraction(1) if n == 1 else Fraction(of_host, servers_on[host])
-    for node in nodes:
-        if hosts[node[0]] not in servers_on:
+    parts = [0.0] * len(hosts)
+    if len(nodes) == 1:
+        holders = servers or range(len(hosts))
+        parts[holders.start :] = [speeds[index] or 1 for index in holders]
+    else:
+        of_nodes, of_spares = _balance(
+            [speeds[node[0]] or 1 for node in nodes], list(spares.values())
+        )
+        of_host = defaultdict(float, zip(spares, of_spares, strict=True))
+        for node, host, share in zip(nodes, node_hosts, of_nodes, strict=True):
+            of_host[host] += share
             for rank in node:
-                parts[rank] = Fraction(per_node, len(node))
+                parts[rank] = 0 if host in servers_on else share / len(node)
+        for server in servers:
+            parts[server] = of_host[hosts[server]] / servers_on[hosts[server]]
     total = sum(parts)
     return [round(part / total * _TOTAL_WEIGHT) for part in parts]
+
+
+def _balance(nodes: list[float], spares: list[float]) -> tuple[list[float], list[float]]:
+    """The shares with which the busiest link is done soonest, given each link's speed.
+
+    For each byte of gradient, a spare machine with share d moves n·d bytes each way, and a node
+    with share c moves 1 + (n - 2)·c. With equal links and k < n spare machines, that gives a spare
+    machine 2(n - 1) parts and a node n - k. From k = n on, the nodes take none.
+    """
+    n, slowest = len(nodes), min(nodes)
+    spares = [speed * (_SLOW_LINK_USE if speed < slowest / 2 else 1) for speed in spares]
+
+    def of_spares(time: float) -> list[float]:
+        return [time * speed / n for speed in spares]
+
+    def of_nodes(time: float) -> list[float]:
+        return [max(time * speed - 1, 0) / (n - 2) for speed in nodes]
+
+    low, high = 1 / slowest, 2 / slowest  # every node sends its gradient; a ring needs under twice
+    left = 1 - sum(of_spares(low))
+    if left <= 1e-9 or n == 2:
+        return [max(left, 0) / n] * n, of_spares(low)
+    for _ in range(50):
+        middle = (low + high) / 2
+        fits = sum(of_nodes(middle)) + sum(of_spares(middle)) >= 1
+        low, high = (low, middle) if fits else (middle, high)
+    return of_nodes(high), of_spares(high)

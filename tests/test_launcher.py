@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from byteps_like.launcher.cores import thread_settings, usable_cores
+from byteps_like._cores import thread_settings, usable_cores
 from support.processes import BPSLAUNCH, python
 
 INIT = "import os, sys, time, byteps_like as bps; bps.init()\n"

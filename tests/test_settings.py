@@ -1,6 +1,7 @@
 import pytest
 
 from byteps_like import SettingsError
+from byteps_like._network import nominal_speed
 from byteps_like._settings import read_settings, reference_table
 from support.processes import ROOT
 
@@ -45,3 +46,31 @@ def test_an_index_must_lie_within_its_count():
 
 def test_the_reference_page_is_current():
     assert reference_table() in (ROOT / "docs/settings.md").read_text()
+
+
+@pytest.mark.parametrize(
+    "text", ["25Gbit", "25 Gbit/s", "25gbps", "25G", "25GbE", "25Gb/s", "25000"]
+)
+def test_a_link_speed_as_people_write_it(text):
+    assert read_settings({"BYTEPS_LINK_SPEED": text}).link_speed == 25e9
+
+
+@pytest.mark.parametrize("text", ["3GB/s", "25000000000", "fast", "1.2.3G"])
+def test_a_doubtful_link_speed_is_refused(text):
+    with pytest.raises(SettingsError, match="a speed in bits"):
+        read_settings({"BYTEPS_LINK_SPEED": text})
+
+
+@pytest.mark.parametrize(
+    ("physical_part", "reported", "speed"),
+    [
+        ("device", "25000", 25e9),
+        ("lower_eth1/device", "50000", 50e9),
+        ("device", "-1", 0),
+        ("", "10000", 0),
+    ],
+)
+def test_only_a_physical_interface_is_believed(tmp_path, physical_part, reported, speed):
+    (tmp_path / "net0" / physical_part).mkdir(parents=True)
+    (tmp_path / "net0/speed").write_text(reported + "\n")
+    assert nominal_speed("net0", tmp_path) == speed

@@ -1,12 +1,15 @@
-"""Pieces and tensors of unusual sizes, and an older UCX."""
+"""Jobs with unusual pieces, tensors, servers and sizes, and with an older UCX."""
+
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 
 import byteps_like as bps
+from benchmarks import testnet
 from support.jobs import NAMESPACES, ONE_HOST, require, running_job, system_ucx
-from support.processes import python
+from support.processes import BPSLAUNCH, python
 from support.sums import check_random_sums
 
 LAYOUTS = [*ONE_HOST, *NAMESPACES]
@@ -64,3 +67,41 @@ def test_a_tensor_of_over_2_gib(sandbox, transport):
     require(psutil.virtual_memory().available > 12 << 30, "needs 12 GiB of memory")
     output = sandbox.launch("-np", 2, "--transport", transport, *python(HUGE)).expect(0)
     assert output.count(f"range 2.0 2.0 last 3.0 of {2**31 + 4}") == 2
+
+
+@pytest.mark.parametrize("layout", ["servers", "ucx-mixed", "cluster"])
+def test_a_server_with_several_threads(layout, tmp_path):
+    with running_job(layout, tmp_path, {"BYTEPS_SERVER_ENGINE_THREAD": 3}) as job:
+        assert len(set(job.run(check_random_sums, 3, 1 << 20))) == 1
+        server = next(
+            each for each in job.sandbox.alive() if each.environ().get("DMLC_ROLE") == "server"
+        )
+        names = [each.read_text() for each in Path(f"/proc/{server.pid}/task").glob("*/comm")]
+        assert names.count("bps-engine\n") == 3
+
+
+def test_a_spare_machine_on_a_slow_link_gets_a_small_share(sandbox):
+    require(testnet.obstacle() is None, testnet.obstacle())
+    script = "import numpy as np, byteps_like as bps; bps.init()\n"
+    script += "assert (bps.push_pull(np.ones(1 << 21), op=bps.Sum) == 2).all()"
+    with testnet.EmulatedCluster([None] * 4) as cluster:
+        job = sandbox.cluster_settings(2, 2, DMLC_PS_ROOT_URI=cluster.address(0))
+        for host, role, speed in (
+            (0, "scheduler", ""),
+            (0, "worker", "100G"),
+            (1, "worker", ""),
+            (2, "server", "100G"),
+            (3, "server", "10G"),
+        ):
+            own = {"DMLC_ROLE": role, "DMLC_WORKER_ID": host, "BYTEPS_LINK_SPEED": speed}
+            sandbox.start(cluster.on(host, [BPSLAUNCH, *python(script)]), job | own)
+        for process in sandbox.processes:
+            process.expect(0)
+        assert 0.05 < cluster.bytes_sent(3) / cluster.bytes_sent(2) <= 0.1
+
+
+def test_64_workers_and_16_servers(sandbox):
+    script = "import numpy as np, byteps_like as bps; bps.init()\n"
+    script += "print(set(bps.push_pull(np.full(300_000, bps.rank()), op=bps.Sum).tolist()))"
+    output = sandbox.launch("-np", 64, "--servers", 16, *python(script)).expect(0)
+    assert output.count("{2016}") == 64

@@ -5,7 +5,7 @@ from byteps_like.tensorflow import _library  # noqa: F401
 
 # isort: split
 from byteps_like._collectives import Average, Sum
-from byteps_like._job import init, local_rank, local_size, rank, shutdown, size
+from byteps_like._job import get_pushpull_speed, init, local_rank, local_size, rank, shutdown, size
 from byteps_like.tensorflow._optimizer import DistributedOptimizer
 from byteps_like.tensorflow._tape import DistributedGradientTape
 from byteps_like.tensorflow.compression import Compression
@@ -25,6 +25,7 @@ __all__ = [
     "Sum",
     "broadcast",
     "broadcast_variables",
+    "get_pushpull_speed",
     "init",
     "local_rank",
     "local_size",

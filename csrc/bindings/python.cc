@@ -15,14 +15,13 @@
 #include "sum/server.h"
 #include "transport/shm.h"
 #include "transport/ucx.h"
+#include "wire/hash.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
 
 namespace bps::python {
 namespace {
-
-using Weights = std::vector<std::pair<PeerId, std::uint32_t>>;
 
 const char* exception_name(Code code) {
   switch (code) {
@@ -62,12 +61,6 @@ std::shared_ptr<Engine> make_engine(Transports& transports, const Arguments&... 
           }};
 }
 
-std::vector<Share> to_shares(const Weights& weights) {
-  std::vector<Share> shares;
-  for (const auto& [shard, weight] : weights) shares.push_back({shard, weight});
-  return shares;
-}
-
 void bind_set_up(nb::module_& module) {
   nb::class_<Transports>(module, "Transports")
       .def(nb::init<>())
@@ -103,15 +96,50 @@ void bind_set_up(nb::module_& module) {
           },
           "index"_a, "token"_a, "generation"_a, "workers"_a, "peers"_a, "timeout"_a,
           "heartbeat_timeout"_a);
+}
 
+void bind_layout(nb::module_& module) {
+  using Shares = std::vector<std::tuple<PeerId, std::uint32_t, std::size_t>>;
+  using Tensors = std::vector<std::pair<std::string, std::uint64_t>>;
+  nb::class_<Placement>(module, "Placement")
+      .def("__init__",
+           [](Placement* self, const Shares& given, std::size_t largest_piece, std::size_t depth) {
+             std::vector<Share> shares;
+             for (const auto& [shard, weight, piece] : given)
+               shares.push_back({shard, weight, piece});
+             new (self) Placement(std::move(shares), largest_piece, depth);
+           })
+      .def("bytes_by_shard", [](const Placement& self, const Tensors& tensors, std::size_t shards) {
+        std::vector<std::uint64_t> held(shards);
+        for (const auto& [name, bytes] : tensors) {
+          for (const Piece& piece : self.cut(hash_text(name), bytes))
+            held.at(piece.shard) += piece.bytes;
+        }
+        return held;
+      });
+
+  using Limits = std::tuple<std::size_t, std::size_t, std::size_t>;
   nb::class_<Layout>(module, "Layout")
-      .def(
-          "__init__",
-          [](Layout* self, std::vector<std::vector<PeerId>> nodes, const Weights& shares,
-             std::size_t piece_bytes, std::size_t window_bytes) {
-            new (self) Layout{std::move(nodes), to_shares(shares), piece_bytes, window_bytes};
-          },
-          "nodes"_a, "shares"_a, "piece_bytes"_a, "window_bytes"_a);
+      .def("__init__", [](Layout* self, std::vector<std::vector<PeerId>> nodes,
+                          const Placement& placement, const Limits& window) {
+        const auto& [least, first, most] = window;
+        new (self) Layout{std::move(nodes), placement, {least, first, most}};
+      });
+}
+
+void bind_kernel(nb::module_& module) {
+  module.attr("SUM_KERNEL") = usable_kernels().front().name;
+  // For the benchmark.
+  module.def("add", [](std::size_t dtype, nb::handle left, nb::handle right, nb::handle output) {
+    const std::array<View, 3> views{{{left, false}, {right, false}, {output, true}}};
+    const Buffer result = views[2].buffer();
+    if (dtype >= kDTypes.size() || views[0].buffer().size != result.size ||
+        views[1].buffer().size != result.size) {
+      throw Error(Code::kInvalid, "three arrays of one size and a known type are needed");
+    }
+    const std::array sources{views[0].buffer().data, views[1].buffer().data};
+    sum({static_cast<DType>(dtype), result.size, sources.data(), 2, &result.data, 1, 1});
+  });
 }
 
 void bind_engines(nb::module_& module) {
@@ -135,6 +163,12 @@ void bind_engines(nb::module_& module) {
       .def("decline",
            [](Worker& self, const std::string& name, const std::string& objection) {
              self.submit({{.name = name, .objection = objection, .done = [](const Status&) {}}});
+           })
+      .def("take_speed_sample",
+           [](Worker& self) -> nb::object {
+             const auto sample = self.speed_log().take_oldest();
+             if (!sample) return nb::none();
+             return nb::make_tuple(sample->unix_milliseconds, sample->megabytes_per_second);
            })
       .def("leave", &Worker::leave);
   module.def("start_worker",
@@ -184,5 +218,6 @@ NB_MODULE(_native, module) {
   bps::python::bind_set_up(module);
   bps::python::bind_engines(module);
   bps::python::bind_exchange(module);
-  module.attr("SUM_KERNEL") = bps::usable_kernels().front().name;
+  bps::python::bind_layout(module);
+  bps::python::bind_kernel(module);
 }

@@ -68,32 +68,54 @@ template <typename Format, std::size_t kVectors, typename Scale>
     return Format::widen(stored);
   };
   typename Format::Sum sums[kVectors];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
   for (std::size_t v = 0; v < kVectors; ++v) sums[v] = load(task.sources[0], v);
   for (std::size_t s = 1; s < task.source_count; ++s) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (std::size_t v = 0; v < kVectors; ++v) sums[v] += load(task.sources[s], v);
   }
   Stored results[kVectors];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
   for (std::size_t v = 0; v < kVectors; ++v) results[v] = Format::narrow(scale(sums[v]));
   for (std::size_t d = 0; d < task.destination_count; ++d) {
     std::byte* const destination = task.destinations[d] + offset;
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (std::size_t v = 0; v < kVectors; ++v) {
       __builtin_memcpy(destination + (v * sizeof(Stored)), &results[v], bytes);
     }
   }
 }
 
+// One cache line of each array at a time: longer strides were up to a fifth slower from memory.
+// Returns how far it came.
+template <typename Format, typename Scale>
+[[gnu::always_inline]] inline std::size_t sum_lines(const SumTask& task, Scale scale) {
+  constexpr std::size_t kLine = 64;
+  constexpr std::size_t kStep = sizeof(typename Format::Stored);
+  std::size_t offset = 0;
+  for (; task.bytes - offset >= kLine; offset += kLine) {
+    sum_vectors<Format, kLine / kStep>(task, offset, kStep, scale);
+  }
+  return offset;
+}
+
+// For two sources and a known number of destinations, whose addresses then stay in registers.
+template <typename Format, std::size_t kDestinations, typename Scale>
+std::size_t sum_pair(const SumTask& task, Scale scale) {
+  const std::byte* const sources[] = {task.sources[0], task.sources[1]};
+  std::byte* const destinations[] = {task.destinations[0], task.destinations[kDestinations - 1]};
+  return sum_lines<Format>({task.dtype, task.bytes, sources, 2, destinations, kDestinations, 1},
+                           scale);
+}
+
 // The task is a copy, so that the compiler knows that the stores leave it alone.
 template <typename Format, typename Scale>
 void sum_scaled(const SumTask task, Scale scale) {
   constexpr std::size_t kStep = sizeof(typename Format::Stored);
-  std::size_t offset = 0;
-  for (; task.bytes - offset >= 4 * kStep; offset += 4 * kStep) {
-    sum_vectors<Format, 4>(task, offset, kStep, scale);
-  }
+  const std::size_t pair_into = task.source_count == 2 ? task.destination_count : 0;
+  std::size_t offset = pair_into == 1   ? sum_pair<Format, 1>(task, scale)
+                       : pair_into == 2 ? sum_pair<Format, 2>(task, scale)
+                                        : sum_lines<Format>(task, scale);
   for (; offset < task.bytes; offset += kStep) {
     const std::size_t left = task.bytes - offset;
     sum_vectors<Format, 1>(task, offset, left < kStep ? left : kStep, scale);

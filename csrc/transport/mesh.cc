@@ -95,6 +95,7 @@ void Mesh::on_message(PeerId from, Message&& message) {
   if (header.credit > link.in_flight) throw ProtocolError("credit for bytes that were never sent");
   link.in_flight -= header.credit;
   in_flight_ -= header.credit;
+  delivered_ += header.credit;
   if (!std::exchange(link.heard, true) && --unheard_ == 0) handler_.on_connected();
 
   if (header.kind == Kind::kClose || header.kind == Kind::kAbort) {

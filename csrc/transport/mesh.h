@@ -65,6 +65,8 @@ class Mesh final : private Receiver {
   bool is_remote(PeerId peer) const;
   // Bytes pushed to remote peers that are not yet known to have arrived.
   std::size_t in_flight() const { return in_flight_; }
+  // Those that are, in all.
+  std::uint64_t delivered() const { return delivered_; }
 
   // A message to a peer that is not open is dropped.
   void send(PeerId to, Message message);
@@ -111,6 +113,7 @@ class Mesh final : private Receiver {
   std::deque<Message> to_self_;
   std::vector<PeerId> creditors_;
   std::size_t in_flight_ = 0;
+  std::uint64_t delivered_ = 0;
   std::size_t unheard_ = 0;
   Phase phase_ = Phase::kOpen;
   Status outcome_;

@@ -16,21 +16,28 @@ constexpr std::size_t kLine = 64;
 // Below these sizes the cost of a message outweighs what spreading the bytes gains.
 constexpr std::size_t kLargestWhole = std::size_t{64} << 10U;
 constexpr std::size_t kSmallestStripe = std::size_t{4} << 10U;
+// The more shards there are, the less each holds, and the more a whole tensor would tip the scales.
+constexpr std::size_t kWholeBytesOverAllShards = 8 * kLargestWhole;
 
 }  // namespace
 
-Placement::Placement(std::vector<Share> shares, std::size_t piece_bytes)
-    : shares_(std::move(shares)), piece_bytes_(piece_bytes / kLine * kLine) {
-  if (piece_bytes < kLine || piece_bytes > kMaxPieceBytes) {
-    throw Error(Code::kInvalid, cat("a piece must hold ", kLine, " to ", kMaxPieceBytes, " bytes"));
-  }
+Placement::Placement(std::vector<Share> shares, std::size_t largest_piece, std::size_t depth)
+    : shares_(std::move(shares)), largest_piece_(largest_piece / kLine * kLine), depth_(depth) {
   std::erase_if(shares_, [](const Share& share) { return share.weight == 0; });
-  if (shares_.empty()) throw Error(Code::kInvalid, "no shard has a share");
+  if (shares_.empty() || depth == 0) throw Error(Code::kInvalid, "no shard has a share");
   std::uint64_t total = 0;
-  for (const Share& share : shares_) {
+  for (Share& share : shares_) {
+    if (share.piece_bytes < kLine || share.piece_bytes > largest_piece ||
+        largest_piece > kMaxPieceBytes) {
+      throw Error(Code::kInvalid,
+                  cat("a piece must hold ", kLine, " to ", kMaxPieceBytes, " bytes"));
+    }
+    share.piece_bytes -= share.piece_bytes % kLine;
     running_weight_.push_back(total += share.weight);
     least_weight_ = std::min(least_weight_, share.weight);
   }
+  largest_whole_ =
+      std::clamp(kWholeBytesOverAllShards / shares_.size(), kSmallestStripe, kLargestWhole);
 }
 
 std::size_t Placement::home_index(std::uint64_t name) const {
@@ -40,15 +47,16 @@ std::size_t Placement::home_index(std::uint64_t name) const {
 
 std::vector<Piece> Placement::cut(std::uint64_t name, std::uint64_t bytes) const {
   if (bytes == 0) return {};
-  if (bytes <= std::min(kLargestWhole, piece_bytes_)) {
-    return {{0, static_cast<std::uint32_t>(bytes), home(name)}};
+  const std::size_t first = home_index(name);
+  if (bytes <= std::min(largest_whole_, shares_[first].piece_bytes)) {
+    return {{0, static_cast<std::uint32_t>(bytes), shares_[first].shard}};
   }
 
   // Each shard gets its share of the units, rounded up or down as the name's hash has it, so that
   // over many tensors the rounding evens out.
   const std::uint64_t total = running_weight_.back();
   const bool all_stripes_long = Wide{bytes} * least_weight_ >= Wide{kSmallestStripe} * total;
-  const std::uint64_t unit = all_stripes_long ? kLine : std::min(kSmallestStripe, piece_bytes_);
+  const std::uint64_t unit = all_stripes_long ? kLine : std::min(kSmallestStripe, largest_piece_);
   const std::uint64_t units = divide_up(bytes, unit);
   const std::uint64_t dither = scramble(name) % total;
 
@@ -57,8 +65,7 @@ std::vector<Piece> Placement::cut(std::uint64_t name, std::uint64_t bytes) const
     Piece piece;
   };
   std::vector<Timed> timed;
-  timed.reserve((bytes / piece_bytes_) + shares_.size());
-  const std::size_t first = home_index(name);
+
   std::uint64_t weight = 0;
   std::uint64_t begin = 0;
   for (std::size_t step = 0; step < shares_.size(); ++step) {
@@ -67,7 +74,9 @@ std::vector<Piece> Placement::cut(std::uint64_t name, std::uint64_t bytes) const
     const auto end_unit = static_cast<std::uint64_t>((Wide{units} * weight + dither) / total);
     const std::uint64_t end = std::min(bytes, end_unit * unit);
     const std::uint64_t lines = divide_up(end - begin, kLine);
-    const std::uint64_t count = divide_up(end - begin, piece_bytes_);
+    const std::uint64_t count =
+        std::max(std::min(divide_up(end - begin, share.piece_bytes), depth_),
+                 divide_up(end - begin, largest_piece_));
     for (std::uint64_t index = 0; index < count; ++index) {
       const auto edge = [&](std::uint64_t at) {
         return std::min(end,

@@ -10,6 +10,7 @@ namespace bps {
 struct Share {
   PeerId shard;
   std::uint32_t weight;
+  std::size_t piece_bytes;  // but see Placement's constructor
 };
 
 struct Piece {
@@ -21,8 +22,9 @@ struct Piece {
 // Which shard sums which bytes: a pure function of a tensor's name and size, and of the shares.
 class Placement {
  public:
-  // Throws Error for shares or a piece size that cannot work.
-  Placement(std::vector<Share> shares, std::size_t piece_bytes);
+  // A stripe that would have more than `depth` of its share's pieces gets larger ones, of up to
+  // `largest_piece` bytes. Throws Error for shares or sizes that cannot work.
+  Placement(std::vector<Share> shares, std::size_t largest_piece, std::size_t depth);
 
   const std::vector<Share>& shares() const { return shares_; }
 
@@ -39,7 +41,9 @@ class Placement {
   std::vector<Share> shares_;
   std::vector<std::uint64_t> running_weight_;
   std::uint32_t least_weight_ = ~0U;
-  std::size_t piece_bytes_;
+  std::size_t largest_piece_;
+  std::size_t depth_;
+  std::size_t largest_whole_;
 };
 
 }  // namespace bps

@@ -19,6 +19,9 @@ void Sender::enqueue(Urgency urgency, Push push) {
 
 bool Sender::pump() {
   const bool sent = pump(to_shards_);
+  if (mesh_.in_flight() > 0 || mesh_.delivered() > 0) {
+    window_.observe(Clock::now(), mesh_.delivered(), mesh_.in_flight(), !to_shards_.empty());
+  }
   return pump(to_owners_) || sent;
 }
 
@@ -26,7 +29,8 @@ bool Sender::ready(const Queue& queue) const {
   if (queue.empty()) return false;
   const Push& next = queue.begin()->second.front();
   const bool needs_credit = !next.source.empty() && mesh_.is_remote(next.to);
-  return !needs_credit || mesh_.in_flight() == 0 || mesh_.in_flight() + next.source.size <= window_;
+  return !needs_credit || mesh_.in_flight() == 0 ||
+         mesh_.in_flight() + next.source.size <= window_.bytes();
 }
 
 bool Sender::pump(Queue& queue) {

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "transport/mesh.h"
+#include "worker/window.h"
 
 namespace bps {
 
@@ -28,7 +29,7 @@ struct Urgency {
 // Holds pushes in priority order, lets them out as the window allows, and takes in their results.
 class Sender {
  public:
-  Sender(Mesh& mesh, std::size_t window) : mesh_(mesh), window_(window) {}
+  Sender(Mesh& mesh, WindowLimits window) : mesh_(mesh), window_(window) {}
 
   void enqueue(Urgency urgency, Push push);
   // Sends a few. Returns whether it did.
@@ -58,7 +59,7 @@ class Sender {
   void transmit(Push push);
 
   Mesh& mesh_;
-  std::size_t window_;
+  Window window_;
   // Apart, so that a full window does not hold up the sums inside the node.
   Queue to_owners_;
   Queue to_shards_;

@@ -43,9 +43,9 @@ void set_current_worker(std::shared_ptr<Worker> worker) {
 
 Worker::Worker(Transports transports, Membership membership, const Layout& layout)
     : Process(std::move(transports), std::move(membership)),
-      placement_(layout.shares, layout.piece_bytes),
+      placement_(layout.placement),
       tree_(layout.nodes, mesh_.self(), mesh_.membership().workers),
-      sender_(mesh_, layout.window_bytes) {
+      sender_(mesh_, layout.window) {
   for (const Share& share : placement_.shares()) {
     if (share.shard >= mesh_.membership().peers.size()) {
       throw Error(Code::kInvalid, "a shard is not in the job");
@@ -240,6 +240,7 @@ void Worker::finish_if_complete(Op& op) {
   const auto entry = ops_.find(op.header.key);
   if (entry == ops_.end()) return;  // it has failed meanwhile
   op.status = {};
+  speed_log_.add(op.request.output.size, Clock::now());
   ops_.erase(entry);
 }
 

@@ -6,14 +6,14 @@
 #include "sum/service.h"
 #include "transport/process.h"
 #include "worker/relay.h"
+#include "worker/speed_log.h"
 
 namespace bps {
 
 struct Layout {
   std::vector<std::vector<PeerId>> nodes;
-  std::vector<Share> shares;
-  std::size_t piece_bytes = 0;
-  std::size_t window_bytes = 0;
+  Placement placement;
+  WindowLimits window;
 };
 
 // A rank's engine. The public functions may be called from any thread.
@@ -29,6 +29,8 @@ class Worker final : public Process {
 
   // Takes no more requests, serves the rounds it has contributed to, and closes.
   void leave();
+
+  SpeedLog& speed_log() { return speed_log_; }
 
  private:
   // Mesh::Handler and Loop::Work, and so called only by whoever has the loop's turn.
@@ -57,6 +59,7 @@ class Worker final : public Process {
   Sender sender_;
   Relay relay_{mesh_, sender_, tree_, ops_};
   Shard node_shard_{mesh_, relay_};
+  SpeedLog speed_log_;
 
   struct Runs {
     std::optional<std::int64_t> last_step;

@@ -53,7 +53,11 @@ class Cluster {
   // Process `absent` gets its transports, but never runs, as if frozen.
   Cluster(Route route, const Shape& shape, PeerId absent = ~0U) : absent_(absent) {
     const auto count = static_cast<PeerId>(shape.weights.size());
-    Layout layout{shape.nodes, {}, shape.piece_bytes, shape.window_bytes};
+    std::vector<Share> shares(count);
+    for (PeerId id = 0; id < count; ++id) shares[id] = {id, shape.weights[id], shape.piece_bytes};
+    const std::size_t window = shape.window_bytes;
+    const Layout layout{
+        shape.nodes, {shares, 2 * shape.piece_bytes, 8}, {window, window, 4 * window}};
     std::vector<std::size_t> host(count);
     std::iota(host.begin(), host.end(), shape.nodes.size());
     for (std::size_t node = 0; node < shape.nodes.size(); ++node) {
@@ -62,7 +66,6 @@ class Cluster {
     }
     std::vector<std::array<std::string, 2>> addresses;
     for (PeerId id = 0; id < count; ++id) {
-      layout.shares.push_back({id, shape.weights[id]});
       Transports& own = transports_.emplace_back();
       own.shm = make_transport(Route::kShm, own.pool);
       if (route == Route::kUcx) own.ucx = make_transport(route, own.pool);

@@ -92,9 +92,11 @@ void check_kernels(DType dtype, std::vector<double> divisors, Widen widen, Round
 
       Bytes fresh(bytes + 2, std::byte{7});
       const std::array destinations{&fresh[1], &inputs[0][1]};
-      kernel.sum({dtype, bytes, sources.data(), sources.size(), destinations.data(), 2, divisor});
+      const std::size_t written = 1 + (trial / 20 % 2);
+      kernel.sum(
+          {dtype, bytes, sources.data(), sources.size(), destinations.data(), written, divisor});
       std::size_t wrong = 0;
-      for (const std::byte* result : destinations) {
+      for (const std::byte* result : std::span(destinations.data(), written)) {
         for (std::size_t index = 0; index < count; ++index) {
           wrong += !same(widen(element<Stored>(result, index)), expected[index]);
         }

@@ -13,6 +13,11 @@ namespace {
 
 constexpr std::size_t kPiece = 64 << 10;
 
+Placement with_fixed_pieces(std::vector<Share> shares, std::size_t piece_bytes) {
+  for (Share& share : shares) share.piece_bytes = piece_bytes;
+  return {shares, piece_bytes, 64};
+}
+
 TEST_CASE("placement: pieces cover a tensor exactly once") {
   std::mt19937_64 random(1);
   for (int trial = 0; trial < 300; ++trial) {
@@ -22,7 +27,7 @@ TEST_CASE("placement: pieces cover a tensor exactly once") {
     }
     const std::size_t piece_bytes = trial == 0 ? 1 << 20 : 64 + (random() % 200000);
     const std::uint64_t bytes = trial == 0 ? (5ULL << 30U) + 3 : random() % (2ULL << (trial % 23));
-    std::vector<Piece> pieces = Placement(shares, piece_bytes).cut(random(), bytes);
+    std::vector<Piece> pieces = with_fixed_pieces(shares, piece_bytes).cut(random(), bytes);
     std::ranges::sort(pieces, {}, &Piece::offset);
     std::uint64_t next = 0;
     for (const Piece& piece : pieces) {
@@ -38,10 +43,10 @@ TEST_CASE("placement: every prefix of a large tensor follows the shares") {
   const std::vector<Share> shares{{0, 1}, {1, 1}, {2, 0}, {3, 3}, {4, 3}};
   std::map<PeerId, double> load;
   double sent = 0;
-  for (const Piece& piece : Placement(shares, kPiece).cut(99, 16 << 20)) {
+  for (const Piece& piece : with_fixed_pieces(shares, kPiece).cut(99, 16 << 20)) {
     load[piece.shard] += piece.bytes;
     sent += piece.bytes;
-    for (const auto& [shard, weight] : shares) {
+    for (const auto& [shard, weight, unused] : shares) {
       REQUIRE(std::abs(load[shard] - (sent * weight / 8)) <= 1.5 * kPiece);
     }
   }
@@ -50,7 +55,7 @@ TEST_CASE("placement: every prefix of a large tensor follows the shares") {
 }
 
 TEST_CASE("placement: small tensors go whole to homes that follow the shares") {
-  const Placement placement({{0, 100}, {1, 300}}, kPiece);
+  const Placement placement = with_fixed_pieces({{0, 100}, {1, 300}}, kPiece);
   std::mt19937_64 random(2);
   int at_first = 0;
   for (int trial = 0; trial < 4000; ++trial) {
@@ -66,14 +71,29 @@ TEST_CASE("placement: small tensors go whole to homes that follow the shares") {
 TEST_CASE("placement: with many shards, only a tensor's last stripe is under 4 KiB") {
   std::vector<Share> shares(100);
   for (PeerId shard = 0; shard < 100; ++shard) shares[shard] = {shard, 7};
-  const std::vector<Piece> pieces = Placement(shares, kPiece).cut(5, 100000);
+  const std::vector<Piece> pieces = with_fixed_pieces(shares, kPiece).cut(5, 100000);
   CHECK(pieces.size() == 25);
   CHECK(std::ranges::count_if(pieces, [](const Piece& each) { return each.bytes < 4096; }) == 1);
 }
 
+TEST_CASE("placement: pieces grow with their stripe, and a slow shard's stay small") {
+  const Placement placement({{0, 31, kPiece}, {1, 1, 4096}}, 4 * kPiece, 64);
+  const auto largest_at = [&](PeerId shard, std::uint64_t bytes) {
+    std::uint32_t largest = 0;
+    for (const Piece& piece : placement.cut(1, bytes)) {
+      if (piece.shard == shard) largest = std::max(largest, piece.bytes);
+    }
+    return largest;
+  };
+  CHECK(largest_at(0, 2 << 20) == kPiece);
+  CHECK(largest_at(1, 2 << 20) == 4096);
+  CHECK(largest_at(0, 8 << 20) == (8 << 20) / 32 * 31 / 64);
+  CHECK(largest_at(0, 64 << 20) == 4 * kPiece);
+}
+
 TEST_CASE("placement: nonsense is refused") {
-  CHECK_THROWS_AS(Placement({{0, 0}}, kPiece), Error);
-  CHECK_THROWS_AS(Placement({{0, 1}}, 1), Error);
+  CHECK_THROWS_AS(with_fixed_pieces({{0, 0}}, kPiece), Error);
+  CHECK_THROWS_AS(with_fixed_pieces({{0, 1}}, 1), Error);
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ from pathlib import Path
 import cloudpickle
 import pytest
 
-import testnet
+from benchmarks import testnet
 from support.processes import BPSLAUNCH, DEADLINE, Sandbox
 
 ONE_HOST = {

@@ -79,7 +79,7 @@ class Sandbox:
     def start(self, command, env=None, **options):
         foreign = ("DMLC_", "BYTEPS_", "UCX_", "NVIDIA_VISIBLE", "OMP_NUM", "TF_NUM")
         environment = {k: v for k, v in os.environ.items() if not k.startswith(foreign)}
-        environment |= {MARK: self._mark, "PYTHONPATH": f"{ROOT / 'tests'}:{ROOT / 'benchmarks'}"}
+        environment |= {MARK: self._mark, "PYTHONPATH": f"{ROOT / 'tests'}:{ROOT}"}
         environment |= {name: str(value) for name, value in (env or {}).items()}
         log = self.folder / f"{len(self.processes)}.log"
         options.setdefault("cwd", self.folder)

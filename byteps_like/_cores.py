@@ -1,4 +1,4 @@
-"""Divides the usable cores among a machine's workers."""
+"""Divides the usable cores among a machine's workers, or a server's threads."""
 
 import math
 import os
@@ -34,6 +34,11 @@ def thread_settings(
         "TF_NUM_INTEROP_THREADS": max(2, share),
     }
     return {name: str(count) for name, count in counts.items() if not environment.get(name)}
+
+
+def server_threads(cores: int) -> int:
+    """Half are left to the kernel's network stack. Each thread is one more link for a worker."""
+    return min(max(cores // 2, 1), 4)
 
 
 def _quota(folder: Path) -> int | None:

@@ -1,0 +1,1 @@
+"""Measures this project beside its peers. `make bench` runs it."""

@@ -1,0 +1,48 @@
+"""Runs the benchmark, or some of its parts. Nothing else should run on the machine meanwhile."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks import host, network, scaling, testnet
+from benchmarks.report import Report
+
+ON_CLUSTER = [
+    network.spare_machines,
+    network.larger,
+    network.gradient_list,
+    network.traffic,
+    network.unshaped,
+    network.overlap,
+    network.priority,
+    scaling.memory,
+    scaling.growth,
+    scaling.crowd,
+]
+ON_HOST = [host.numpy_api, host.tf_function, host.kernels, scaling.idle, scaling.balance]
+PARTS = {part.__name__: part for part in ON_CLUSTER + ON_HOST}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each system gets")
+    parser.add_argument("--output", type=Path, default=Path("build/bench"))
+    options = parser.parse_args()
+    if unknown := set(options.parts) - PARTS.keys():
+        parser.error(f"no part is called {', '.join(sorted(unknown))}")
+
+    options.output.mkdir(parents=True, exist_ok=True)
+    report = Report(options.output, options.rounds)
+    obstacle = testnet.obstacle()
+    try:
+        for name in options.parts or PARTS:
+            if obstacle and PARTS[name] in ON_CLUSTER:
+                report.missing.add(f"{name} was left out: {obstacle}")
+            else:
+                PARTS[name](report)
+    finally:
+        print(*sorted(report.missing), f"written to {report.write()}", sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What each rank of a measured job runs. Peers run it in their own environments."""

@@ -1,0 +1,25 @@
+"""`python -m benchmarks.ranks SYSTEM TASK FOLDER` reads `parameters`, and leaves RANK.json."""
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks.ranks import exchange, resources, training
+from benchmarks.ranks.systems import SYSTEMS
+
+TASKS: dict[str, Callable[..., Any]] = {
+    "exchange": exchange.time_lists,
+    "training": training.time_steps,
+    "priority": training.time_first_layer,
+    "memory": resources.memory,
+    "idle": resources.idle,
+}
+
+if __name__ == "__main__":
+    name, task, folder = sys.argv[1:]
+    system = SYSTEMS[name]()
+    result = TASKS[task](system, **json.loads(Path(folder, "parameters").read_text()))
+    Path(folder, f"{system.rank}.json").write_text(json.dumps(result))
+    system.barrier()

@@ -1,0 +1,47 @@
+"""Times sums, and checks every element of every result."""
+
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from benchmarks.ranks.systems import System
+
+WARM_UP = 2
+_T = TypeVar("_T")
+
+
+def timed(system: System, action: Callable[[], _T]) -> tuple[float, _T]:
+    """The second barrier keeps a rank that is done from taking the cores of one that is not."""
+    system.barrier()
+    began = time.perf_counter()
+    result = action()
+    seconds = time.perf_counter() - began
+    system.barrier()
+    return seconds, result
+
+
+def time_lists(system: System, lists: dict[str, Any]) -> dict[str, list[float]]:
+    """`lists` gives each label the tensors' lengths and a number of steps."""
+    return {label: _time_list(system, *work) for label, work in lists.items()}
+
+
+def _time_list(system: System, lengths: list[int], steps: int) -> list[float]:
+    edges = np.cumsum(lengths)[:-1]
+    ramp = (np.arange(sum(lengths)) % 1021).astype(np.float32)
+    values, expected = ramp * (system.rank + 1), ramp * sum(range(1, system.size + 1))
+    del ramp
+    exchange = system.prepare(np.split(values, edges))
+    sums = np.split(expected, edges)
+    times = []
+    for _ in range(WARM_UP + steps):
+        values += 1  # so that a stale result is a wrong one
+        expected += system.size
+        exchange.reload()
+        seconds, results = timed(system, exchange.run)
+        if len(results) != len(sums) or not all(map(np.array_equal, results, sums)):
+            raise SystemExit(f"rank {system.rank} got a wrong sum")
+        del results
+        times.append(seconds)
+    return times[WARM_UP:]

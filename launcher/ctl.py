@@ -1,0 +1,90 @@
+"""The `bpsctl` command line."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from byteps_like import _values
+from byteps_like._settings import MAX_PROCESSES
+from byteps_like.launcher.arguments import argument
+from byteps_like.launcher.bench import bench
+from byteps_like.launcher.models import MODELS
+from byteps_like.launcher.plan import describe, predict
+from byteps_like.server.roles import exit_code_of
+
+_size = argument(_values.size(4, 1 << 40))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    return exit_code_of("bpsctl", lambda: options.action(options))
+
+
+def _bench(options: argparse.Namespace) -> None:
+    works = {options.model: MODELS[options.model]} if options.model else options.sizes
+    if options.fuse:
+        works = {label: [sum(lengths)] for label, lengths in works.items()}
+    bench(works, options.warm_up, options.steps)
+
+
+def _plan(options: argparse.Namespace) -> None:
+    lengths = [options.size // 4] if options.size else MODELS[options.model]
+    print(describe(predict(options.nodes, options.spares, options.link_speed, lengths)))
+
+
+def _sizes(text: str) -> dict[str, list[int]]:
+    return {size.strip(): [_size(size) // 4] for size in text.split(",")}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="bpsctl", description="Measures and plans clusters.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    model = argument(_values.one_of(*MODELS))
+    model_help = f"a model's gradients: {', '.join(MODELS)}"
+
+    summary = "time sums on a real job: bpslaunch ... bpsctl bench"
+    command = commands.add_parser("bench", help=summary, description=summary)
+    command.set_defaults(action=_bench)
+    work = command.add_mutually_exclusive_group()
+    work.add_argument(
+        "--sizes", type=_sizes, default="4KiB,64KiB,1MiB,16MiB,64MiB", help="default: %(default)s"
+    )
+    work.add_argument("--model", type=model, help=model_help)
+    command.add_argument("--fuse", action="store_true", help="the model's bytes as one tensor")
+    command.add_argument(
+        "--warm-up", type=argument(_values.integer(0, 10**6)), default=5, metavar="N"
+    )
+    command.add_argument(
+        "--steps", type=argument(_values.integer(1, 10**6)), default=10, metavar="N"
+    )
+
+    summary = "predict the step time of n worker machines and k spare ones"
+    command = commands.add_parser("plan", help=summary, description=summary)
+    command.set_defaults(action=_plan)
+    command.add_argument(
+        "-n",
+        "--nodes",
+        type=argument(_values.integer(2, MAX_PROCESSES)),
+        required=True,
+        help="worker machines",
+    )
+    command.add_argument(
+        "-k",
+        "--spares",
+        type=argument(_values.integer(0, MAX_PROCESSES)),
+        default=0,
+        help="spare machines",
+    )
+    command.add_argument(
+        "--link-speed", type=argument(_values.link_speed), required=True, help="such as 25Gbit"
+    )
+    work = command.add_mutually_exclusive_group()
+    work.add_argument(
+        "--model", type=model, default="resnet50", help=f"{model_help} (default: %(default)s)"
+    )
+    work.add_argument("--size", type=_size, help="one tensor, such as 1GiB")
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())
