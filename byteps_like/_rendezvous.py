@@ -102,8 +102,7 @@ def _survey(
     if interface is None:
         peer = settings.scheduler_host if settings.distributed else None
         interface = _network.interface_towards(peer or "127.0.0.1")
-    piece_bytes = _tuning.largest_network_piece(settings)
-    address = _ucx.open_ucx(transports, settings.ucx_library, interface, piece_bytes)
+    address = _ucx.open_ucx(transports, settings.ucx_library, interface, settings.piece_bytes or 0)
     return Report(neighbours[0], address, settings.link_speed or _network.nominal_speed(interface))
 
 

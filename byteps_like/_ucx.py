@@ -7,9 +7,9 @@ from pathlib import Path
 
 from byteps_like import _native
 
-# A piece that fits one TCP segment, headers included, is not copied to be put together.
+# A frame that fits one TCP segment, headers included, is not copied to be put together.
 _HEADER_ROOM = 4 << 10
-_SEGMENT_RANGE = (64 << 10, 1 << 20)
+_SEGMENT_RANGE = (256 << 10, 1 << 20)  # from a full batch
 _environment_lock = threading.Lock()  # a server's threads each open their own
 
 

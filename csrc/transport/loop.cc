@@ -15,7 +15,8 @@ namespace {
 using std::chrono::microseconds;
 
 // The engine's thread shares its cores with back-propagation, so it gives them up soon. A caller's
-// core has nothing else to do.
+// core has nothing else to do. Neither spins in a job with a network, whose waits are long, and
+// whose packets the kernel needs the cores for: with busy cores that cost 5% of a link.
 constexpr microseconds kOwnSpin{30};
 constexpr microseconds kCallerSpin{300};
 constexpr std::chrono::seconds kTrimInterval{10};
@@ -26,6 +27,7 @@ Loop::Loop(Mesh& mesh, Work& work)
     : mesh_(mesh),
       work_(work),
       tick_interval_(mesh.tick_interval()),
+      spins_(!mesh.has_network()),
       signal_(Fd::checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd")),
       next_tick_(Clock::now() + tick_interval_),
       next_trim_(Clock::now() + kTrimInterval) {
@@ -84,7 +86,7 @@ void Loop::run_until(const std::function<bool()>& done, microseconds spin) {
     const auto now = Clock::now();
     if (step(now)) {
       last_activity = Clock::now();
-    } else if (work_.expecting() && now - last_activity < spin) {
+    } else if (spins_ && work_.expecting() && now - last_activity < spin) {
       sched_yield();  // the peer may be waiting for this very core
     } else {
       return;

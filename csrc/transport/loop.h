@@ -51,6 +51,7 @@ class Loop {
   Mesh& mesh_;
   Work& work_;
   const Milliseconds tick_interval_;
+  const bool spins_;
   Fd signal_;
   std::vector<Fd> wake_fds_;  // duplicates: the transports may close while a thread sleeps
   std::mutex turn_;

@@ -63,6 +63,7 @@ class Mesh final : private Receiver {
   // Whether pushes to `peer` must lie in the pool; whether they count against the window.
   bool needs_pool(PeerId peer) const;
   bool is_remote(PeerId peer) const;
+  bool has_network() const { return transports_.ucx != nullptr; }
   // Bytes pushed to remote peers that are not yet known to have arrived.
   std::size_t in_flight() const { return in_flight_; }
   // Those that are, in all.

@@ -13,9 +13,10 @@ namespace bps {
 namespace {
 
 constexpr unsigned kFrameHandler = 1;
-// Up to this size, copying a payload into a batch is cheaper than a system call of its own.
-constexpr std::size_t kLargestBatched = kMaxTextBytes;
-constexpr std::size_t kBatchBytes = std::size_t{64} << 10U;
+// Up to this size, copying a payload into a batch is cheaper than a frame of its own. So small
+// pieces suit a fast link too: its window lets many be ready at once, and they share frames.
+constexpr std::size_t kLargestBatched = std::size_t{64} << 10U;
+constexpr std::size_t kBatchBytes = std::size_t{258} << 10U;  // see the segment size in _ucx.py
 constexpr Milliseconds kClosingTime{1000};
 
 // The header of an active message. With `header`, the data is that message's payload; with the
@@ -108,21 +109,15 @@ class UcxTransport final : public Transport {
     message.header.payload_bytes = static_cast<std::uint32_t>(message.payload.size);
     const std::size_t size = batched_size(message.payload.size);
     const bool alone = message.payload.size > kLargestBatched;
-    if (alone || link->batch.size + size > kBatchBytes) send_batch(*link);
-    if (alone) {
-      send_frame(*link, &message.header, std::move(message.payload));
-      return;
-    }
-    if (link->batch.empty()) {
-      link->batch = pool_->allocate(kBatchBytes).slice(0, 0);
-      batching_.push_back(link);
-    }
-    write_batched(message, link->batch.data + link->batch.size);
-    link->batch.size += size;
+    if (alone || link->waiting_bytes + size > kBatchBytes) send_waiting(*link);
+    if (link->waiting.empty()) batching_.push_back(link);
+    link->waiting.push_back(std::move(message));
+    link->waiting_bytes += size;
+    if (alone) send_waiting(*link);
   }
 
   void flush() override {
-    for (Link* link : batching_) send_batch(*link);
+    for (Link* link : batching_) send_waiting(*link);
     batching_.clear();
   }
 
@@ -152,7 +147,8 @@ class UcxTransport final : public Transport {
     UcxTransport* transport;
     PeerId peer;
     ucp_ep_h endpoint = nullptr;
-    Buffer batch{};
+    std::vector<Message> waiting{};
+    std::size_t waiting_bytes = 0;  // as a batch
     std::uint32_t frames_sent = 0;
     std::uint32_t frames_received = 0;
     bool garbled = false;
@@ -182,7 +178,7 @@ class UcxTransport final : public Transport {
   }
 
   void close(Link& link) {
-    link.batch = {};
+    link.waiting.clear();
     if (link.endpoint == nullptr) return;
     ucp_request_param_t params{};
     params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
@@ -196,8 +192,19 @@ class UcxTransport final : public Transport {
                         cat("its connection broke (", ucx_.ucs_status_string(status), ")"));
   }
 
-  void send_batch(Link& link) {
-    if (!link.batch.empty()) send_frame(link, nullptr, std::exchange(link.batch, {}));
+  void send_waiting(Link& link) {
+    if (link.waiting.size() == 1) {
+      send_frame(link, &link.waiting[0].header, std::move(link.waiting[0].payload));
+    } else if (!link.waiting.empty()) {
+      Buffer batch = pool_->allocate(link.waiting_bytes);
+      for (std::byte* next = batch.data; const Message& message : link.waiting) {
+        write_batched(message, next);
+        next += batched_size(message.payload.size);
+      }
+      send_frame(link, nullptr, std::move(batch));
+    }
+    link.waiting.clear();
+    link.waiting_bytes = 0;
   }
 
   void send_frame(Link& link, const Header* header, Buffer data) {

@@ -28,7 +28,7 @@ struct Op {
   Header header;  // what all its pushes have in common
   Urgency urgency;
   PeerId home = 0;
-  std::vector<Piece> pieces;
+  std::vector<Piece> pieces;  // by number
   Clock::time_point began;
   std::size_t undelivered = 0;
   bool approved = false;

@@ -21,23 +21,19 @@ constexpr std::size_t kWholeBytesOverAllShards = 8 * kLargestWhole;
 
 }  // namespace
 
-Placement::Placement(std::vector<Share> shares, std::size_t largest_piece, std::size_t depth)
-    : shares_(std::move(shares)), largest_piece_(largest_piece / kLine * kLine), depth_(depth) {
+Placement::Placement(std::vector<Share> shares) : shares_(std::move(shares)) {
   std::erase_if(shares_, [](const Share& share) { return share.weight == 0; });
-  if (shares_.empty() || depth == 0) throw Error(Code::kInvalid, "no shard has a share");
+  if (shares_.empty()) throw Error(Code::kInvalid, "no shard has a share");
   std::uint64_t total = 0;
   for (Share& share : shares_) {
-    if (share.piece_bytes < kLine || share.piece_bytes > largest_piece ||
-        largest_piece > kMaxPieceBytes) {
-      throw Error(Code::kInvalid,
-                  cat("a piece must hold ", kLine, " to ", kMaxPieceBytes, " bytes"));
+    if (share.piece_bytes < kLine || share.piece_bytes > kMaxPieceBytes) {
+      throw Error(Code::kInvalid, cat("a piece must hold ", kLine, " to ", kMaxPieceBytes, " bytes"));
     }
     share.piece_bytes -= share.piece_bytes % kLine;
     running_weight_.push_back(total += share.weight);
     least_weight_ = std::min(least_weight_, share.weight);
+    largest_piece_ = std::max(largest_piece_, share.piece_bytes);
   }
-  largest_whole_ =
-      std::clamp(kWholeBytesOverAllShards / shares_.size(), kSmallestStripe, kLargestWhole);
 }
 
 std::size_t Placement::home_index(std::uint64_t name) const {
@@ -45,11 +41,12 @@ std::size_t Placement::home_index(std::uint64_t name) const {
   return static_cast<std::size_t>(found - running_weight_.begin());
 }
 
-std::vector<Piece> Placement::cut(std::uint64_t name, std::uint64_t bytes) const {
+std::vector<Piece> Placement::cut(std::uint64_t name, std::uint64_t bytes, double turn) const {
   if (bytes == 0) return {};
   const std::size_t first = home_index(name);
-  if (bytes <= std::min(largest_whole_, shares_[first].piece_bytes)) {
-    return {{0, static_cast<std::uint32_t>(bytes), shares_[first].shard}};
+  const std::size_t largest_whole = std::clamp(kWholeBytesOverAllShards / shares_.size(), kSmallestStripe, kLargestWhole);
+  if (bytes <= std::min(largest_whole, shares_[first].piece_bytes)) {
+    return {{0, static_cast<std::uint32_t>(bytes), shares_[first].shard, 0}};
   }
 
   // Each shard gets its share of the units, rounded up or down as the name's hash has it, so that
@@ -61,7 +58,7 @@ std::vector<Piece> Placement::cut(std::uint64_t name, std::uint64_t bytes) const
   const std::uint64_t dither = scramble(name) % total;
 
   struct Timed {
-    double time;  // the middle of the piece, as a fraction of its stripe
+    double time;  // as a fraction of the tensor's
     Piece piece;
   };
   std::vector<Timed> timed;
@@ -70,21 +67,21 @@ std::vector<Piece> Placement::cut(std::uint64_t name, std::uint64_t bytes) const
   std::uint64_t begin = 0;
   for (std::size_t step = 0; step < shares_.size(); ++step) {
     const Share& share = shares_[(first + step) % shares_.size()];
+    const double middle = (static_cast<double>(weight) + (share.weight / 2.0)) / static_cast<double>(total);
+    const double phase = middle + turn < 1 ? middle + turn : middle + turn - 1;
     weight += share.weight;
     const auto end_unit = static_cast<std::uint64_t>((Wide{units} * weight + dither) / total);
     const std::uint64_t end = std::min(bytes, end_unit * unit);
     const std::uint64_t lines = divide_up(end - begin, kLine);
-    const std::uint64_t count =
-        std::max(std::min(divide_up(end - begin, share.piece_bytes), depth_),
-                 divide_up(end - begin, largest_piece_));
+    const std::uint64_t count = divide_up(end - begin, share.piece_bytes);
     for (std::uint64_t index = 0; index < count; ++index) {
       const auto edge = [&](std::uint64_t at) {
         return std::min(end,
                         begin + (static_cast<std::uint64_t>(Wide{lines} * at / count) * kLine));
       };
       const auto size = static_cast<std::uint32_t>(edge(index + 1) - edge(index));
-      timed.push_back({(static_cast<double>(index) + 0.5) / static_cast<double>(count),
-                       {edge(index), size, share.shard}});
+      timed.push_back({(static_cast<double>(index) + phase) / static_cast<double>(count),
+                       {edge(index), size, share.shard, static_cast<std::uint32_t>(timed.size())}});
     }
     begin = end;
   }

@@ -19,7 +19,7 @@ void Sender::enqueue(Urgency urgency, Push push) {
 
 bool Sender::pump() {
   const bool sent = pump(to_shards_);
-  if (mesh_.in_flight() > 0 || mesh_.delivered() > 0) {
+  if (mesh_.has_network()) {
     window_.observe(Clock::now(), mesh_.delivered(), mesh_.in_flight(), !to_shards_.empty());
   }
   return pump(to_owners_) || sent;
@@ -40,7 +40,8 @@ bool Sender::pump(Queue& queue) {
     Push push = std::move(pushes.front());
     pushes.pop_front();
     if (pushes.empty()) queue.erase(queue.begin());
-    bytes += sizeof(Header) + push.source.size;
+    // The window bounds remote pushes, and the more of them leave together, the fewer frames they need.
+    bytes += sizeof(Header) + (mesh_.is_remote(push.to) ? 0 : push.source.size);
     transmit(std::move(push));
   }
   return bytes > 0;

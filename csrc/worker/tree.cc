@@ -30,7 +30,7 @@ Tree::Tree(const std::vector<std::vector<PeerId>>& nodes, PeerId self, std::uint
 PeerId Tree::owner(const Header& header, const Piece& piece) const {
   const bool in_worker = piece.shard < place_in_node_.size();
   const std::uint64_t turn =
-      in_worker ? place_in_node_[piece.shard] : scramble(header.key.name) + header.piece;
+      in_worker ? place_in_node_[piece.shard] : scramble(header.key.name) + piece.number;
   return siblings_[turn % siblings_.size()];
 }
 

@@ -20,6 +20,8 @@ class Tree {
     return siblings_.size() > 1 || node_divisor(header, average) != 1;
   }
 
+  double turn() const { return static_cast<double>(node_) / nodes_; }
+
   PeerId owner(const Header& header, const Piece& piece) const;
 
   // Fill in what a push says about its slot.

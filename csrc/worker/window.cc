@@ -19,11 +19,13 @@ void Window::observe(Clock::time_point now, std::uint64_t delivered, std::size_t
     full_since_ = full ? std::optional(mark) : std::nullopt;
     return;
   }
-  // A shorter sample would mostly show the bursts that a shaped link allows.
+  // A shorter sample would mostly show the bursts that a shaped link allows. One that is slow in
+  // coming already shows that the window is too large.
   const auto sample = static_cast<double>(delivered - full_since_->delivered);
-  if (sample < 2.0 * static_cast<double>(bytes_) || now == full_since_->time) return;
   const std::chrono::duration<double> elapsed = now - full_since_->time;
   const auto horizon = 2 * round_trip_.value_or(Clock::duration::zero()) + kSlack;
+  const std::size_t enough = elapsed > 4 * horizon ? limits_.least : 2 * bytes_;
+  if (sample < static_cast<double>(enough) || elapsed.count() <= 0) return;
   const double wanted = std::min(sample * (horizon / elapsed), 2.0 * static_cast<double>(bytes_));
   bytes_ = std::clamp(static_cast<std::size_t>(wanted), limits_.least, limits_.most);
   full_since_ = mark;

@@ -176,8 +176,9 @@ void Worker::begin(const std::shared_ptr<Op>& op) {
 
 void Worker::push_pieces(const std::shared_ptr<Op>& op) {
   const Request& request = op->request;
-  op->pieces = placement_.cut(op->header.key.name, request.output.size);
-  op->undelivered = op->pieces.size();
+  const auto pieces = placement_.cut(op->header.key.name, request.output.size, tree_.turn());
+  op->pieces.resize(pieces.size());
+  op->undelivered = pieces.size();
 
   const bool copies = request.collective == Collective::kBroadcast;
   const bool gives = !copies || request.root == mesh_.self();
@@ -193,13 +194,15 @@ void Worker::push_pieces(const std::shared_ptr<Op>& op) {
   const bool via_owner = tree_.has_node_level(header, op->averages());
   via_owner ? tree_.address_node(header, op->averages())
             : tree_.address_global(header, op->averages());
-  for (const Piece& piece : op->pieces) {
+  for (const Piece& piece : pieces) {
+    op->pieces[piece.number] = piece;
+    header.piece = piece.number;
     header.piece_bytes = piece.bytes;
     sender_.enqueue(op->urgency,
                     {via_owner ? tree_.owner(header, piece) : piece.shard, header,
                      gives ? input.slice(piece.offset, piece.bytes) : Buffer{},
                      takes ? output.slice(piece.offset, piece.bytes) : Buffer{}, on_answer});
-    ++header.piece;
+    
   }
 }
 

@@ -57,7 +57,7 @@ class Cluster {
     for (PeerId id = 0; id < count; ++id) shares[id] = {id, shape.weights[id], shape.piece_bytes};
     const std::size_t window = shape.window_bytes;
     const Layout layout{
-        shape.nodes, {shares, 2 * shape.piece_bytes, 8}, {window, window, 4 * window}};
+        shape.nodes, Placement(shares), {window, window, 4 * window}};
     std::vector<std::size_t> host(count);
     std::iota(host.begin(), host.end(), shape.nodes.size());
     for (std::size_t node = 0; node < shape.nodes.size(); ++node) {

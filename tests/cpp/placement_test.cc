@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 #include <random>
+#include <set>
 
 #include "common/status.h"
 
@@ -15,7 +16,7 @@ constexpr std::size_t kPiece = 64 << 10;
 
 Placement with_fixed_pieces(std::vector<Share> shares, std::size_t piece_bytes) {
   for (Share& share : shares) share.piece_bytes = piece_bytes;
-  return {shares, piece_bytes, 64};
+  return Placement(shares);
 }
 
 TEST_CASE("placement: pieces cover a tensor exactly once") {
@@ -54,6 +55,19 @@ TEST_CASE("placement: every prefix of a large tensor follows the shares") {
   CHECK(load[3] == 6 << 20);
 }
 
+TEST_CASE("placement: a node's turn changes the order of the pieces, and nothing else") {
+  const Placement placement = with_fixed_pieces({{0, 1}, {1, 1}, {2, 1}, {3, 1}}, kPiece);
+  std::set<PeerId> first_shards;
+  std::set<std::tuple<std::uint32_t, std::uint64_t, std::uint32_t, PeerId>> all_pieces;
+  for (const double turn : {0.0, 0.25, 0.5, 0.75}) {
+    const std::vector<Piece> pieces = placement.cut(3, 20 * kPiece, turn);
+    first_shards.insert(pieces.front().shard);
+    for (const Piece& each : pieces) all_pieces.emplace(each.number, each.offset, each.bytes, each.shard);
+  }
+  CHECK(first_shards.size() == 4);
+  CHECK(all_pieces.size() == 20);
+}
+
 TEST_CASE("placement: small tensors go whole to homes that follow the shares") {
   const Placement placement = with_fixed_pieces({{0, 100}, {1, 300}}, kPiece);
   std::mt19937_64 random(2);
@@ -76,19 +90,10 @@ TEST_CASE("placement: with many shards, only a tensor's last stripe is under 4 K
   CHECK(std::ranges::count_if(pieces, [](const Piece& each) { return each.bytes < 4096; }) == 1);
 }
 
-TEST_CASE("placement: pieces grow with their stripe, and a slow shard's stay small") {
-  const Placement placement({{0, 31, kPiece}, {1, 1, 4096}}, 4 * kPiece, 64);
-  const auto largest_at = [&](PeerId shard, std::uint64_t bytes) {
-    std::uint32_t largest = 0;
-    for (const Piece& piece : placement.cut(1, bytes)) {
-      if (piece.shard == shard) largest = std::max(largest, piece.bytes);
-    }
-    return largest;
-  };
-  CHECK(largest_at(0, 2 << 20) == kPiece);
-  CHECK(largest_at(1, 2 << 20) == 4096);
-  CHECK(largest_at(0, 8 << 20) == (8 << 20) / 32 * 31 / 64);
-  CHECK(largest_at(0, 64 << 20) == 4 * kPiece);
+TEST_CASE("placement: each shard has its own size of piece") {
+  for (const Piece& piece : Placement({{0, 31, kPiece}, {1, 1, 4096}}).cut(1, 2 << 20)) {
+    CHECK(piece.bytes == (piece.shard == 0 ? kPiece : 4096));
+  }
 }
 
 TEST_CASE("placement: nonsense is refused") {

@@ -31,8 +31,8 @@ inline std::unique_ptr<Transport> make_transport(Route route, const std::shared_
                                       {"UCX_ERROR_SIGNALS", ""},
                                       {"UCX_VFS_ENABLE", "n"},
                                       {"UCX_TCP_CONN_NB", "y"},
-                                      {"UCX_TCP_TX_SEG_SIZE", "68k"},
-                                      {"UCX_TCP_RX_SEG_SIZE", "68k"}}) {
+                                      {"UCX_TCP_TX_SEG_SIZE", "260k"},
+                                      {"UCX_TCP_RX_SEG_SIZE", "260k"}}) {
       setenv(name, value, 1);
     }
     const char* chosen = std::getenv("BYTEPS_UCX_LIBRARY");
