@@ -101,7 +101,7 @@ class Settings:
         _values.size(64, 64 << 20),
         None,
         "The size of the pieces that a tensor is cut into.",
-        shown="128KiB on one host; else by link speed, at most 64KiB",
+        shown="512KiB on one host; else by link speed, at most 64KiB",
         agreed=True,
     )
     credit: int = _setting(

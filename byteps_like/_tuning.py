@@ -8,7 +8,7 @@ from byteps_like._settings import Settings
 
 # Large enough to hide the cost of a message, and small enough to stay in the cache between the
 # copy and the sum.
-_ONE_HOST_PIECE = 128 << 10
+_ONE_HOST_PIECE = 512 << 10
 # On a network a result leaves only when its piece is in from everyone, so larger pieces make the
 # pull lag further behind the push. Even a fast link's stay small, in case its speed is a lie.
 _PIECE, _FAST_PIECE, _FAST_LINK = 32 << 10, 64 << 10, 20e9
