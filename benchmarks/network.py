@@ -5,7 +5,6 @@ from benchmarks.jobs import Place
 from benchmarks.measure import MIB, compare, median, single, slowest
 from benchmarks.peers import MissingPeerError
 from benchmarks.ranks.exchange import WARM_UP
-from benchmarks.ranks.training import BATCH
 from benchmarks.report import Report
 from byteps_like.launcher.models import MODELS
 
@@ -76,10 +75,11 @@ def traffic(report: Report) -> None:
 
 def overlap(report: Report) -> None:
     ours = f"{OURS} tf"
-    # The link is made as fast as it takes for the exchange to last as long as back-propagation.
-    trial = jobs.run(ours, Place(2), "training", steps=5, with_parts=True).ranks
+    # The batch is made as large as it takes for back-propagation to last as long as the exchange.
+    place, trial_batch = Place(2, 0, 400), 1024
+    trial = jobs.run(ours, place, "training", batch=trial_batch, steps=5, with_parts=True).ranks
     backward = median(slowest(trial, "gradients")) - median(slowest(trial, "forward"))
-    mbit = round(trial[0]["bytes"] * 8 / backward / 1e6)
+    batch = round(trial_batch * median(slowest(trial, "exchange")) / backward)
 
     samples: dict[str, dict[str, list[float]]] = {}
     for _ in range(report.rounds):
@@ -87,7 +87,7 @@ def overlap(report: Report) -> None:
             own = samples.setdefault(system, {"step": []})
             try:
                 ranks = jobs.run(
-                    system, Place(2, 0, mbit), "training", steps=6, with_parts=system == ours
+                    system, place, "training", batch=batch, steps=6, with_parts=system == ours
                 ).ranks
             except MissingPeerError as error:
                 report.missing.add(str(error))
@@ -99,7 +99,7 @@ def overlap(report: Report) -> None:
     times = {
         name: {label: median(each) for label, each in own.items()} for name, own in samples.items()
     }
-    report.times(f"A Keras model, batches of {BATCH}, 2 nodes, {mbit} Mbit/s", times)
+    report.times(f"A Keras model, batches of {batch}, 2 nodes, 400 Mbit/s", times)
 
     parts, work = times[ours], "a Keras model on shaped links"
     shorter = min(parts["gradients"] - parts["forward"], parts["exchange"])
@@ -112,7 +112,9 @@ def overlap(report: Report) -> None:
 
 
 def priority(report: Report) -> None:
-    ranks = jobs.run(f"{OURS} tf", Place(2, 0, 100), "priority", steps=report.rounds).ranks
+    ranks = jobs.run(
+        f"{OURS} tf", Place(2, 0, 100), "priority", batch=1024, steps=report.rounds
+    ).ranks
     ratio = median(slowest(ranks, "priority")) / median(slowest(ranks, "arrival"))
     measure = "time until the first layer is back ÷ that in order of arrival"
     report.at_most("a Keras model, 100 Mbit/s", measure, ratio, 1)

@@ -2,7 +2,6 @@
 
 from byteps_like._collectives import (
     Average,
-    Handle,
     Sum,
     allgather,
     barrier,
@@ -11,6 +10,7 @@ from byteps_like._collectives import (
     push_pull_async,
 )
 from byteps_like._job import get_pushpull_speed, init, local_rank, local_size, rank, shutdown, size
+from byteps_like._native import Handle
 from byteps_like._version import __version__
 from byteps_like.errors import (
     DeadlineError,

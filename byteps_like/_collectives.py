@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from byteps_like import _job, _native
+from byteps_like._native import Handle
 from byteps_like.errors import JobError, UsageError
 
 Average: Final = "Average"
@@ -19,25 +20,6 @@ Sum: Final = "Sum"
 _Array = NDArray[Any]
 _SUM, _AVERAGE, _BROADCAST = _native.Collective
 _dtype_codes: dict[np.dtype[Any], int] = {}  # a cache: a dtype's name is slow to ask for
-
-
-class Handle:
-    """An exchange that has begun. Its input and `out` must be left alone until it is done."""
-
-    __slots__ = ("_exchange", "_result")
-
-    def __init__(self, exchange: _native.Exchange, result: _Array) -> None:
-        self._exchange = exchange
-        self._result = result
-
-    def done(self) -> bool:
-        """Whether `wait` would return, or raise, at once."""
-        return self._exchange.done()
-
-    def wait(self) -> _Array:
-        """Returns the result."""
-        self._exchange.wait()
-        return self._result
 
 
 def push_pull(
@@ -168,10 +150,9 @@ def _begin(
     dtype = source.dtype
     if out is None:
         out = np.ndarray(source.shape, dtype, worker.allocate(source.nbytes))
-    exchange = _native.Exchange(
+    return Handle(
         worker, source, out, _dtype_codes[dtype], collective, root, name, detail, blocking
     )
-    return Handle(exchange, out)
 
 
 def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> _Array:

@@ -2,6 +2,8 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import Any
 
+from numpy.typing import NDArray
+
 DTYPES: list[str]
 SUM_KERNEL: str
 
@@ -61,7 +63,7 @@ class Collective(Enum):
     AVERAGE = 1
     BROADCAST = 2
 
-class Exchange:
+class Handle:
     def __init__(
         self,
         worker: Worker,
@@ -76,4 +78,4 @@ class Exchange:
         /,
     ) -> None: ...
     def done(self) -> bool: ...
-    def wait(self) -> None: ...
+    def wait(self) -> NDArray[Any]: ...

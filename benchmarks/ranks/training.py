@@ -9,7 +9,6 @@ import numpy as np
 from benchmarks.ranks.exchange import WARM_UP, timed
 from benchmarks.ranks.systems import TensorFlowSystem, sgd_step
 
-BATCH = 1024
 WIDTH = 512
 DEPTH = 12
 
@@ -22,19 +21,21 @@ def _model() -> Any:
     return tf.keras.Sequential([tf.keras.Input((WIDTH,)), *layers, tf.keras.layers.Dense(10)])
 
 
-def _loss_function(rank: int) -> Any:
+def _loss_function(rank: int, batch: int) -> Any:
     import tensorflow as tf
 
     # Variables, or TensorFlow might compute something once and for all.
     random = np.random.default_rng(rank)
-    x, y = (tf.Variable(random.standard_normal((BATCH, n), np.float32)) for n in (WIDTH, 10))
+    x, y = (tf.Variable(random.standard_normal((batch, n), np.float32)) for n in (WIDTH, 10))
     return lambda model: tf.reduce_mean(tf.square(model(x.value(), training=True) - y))
 
 
-def time_steps(system: TensorFlowSystem, steps: int, with_parts: bool) -> dict[str, Any]:
+def time_steps(
+    system: TensorFlowSystem, batch: int, steps: int, with_parts: bool
+) -> dict[str, Any]:
     import tensorflow as tf
 
-    loss_of = _loss_function(system.rank)
+    loss_of = _loss_function(system.rank, batch)
     model, step = system.training_step(_model, loss_of)
     actions = {"step": step}
     if with_parts:
@@ -56,7 +57,7 @@ def time_steps(system: TensorFlowSystem, steps: int, with_parts: bool) -> dict[s
     return result | {"weights": _digest(model), "bytes": 4 * model.count_params()}
 
 
-def time_first_layer(system: TensorFlowSystem, steps: int) -> dict[str, list[float]]:
+def time_first_layer(system: TensorFlowSystem, batch: int, steps: int) -> dict[str, list[float]]:
     """When the first layer's gradient is back, as a fraction of when the last of all is.
 
     A list's earlier entries have priority. Reversed, it gives the order of back-propagation, and
@@ -64,7 +65,7 @@ def time_first_layer(system: TensorFlowSystem, steps: int) -> dict[str, list[flo
     """
     import tensorflow as tf
 
-    model, loss_of = _model(), _loss_function(system.rank)
+    model, loss_of = _model(), _loss_function(system.rank, batch)
 
     def step(order: int) -> Any:
         began = tf.timestamp()

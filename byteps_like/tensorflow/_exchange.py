@@ -57,7 +57,7 @@ def _call(
     root: int,
     labels: Sequence[str] = (),
     detail: str = "",
-    priority: int = 0,
+    position: int = 0,
 ) -> list[Tensor]:
     in_graph = not tf.executing_eagerly()
     if in_graph and tf.__internal__.get_enclosing_xla_context() is not None:
@@ -74,7 +74,7 @@ def _call(
             detail=detail,
             collective=collective.value,
             root=root,
-            priority=priority,
+            priority=origin.priority + position,
             in_graph=in_graph,
             in_list=bool(detail),
             function=origin.function,

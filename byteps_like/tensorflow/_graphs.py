@@ -22,10 +22,14 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 class Name:
     text: str
     function: str = ""  # that it was made from, if any
+    # A graph's ops start in another order on each rank. If they also left in that order, few sums
+    # would be complete before the end, and the pull would not overlap the push.
+    priority: int = 0
 
 
 @dataclass
 class Scope:
+    exchanges: int = 0
     unnamed_exchanges: int = 0
     name_uses: Counter[str] = field(default_factory=Counter)
     # The variables whose gradients were reduced since their last update.
@@ -56,17 +60,19 @@ def exchange_name(scope: str, name: str | None, eager_name: str = "") -> Name:
     if tf.executing_eagerly():
         return Name(scope + (name or eager_name))
     graphs = list(_open_graphs())
+    shared = _scope_of(graphs[-1])
+    shared.exchanges += 1
     if not name:
         # With the function's name, since a nested function's ops overlap with its caller's.
-        shared = _scope_of(graphs[-1])
         shared.unnamed_exchanges += 1
         function = getattr(graphs[-1], "name", "")
-        return Name(f"{scope}{function or 'graph'}:{shared.unnamed_exchanges}", function)
+        text = f"{scope}{function or 'graph'}:{shared.unnamed_exchanges}"
+        return Name(text, function, shared.exchanges)
     # The two branches of a conditional may use one name, and are then paired.
     name = scope + name
     earlier = sum(_scope_of(graph).name_uses[name] for graph in graphs)
     _scope_of(graphs[0]).name_uses[name] += 1
-    return Name(f"{name}:{earlier + 1}" if earlier else name)
+    return Name(f"{name}:{earlier + 1}" if earlier else name, priority=shared.exchanges)
 
 
 def _open_graphs() -> Iterator[Any]:

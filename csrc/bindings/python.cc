@@ -190,9 +190,11 @@ void bind_exchange(nb::module_& module) {
   for (const DTypeInfo& dtype : kDTypes) dtypes.append(dtype.name);
   module.attr("DTYPES") = dtypes;
 
-  nb::class_<Exchange>(module, "Exchange")
+  nb::class_<Handle>(
+      module, "Handle",
+      "An exchange that has begun. Leave its input and `out` alone until it is done.")
       .def("__init__",
-           [](Exchange* self, std::shared_ptr<Worker> worker, nb::handle input, nb::handle output,
+           [](Handle* self, std::shared_ptr<Worker> worker, nb::handle input, nb::handle output,
               std::size_t dtype, Collective collective, PeerId root, std::string name,
               std::string detail, bool blocking) {
              if (dtype >= kDTypes.size()) throw Error(Code::kInvalid, "an unknown data type");
@@ -202,10 +204,10 @@ void bind_exchange(nb::module_& module) {
              request.collective = collective;
              request.root = root;
              request.dtype = static_cast<DType>(dtype);
-             new (self) Exchange(std::move(worker), std::move(request), input, output, blocking);
+             new (self) Handle(std::move(worker), std::move(request), input, output, blocking);
            })
-      .def("done", &Exchange::done)
-      .def("wait", &Exchange::wait);
+      .def("done", &Handle::done, "Whether `wait` would return, or raise, at once.")
+      .def("wait", &Handle::wait, "Returns the result.");
 }
 
 }  // namespace

@@ -44,9 +44,11 @@ Buffer View::buffer() const {
   return {static_cast<std::byte*>(view_.buf), static_cast<std::size_t>(view_.len), nullptr};
 }
 
-Exchange::Exchange(std::shared_ptr<Worker> worker, Request request, nb::handle input,
-                   nb::handle output, bool blocking)
-    : worker_(std::move(worker)), loan_(std::make_unique<Loan>(input, output)) {
+Handle::Handle(std::shared_ptr<Worker> worker, Request request, nb::handle input, nb::handle output,
+               bool blocking)
+    : worker_(std::move(worker)),
+      loan_(std::make_unique<Loan>(input, output)),
+      output_(nb::borrow(output)) {
   while (!orphans().empty() && orphans().front().ended->done()) {
     // Releasing an array can run Python code, which may come back here.
     const Orphan orphan = std::move(orphans().front());
@@ -67,17 +69,18 @@ Exchange::Exchange(std::shared_ptr<Worker> worker, Request request, nb::handle i
   worker_->submit(std::move(requests), !blocking);
 }
 
-Exchange::~Exchange() {
+Handle::~Handle() {
   if (!done()) orphans().push_back({ended_, std::move(loan_)});
 }
 
-void Exchange::wait() {
+nb::object Handle::wait() {
   python::wait(*worker_, *ended_);
   const auto returned = std::move(loan_);
+  return output_;
 }
 
 // Guarded by the GIL, and never destroyed, since that would need it.
-std::deque<Exchange::Orphan>& Exchange::orphans() {
+std::deque<Handle::Orphan>& Handle::orphans() {
   static auto* const list = new std::deque<Orphan>;
   return *list;
 }

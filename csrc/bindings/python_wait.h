@@ -29,16 +29,17 @@ class View {
 };
 
 // A request that has borrowed two arrays. The engine never takes the GIL, so it cannot release
-// them: if the exchange is dropped early, a later one does.
-class Exchange {
+// them: if the handle is dropped early, a later one does.
+class Handle {
  public:
-  Exchange(std::shared_ptr<Worker> worker, Request request, nanobind::handle input,
-           nanobind::handle output, bool blocking);
-  Exchange(const Exchange&) = delete;
-  ~Exchange();
+  Handle(std::shared_ptr<Worker> worker, Request request, nanobind::handle input,
+         nanobind::handle output, bool blocking);
+  Handle(const Handle&) = delete;
+  ~Handle();
 
   bool done() const { return ended_->done(); }
-  void wait();
+  // Returns the output.
+  nanobind::object wait();
 
  private:
   struct Loan {
@@ -55,6 +56,7 @@ class Exchange {
   std::shared_ptr<Worker> worker_;
   std::shared_ptr<Event> ended_ = std::make_shared<Event>();
   std::unique_ptr<Loan> loan_;
+  nanobind::object output_;
 };
 
 }  // namespace bps::python

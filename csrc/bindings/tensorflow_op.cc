@@ -188,7 +188,7 @@ void submit(const Kernel& kernel, Context* context, const std::shared_ptr<Call>&
     if (kernel.in_graph) request.step = api().StepId(context);
     request.done = [call](const bps::Status& status) { call->report(status); };
   }
-  worker->submit(std::move(requests));
+  worker->submit_and_help(std::move(requests), [&call] { return call.use_count() == 1; });
 }
 
 void compute(void* kernel, Context* context, DoneCallback* done) {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <map>
 #include <set>
+#include <unordered_map>
 #include <vector>
 
 #include "transport/mesh.h"
@@ -56,7 +56,7 @@ class Arbiter {
   static std::string describe_camps(const Round& round);
 
   Mesh& mesh_;
-  std::map<Key, Round> rounds_;
+  std::unordered_map<Key, Round, KeyHash> rounds_;
   std::set<PeerId> leavers_;
 };
 

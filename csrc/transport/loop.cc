@@ -62,7 +62,7 @@ void Loop::run() {
   }
 }
 
-bool Loop::drive(const std::function<bool()>& done, Milliseconds limit) {
+bool Loop::drive(const std::function<bool()>& done, Clock::duration limit) {
   if (driven_.exchange(true)) return false;
   const std::scoped_lock turn(turn_);
   const bool was_open = !mesh_.is_closed();
@@ -85,6 +85,8 @@ void Loop::run_until(const std::function<bool()>& done, microseconds spin) {
   for (Clock::time_point last_activity; !mesh_.is_closed() && !done();) {
     const auto now = Clock::now();
     if (step(now)) {
+      // If peers share this core, let them sum what has been copied while it is still in the cache.
+      if (spin == kCallerSpin && work_.is_ahead()) sched_yield();
       last_activity = Clock::now();
     } else if (spins_ && work_.expecting() && now - last_activity < spin) {
       sched_yield();  // the peer may be waiting for this very core

@@ -26,6 +26,8 @@ class Loop {
     virtual bool has_work() const = 0;
     // Whether any message could let something advance.
     virtual bool expecting() const = 0;
+    // Whether peers on this host have much to catch up on.
+    virtual bool is_ahead() const { return false; }
   };
 
   Loop(Mesh& mesh, Work& work);
@@ -37,7 +39,9 @@ class Loop {
 
   // Runs on the calling thread until `done`, or for about `limit`. Returns false at once if another
   // caller is doing so already, or the mesh has closed.
-  bool drive(const std::function<bool()>& done, Milliseconds limit);
+  bool drive(const std::function<bool()>& done, Clock::duration limit);
+  // Whether a short drive() stays awake.
+  bool spins() const { return spins_; }
 
  private:
   void run();

@@ -60,6 +60,10 @@ class Process : protected Mesh::Handler, protected Loop::Work {
   void start() { loop_.start(); }
   void stop();
   void wake() { loop_.wake(); }
+  // Does the engine's work for at most a short `limit` without sleeping, or else wakes it.
+  void help(const std::function<bool()>& finished, Clock::duration limit) {
+    if (!loop_.spins() || !loop_.drive(finished, limit)) wake();
+  }
 
   void on_connected() override { connected_.set({}); }
   void on_closed(const Status& status) override;

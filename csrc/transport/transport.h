@@ -48,7 +48,8 @@ class Transport {
   // Forgets a peer, and soon releases the payloads that are still on their way to it.
   virtual void disconnect(PeerId peer) = 0;
 
-  // The payload needs an owner. The message may wait for company until flush(). `payload_bytes` is filled in here.
+  // The payload needs an owner. The message may wait for company until flush(). `payload_bytes` is
+  // filled in here.
   virtual void send(PeerId to, Message message) = 0;
   virtual void flush() = 0;
 

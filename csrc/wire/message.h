@@ -49,6 +49,10 @@ struct Key {
   auto operator<=>(const Key&) const = default;
 };
 
+struct KeyHash {
+  std::size_t operator()(const Key& key) const noexcept { return key.name + key.round + key.epoch; }
+};
+
 struct Header {
   std::uint8_t version = kWireVersion;
   Kind kind = Kind::kHeartbeat;

@@ -27,7 +27,8 @@ Placement::Placement(std::vector<Share> shares) : shares_(std::move(shares)) {
   std::uint64_t total = 0;
   for (Share& share : shares_) {
     if (share.piece_bytes < kLine || share.piece_bytes > kMaxPieceBytes) {
-      throw Error(Code::kInvalid, cat("a piece must hold ", kLine, " to ", kMaxPieceBytes, " bytes"));
+      throw Error(Code::kInvalid,
+                  cat("a piece must hold ", kLine, " to ", kMaxPieceBytes, " bytes"));
     }
     share.piece_bytes -= share.piece_bytes % kLine;
     running_weight_.push_back(total += share.weight);
@@ -44,7 +45,8 @@ std::size_t Placement::home_index(std::uint64_t name) const {
 std::vector<Piece> Placement::cut(std::uint64_t name, std::uint64_t bytes, double turn) const {
   if (bytes == 0) return {};
   const std::size_t first = home_index(name);
-  const std::size_t largest_whole = std::clamp(kWholeBytesOverAllShards / shares_.size(), kSmallestStripe, kLargestWhole);
+  const std::size_t largest_whole =
+      std::clamp(kWholeBytesOverAllShards / shares_.size(), kSmallestStripe, kLargestWhole);
   if (bytes <= std::min(largest_whole, shares_[first].piece_bytes)) {
     return {{0, static_cast<std::uint32_t>(bytes), shares_[first].shard, 0}};
   }
@@ -67,7 +69,8 @@ std::vector<Piece> Placement::cut(std::uint64_t name, std::uint64_t bytes, doubl
   std::uint64_t begin = 0;
   for (std::size_t step = 0; step < shares_.size(); ++step) {
     const Share& share = shares_[(first + step) % shares_.size()];
-    const double middle = (static_cast<double>(weight) + (share.weight / 2.0)) / static_cast<double>(total);
+    const double middle =
+        (static_cast<double>(weight) + (share.weight / 2.0)) / static_cast<double>(total);
     const double phase = middle + turn < 1 ? middle + turn : middle + turn - 1;
     weight += share.weight;
     const auto end_unit = static_cast<std::uint64_t>((Wide{units} * weight + dither) / total);

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <map>
 #include <memory>
+#include <unordered_map>
 
 #include "sum/slot.h"
 #include "worker/op.h"
@@ -9,7 +9,7 @@
 
 namespace bps {
 
-using Ops = std::map<Key, std::shared_ptr<Op>>;
+using Ops = std::unordered_map<Key, std::shared_ptr<Op>, KeyHash>;
 
 // The reducer of a piece's local owner: it pushes the node's sum to the global shard, and passes
 // the result on to the node's workers.

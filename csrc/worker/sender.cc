@@ -36,11 +36,12 @@ bool Sender::ready(const Queue& queue) const {
 bool Sender::pump(Queue& queue) {
   std::size_t bytes = 0;
   while (bytes < kBytesPerTurn && ready(queue)) {
-    std::deque<Push>& pushes = queue.begin()->second;
+    std::list<Push>& pushes = queue.begin()->second;
     Push push = std::move(pushes.front());
     pushes.pop_front();
     if (pushes.empty()) queue.erase(queue.begin());
-    // The window bounds remote pushes, and the more of them leave together, the fewer frames they need.
+    // The window bounds remote pushes, and the more of them leave together, the fewer frames they
+    // need.
     bytes += sizeof(Header) + (mesh_.is_remote(push.to) ? 0 : push.source.size);
     transmit(std::move(push));
   }
@@ -55,6 +56,7 @@ void Sender::transmit(Push push) {
   Message message{push.header, push.source, push.destination};
   Buffer mailbox;
   if (mesh_.needs_pool(push.to)) {
+    shared_bytes_ += push.source.size;
     // The place where the result will be written first carries the source.
     Pool& pool = mesh_.pool();
     const bool copy_in = !push.source.empty() && !pool.locate(push.source);
@@ -91,7 +93,14 @@ void Sender::on_result(PeerId from, const Message& message) {
   if (delivered && !result.empty() && !push.destination.empty()) {
     std::memcpy(push.destination.data, result.data, push.destination.size);
   }
-  sent_.extract(entry).mapped().push.on_answer(delivered);
+  settle(entry, delivered);
+}
+
+void Sender::settle(SentTable::iterator entry, bool delivered) {
+  const auto held = sent_.extract(entry);
+  const Push& push = held.mapped().push;
+  if (mesh_.needs_pool(push.to)) shared_bytes_ -= push.source.size;
+  push.on_answer(delivered);
 }
 
 void Sender::cancel(Urgency urgency, const Key& key, PeerId home) {
@@ -108,7 +117,7 @@ void Sender::cancel(Urgency urgency, const Key& key, PeerId home) {
 void Sender::on_departure(PeerId peer) {
   for (auto entry = sent_.begin(); entry != sent_.end();) {
     const auto current = entry++;
-    if (current->second.push.to == peer) sent_.extract(current).mapped().push.on_answer(false);
+    if (current->second.push.to == peer) settle(current, false);
   }
 }
 

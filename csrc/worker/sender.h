@@ -1,7 +1,7 @@
 #pragma once
 
-#include <deque>
 #include <functional>
+#include <list>
 #include <map>
 #include <unordered_map>
 
@@ -45,25 +45,31 @@ class Sender {
   // The peers that have yet to answer a push of this round.
   std::vector<PeerId> debtors(const Key& key) const;
   bool idle() const { return sent_.empty(); }
+  // The bytes that lie in shared memory for peers to sum.
+  std::size_t shared_bytes() const { return shared_bytes_; }
 
  private:
-  using Queue = std::map<Urgency, std::deque<Push>>;
+  using Queue = std::map<Urgency, std::list<Push>>;
 
   struct Sent {
     Push push;
     Buffer mailbox;  // stands in for buffers that the peer cannot map
   };
 
+  using SentTable = std::unordered_map<std::uint32_t, Sent>;
+
   bool ready(const Queue& queue) const;
   bool pump(Queue& queue);
   void transmit(Push push);
+  void settle(SentTable::iterator entry, bool delivered);
 
   Mesh& mesh_;
   Window window_;
   // Apart, so that a full window does not hold up the sums inside the node.
   Queue to_owners_;
   Queue to_shards_;
-  std::unordered_map<std::uint32_t, Sent> sent_;
+  SentTable sent_;
+  std::size_t shared_bytes_ = 0;
   std::uint32_t next_ticket_ = 0;
 };
 

@@ -13,6 +13,8 @@ namespace {
 constexpr std::size_t kFailedStepsKept = 64;
 // The home knows better who is late, so it gets this head start on a time-out.
 constexpr std::chrono::seconds kHomeHeadStart{3};
+constexpr std::chrono::microseconds kHelpingTime{200};
+constexpr std::size_t kCacheBytes = std::size_t{1} << 20U;
 
 Status caused_by(const Request& request, const Status& cause) {
   return {cause.code, cat(request.title(), " failed: ", cause.message)};
@@ -87,6 +89,14 @@ void Worker::submit(std::vector<Request> requests, bool wake_engine) {
   if (wake_engine) wake();
 }
 
+void Worker::submit_and_help(std::vector<Request> requests, const std::function<bool()>& finished) {
+  std::size_t bytes = 0;
+  for (const Request& request : requests) bytes += request.output.size;
+  const bool helps = bytes <= kCacheBytes && !busy_ && !mail_;
+  submit(std::move(requests), !helps);
+  if (helps) help(finished, kHelpingTime);
+}
+
 void Worker::leave() {
   {
     const std::scoped_lock lock(mailbox_mutex_);
@@ -112,6 +122,8 @@ bool Worker::has_work() const {
   const bool own = mail_ || sender_.ready() || (leaving_ && !expecting());
   return (own && !mesh_.is_closing()) || Process::has_work();
 }
+
+bool Worker::is_ahead() const { return sender_.shared_bytes() >= kCacheBytes && sender_.ready(); }
 
 bool Worker::read_mail() {
   std::unique_lock lock(mailbox_mutex_);
@@ -166,6 +178,7 @@ void Worker::begin(const std::shared_ptr<Op>& op) {
   op->home = placement_.home(name);
   op->began = Clock::now();
   ops_.emplace(key, op);
+  busy_.store(true, std::memory_order_relaxed);
 
   Header header{.kind = Kind::kDescribe, .key = key, .signature = op->header.signature};
   if (request.has_siblings) header.flags |= kNewEpoch;
@@ -202,7 +215,6 @@ void Worker::push_pieces(const std::shared_ptr<Op>& op) {
                     {via_owner ? tree_.owner(header, piece) : piece.shard, header,
                      gives ? input.slice(piece.offset, piece.bytes) : Buffer{},
                      takes ? output.slice(piece.offset, piece.bytes) : Buffer{}, on_answer});
-    
   }
 }
 
@@ -244,6 +256,7 @@ void Worker::finish_if_complete(Op& op) {
   if (entry == ops_.end()) return;  // it has failed meanwhile
   op.status = {};
   speed_log_.add(op.request.output.size, Clock::now());
+  busy_.store(ops_.size() > 1, std::memory_order_relaxed);
   ops_.erase(entry);
 }
 

@@ -27,6 +27,10 @@ class Worker final : public Process {
   // A caller that goes straight on to wait() need not wake the engine.
   void submit(std::vector<Request> requests, bool wake_engine = true);
 
+  // As submit(), for a caller that may not wait. If the engine has nothing else to do, the caller
+  // does its work for a moment, or until `finished`: waking it takes longer than a small exchange.
+  void submit_and_help(std::vector<Request> requests, const std::function<bool()>& finished);
+
   // Takes no more requests, serves the rounds it has contributed to, and closes.
   void leave();
 
@@ -41,6 +45,8 @@ class Worker final : public Process {
   void tick(Clock::time_point now) override;
   bool has_work() const override;
   bool expecting() const override { return !ops_.empty() || !sender_.idle(); }
+
+  bool is_ahead() const override;
 
   bool read_mail();
   Status reason_to_refuse(const Op& op) const;
@@ -78,6 +84,7 @@ class Worker final : public Process {
   std::vector<std::shared_ptr<Op>> mailbox_;
   Status refusal_;  // not ok once no more requests are taken
   std::atomic<bool> mail_ = false;
+  std::atomic<bool> busy_ = false;  // a hint
 };
 
 // The worker that this process's framework ops use: none before init() and after shutdown().

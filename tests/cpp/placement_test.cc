@@ -62,7 +62,8 @@ TEST_CASE("placement: a node's turn changes the order of the pieces, and nothing
   for (const double turn : {0.0, 0.25, 0.5, 0.75}) {
     const std::vector<Piece> pieces = placement.cut(3, 20 * kPiece, turn);
     first_shards.insert(pieces.front().shard);
-    for (const Piece& each : pieces) all_pieces.emplace(each.number, each.offset, each.bytes, each.shard);
+    for (const Piece& each : pieces)
+      all_pieces.emplace(each.number, each.offset, each.bytes, each.shard);
   }
   CHECK(first_shards.size() == 4);
   CHECK(all_pieces.size() == 20);
