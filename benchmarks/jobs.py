@@ -27,7 +27,8 @@ class Place:
     mbit: int | None = None
     per_node: int = 1
     emulated: bool = True
-    slow_spare_mbit: int | None = None  # the last one's; then, and only then, speeds are stated
+    slow_spare_mbit: int | None = None  # the last one's; then every host states its speed
+    claimed_mbit: int | None = None  # as a NIC's wrong nominal figure would
 
     @property
     def workers(self) -> int:
@@ -114,7 +115,8 @@ def _our_starts(launcher: str, command: list[str], place: Place, root: str) -> I
     }
     yield _Start(0, [launcher], job | {"DMLC_ROLE": "scheduler"})
     for host, mbit in enumerate(place.links):
-        own = job | {"BYTEPS_LINK_SPEED": f"{mbit}Mbit"} if place.slow_spare_mbit else job
+        stated = mbit if place.slow_spare_mbit else place.claimed_mbit
+        own = job | {"BYTEPS_LINK_SPEED": f"{stated}Mbit"} if stated else job
         if host < place.nodes:
             yield _Start(
                 host, [launcher, *command], own | {"DMLC_ROLE": "worker", "DMLC_WORKER_ID": host}

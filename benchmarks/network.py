@@ -20,6 +20,7 @@ def t_opt(n: int, k: int, mbit: int) -> float:
 def spare_machines(report: Report) -> None:
     entrants = {f"4 + {k}": (OURS, Place(4, k, 400)) for k in range(5)}
     entrants["4 + 4, one slow"] = (OURS, Place(4, 4, 400, slow_spare_mbit=40))
+    entrants["4 + 4, all claiming 100 Gbit/s"] = (OURS, Place(4, 4, 400, claimed_mbit=100_000))
     peers = ["Gloo", "Horovod", "tf.distribute"]
     entrants |= {peer: (peer, Place(4, 0, 400)) for peer in peers}
     table = compare(report, entrants, TENSOR)

@@ -23,7 +23,8 @@ using Vector = typename VectorOf<T, kLanes>::Type;
 template <typename Isa, typename T>
 struct Plain {
   using Scalar = T;
-  using Stored = Vector<T, Isa::kBytes / sizeof(T)>;
+  // These only wait for memory, and from there 64-byte vectors were 5% slower than 32-byte ones.
+  using Stored = Vector<T, (Isa::kBytes < 32 ? Isa::kBytes : 32) / sizeof(T)>;
   using Sum = Stored;
   static Sum widen(Stored stored) { return stored; }
   static Stored narrow(Sum sum) { return sum; }

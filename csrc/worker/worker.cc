@@ -14,6 +14,8 @@ constexpr std::size_t kFailedStepsKept = 64;
 // The home knows better who is late, so it gets this head start on a time-out.
 constexpr std::chrono::seconds kHomeHeadStart{3};
 constexpr std::chrono::microseconds kHelpingTime{200};
+// Taking a flood of requests a few at a time finishes them while they are in the cache.
+constexpr std::size_t kOpsPerTurn = 32;
 constexpr std::size_t kCacheBytes = std::size_t{1} << 20U;
 
 Status caused_by(const Request& request, const Status& cause) {
@@ -127,9 +129,13 @@ bool Worker::is_ahead() const { return sender_.shared_bytes() >= kCacheBytes && 
 
 bool Worker::read_mail() {
   std::unique_lock lock(mailbox_mutex_);
-  const auto ops = std::exchange(mailbox_, {});
-  const bool leave = !refusal_.ok();
-  mail_ = false;
+  // Siblings stay together, since they must begin in one epoch.
+  auto end = mailbox_.begin() + static_cast<std::ptrdiff_t>(std::min(mailbox_.size(), kOpsPerTurn));
+  while (end != mailbox_.end() && (*end)->request.has_siblings) ++end;
+  const std::vector ops(std::make_move_iterator(mailbox_.begin()), std::make_move_iterator(end));
+  mailbox_.erase(mailbox_.begin(), end);
+  mail_ = !mailbox_.empty();
+  const bool leave = !refusal_.ok() && mailbox_.empty();
   lock.unlock();
 
   for (const auto& op : ops) {

@@ -81,7 +81,7 @@ class Worker final : public Process {
   bool peer_departed_ = false;
 
   std::mutex mailbox_mutex_;  // guards the next two
-  std::vector<std::shared_ptr<Op>> mailbox_;
+  std::deque<std::shared_ptr<Op>> mailbox_;
   Status refusal_;  // not ok once no more requests are taken
   std::atomic<bool> mail_ = false;
   std::atomic<bool> busy_ = false;  // a hint
