@@ -3,6 +3,7 @@
 import os
 import secrets
 import socket
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ _E = TypeVar("_E", bound=_native.Process)
 _Starter = Callable[[_native.Transports, _native.Membership, _native.Layout], _E]
 
 _PROCESS = secrets.token_hex(8)
+# Opening UCX changes the environment, which a server's other threads and the resolver read.
+_environment_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,8 @@ def join(endpoint: str, settings: Settings, start: _Starter[_E], threads: int = 
         control.send(Register(__version__, host, pid, shm_address, given, _PROCESS, threads))
         roster = control.expect(Roster)
         settings = read_settings(given | roster.agreed)
-        control.send(_survey(roster, settings, transports, interface))
+        with _environment_lock:
+            control.send(_survey(roster, settings, transports, interface))
         plan = control.expect(Plan)
         engine = start(
             transports, _membership(roster, plan, settings), _tuning.layout(plan, settings)

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import threading
 from pathlib import Path
 
 from byteps_like import _native
@@ -10,7 +9,6 @@ from byteps_like import _native
 # A frame that fits one TCP segment, headers included, is not copied to be put together.
 _HEADER_ROOM = 4 << 10
 _SEGMENT_RANGE = (256 << 10, 1 << 20)  # from a full batch
-_environment_lock = threading.Lock()  # a server's threads each open their own
 
 
 def wheel_library() -> str:
@@ -47,12 +45,11 @@ def open_ucx(
     transports: _native.Transports, library: str | None, interface: str, piece_bytes: int
 ) -> bytes:
     """Returns this process's UCX address. The user's own UCX_* variables win."""
-    with _environment_lock:
-        wanted = defaults(interface, piece_bytes)
-        added = {name: value for name, value in wanted.items() if name not in os.environ}
-        os.environ.update(added)
-        try:
-            return transports.open_ucx(library or wheel_library())
-        finally:
-            for name in added:  # child processes may have other uses for UCX
-                del os.environ[name]
+    wanted = defaults(interface, piece_bytes)
+    added = {name: value for name, value in wanted.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        return transports.open_ucx(library or wheel_library())
+    finally:
+        for name in added:  # child processes may have other uses for UCX
+            del os.environ[name]

@@ -13,9 +13,11 @@ def _resnet50() -> list[int]:
     for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
         for block in range(blocks):
             lengths += normalised(1, inputs, width) + normalised(3, width, width)
+            last = normalised(1, width, 4 * width)
             if block == 0:
-                lengths += normalised(1, inputs, 4 * width)  # the shortcut
-            lengths += normalised(1, width, 4 * width)
+                shortcut = normalised(1, inputs, 4 * width)
+                last = shortcut[:2] + last[:2] + shortcut[2:] + last[2:]  # as Keras orders them
+            lengths += last
             inputs = 4 * width
     return lengths + _dense(inputs, 1000)
 

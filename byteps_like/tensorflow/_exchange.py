@@ -1,11 +1,13 @@
 """Calls the native op, and gives it a gradient."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from byteps_like import _job
+from byteps_like._collectives import summary
 from byteps_like._native import Collective
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._graphs import Name, exchange_name
@@ -42,6 +44,24 @@ def exchange_list(
             members[part], names[part], name, collective, root, labels[part], detail, first
         )
     return results[: len(tensors)]
+
+
+@contextlib.contextmanager
+def declining_list(name: Name) -> Iterator[None]:
+    """An eager list that cannot be prepared still uses up its round, and fails on all ranks."""
+    try:
+        yield
+    except Exception as error:
+        if tf.executing_eagerly():
+            with contextlib.suppress(tf.errors.OpError):
+                exchange_list(
+                    [],
+                    name,
+                    [],
+                    f"a stand-in for a call that failed with {summary([error])}",
+                    Collective.SUM,
+                )
+        raise
 
 
 def label_of(variable: Any) -> str:

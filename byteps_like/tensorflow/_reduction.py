@@ -12,8 +12,14 @@ from byteps_like import _job
 from byteps_like._collectives import Average, Sum, summary
 from byteps_like._native import Collective
 from byteps_like.errors import UsageError
-from byteps_like.tensorflow._exchange import Tensor, exchange, exchange_list, label_of
-from byteps_like.tensorflow._graphs import Name, current_scope, exchange_name
+from byteps_like.tensorflow._exchange import (
+    Tensor,
+    declining_list,
+    exchange,
+    exchange_list,
+    label_of,
+)
+from byteps_like.tensorflow._graphs import Name, current_scope, declining_eagerly, exchange_name
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,11 @@ class Reduction:
             raise UsageError(f"op must be Average or Sum, not {self.op!r}")
 
     def of_tensor(self, tensor: Tensor, name: Name) -> Tensor:
-        return self._around([tensor], lambda sent: [exchange(sent[0], name, self._collective)])[0]
+        return self._around(
+            [tensor],
+            declining_eagerly(name),
+            lambda sent: [exchange(sent[0], name, self._collective)],
+        )[0]
 
     def of_gradients(self, gradients: Sequence[Tensor], sources: Sequence[Any]) -> list[Tensor]:
         """None stays None, and must be on every rank. Sparse gradients come back dense."""
@@ -40,6 +50,7 @@ class Reduction:
         labels = [label_of(sources[index]) for index in present]
         reduced = self._around(
             [gradients[index] for index in present],
+            declining_list(name),
             lambda sent: exchange_list(sent, name, labels, detail, self._collective),
         )
         by_index = dict(zip(present, reduced, strict=True))
@@ -50,10 +61,14 @@ class Reduction:
         return Collective.AVERAGE if self.op == Average else Collective.SUM
 
     def _around(
-        self, tensors: Sequence[Tensor], send: Callable[[list[Tensor]], list[Tensor]]
+        self,
+        tensors: Sequence[Tensor],
+        guard: contextlib.AbstractContextManager[None],
+        send: Callable[[list[Tensor]], list[Tensor]],
     ) -> list[Tensor]:
         with tf.device(self.device) if self.device else contextlib.nullcontext():
-            compressed = [self.compression.compress(self._dense(tensor)) for tensor in tensors]
+            with guard:
+                compressed = [self.compression.compress(self._dense(tensor)) for tensor in tensors]
             results = send([sent for sent, _ in compressed])
             return [
                 self.compression.decompress(result, context)

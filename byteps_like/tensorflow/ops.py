@@ -12,6 +12,7 @@ from byteps_like._native import Collective
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._exchange import (
     Tensor,
+    declining_list,
     exchange,
     exchange_list,
     label_of,
@@ -43,17 +44,16 @@ def push_pull(
     The average of integers is float64, and `tf.IndexedSlices` come back dense. The gradient is the
     same reduction of the incoming gradient.
     """
-    if enable_async:
-        raise NotImplementedError("asynchronous training is not available; drop enable_async")
-    if average is not None:
-        if op is not None:
-            raise UsageError("give op or average, not both")
-        warnings.warn("average= is deprecated; use op=", DeprecationWarning, stacklevel=3)
-        op = Average if average else Sum
     key = exchange_name(scope, name)
     with declining_eagerly(key):
+        if enable_async:
+            raise NotImplementedError("asynchronous training is not available; drop enable_async")
+        if average is not None:
+            if op is not None:
+                raise UsageError("give op or average, not both")
+            warnings.warn("average= is deprecated; use op=", DeprecationWarning, stacklevel=3)
+            op = Average if average else Sum
         reduction = Reduction(Average if op is None else op, compression, device_dense)
-        tensor = tf.convert_to_tensor(tensor)
     return reduction.of_tensor(tensor, key)
 
 
@@ -83,18 +83,14 @@ def broadcast(
 @plain_python
 def broadcast_variables(variables: Iterable[Any], root_rank: int, scope: str = "") -> Any:
     """Assigns the root's value to each variable. In a graph it returns the op that does so."""
-    root = checked_root(root_rank)
-    variables = list(variables)
-    if _job.size() == 1:
-        return tf.no_op()
-    values = exchange_list(
-        [tf.convert_to_tensor(variable) for variable in variables],
-        exchange_name(scope, None, eager_name="variables"),
-        [label_of(variable) for variable in variables],
-        f"one of {len(variables)} variables",
-        Collective.BROADCAST,
-        root,
-    )
+    key = exchange_name(scope, None, eager_name="variables")
+    with declining_list(key):
+        root, variables = checked_root(root_rank), list(variables)
+        if _job.size() == 1:
+            return tf.no_op()
+        own = [tf.convert_to_tensor(variable) for variable in variables]
+    labels, detail = list(map(label_of, variables)), f"one of {len(variables)} variables"
+    values = exchange_list(own, key, labels, detail, Collective.BROADCAST, root)
     return tf.group([_assign(*pair) for pair in zip(variables, values, strict=True)])
 
 

@@ -21,6 +21,9 @@ constexpr microseconds kOwnSpin{30};
 constexpr microseconds kCallerSpin{300};
 constexpr std::chrono::seconds kTrimInterval{10};
 
+// TensorFlow may run the next op inside a completion, on a thread that has the turn already.
+thread_local bool is_engine_thread = false;
+
 }  // namespace
 
 Loop::Loop(Mesh& mesh, Work& work)
@@ -41,6 +44,7 @@ void Loop::wake() {
 }
 
 void Loop::run() {
+  is_engine_thread = true;
   pthread_setname_np(pthread_self(), "bps-engine");
   // Signals meant for the program should interrupt one of its threads.
   sigset_t signals;
@@ -63,7 +67,7 @@ void Loop::run() {
 }
 
 bool Loop::drive(const std::function<bool()>& done, Clock::duration limit) {
-  if (driven_.exchange(true)) return false;
+  if (is_engine_thread || driven_.exchange(true)) return false;
   const std::scoped_lock turn(turn_);
   const bool was_open = !mesh_.is_closed();
   const auto deadline = Clock::now() + limit;

@@ -73,6 +73,18 @@ TEST_CASE_TEMPLATE("engine: a broadcast gives everyone the root's values", T, Sh
   }
 }
 
+TEST_CASE("engine: a completion may submit the next request") {
+  Cluster cluster(Route::kShm, {{{0}}, {1}});
+  Worker& worker = *cluster.workers[0];
+  Event ended;
+  const auto submit_next = [&](const Status&) {
+    worker.submit_and_help({{.shape = {0}, .done = [&](const Status& last) { ended.set(last); }}},
+                           [] { return false; });
+  };
+  worker.submit({{.shape = {0}, .done = submit_next}});
+  CHECK((ended.wait_for(kDeadline) && ended.status().ok()));
+}
+
 TEST_CASE("engine: an urgent tensor overtakes one that is queued") {
   Cluster cluster(Route::kUcx, {{{0}}, {0, 1}});
   std::vector<std::int32_t> data(1 << 17);

@@ -252,3 +252,17 @@ def test_a_step_that_broke_off_on_one_rank_is_not_mixed_with_the_next():
     with pytest.raises(tf.errors.FailedPreconditionError, match=r"in run 1 .* in run 2 "):
         step(tf.constant(2.0), tf.constant(False))
     assert step(tf.constant(3.0), tf.constant(False)) == (3, 3)
+
+
+@on_every_rank
+def test_a_call_that_is_wrong_on_one_rank_fails_on_all_and_shifts_no_round():
+    wrong = bps.rank() == 1
+    variables = [tf.Variable(float(bps.rank())) for _ in range(3)]
+    for call, text in (
+        (lambda: bps.broadcast_variables(variables, 99 if wrong else 0), "root_rank must be"),
+        (lambda: bps.push_pull(100.0, op="Max" if wrong else bps.Average), "op must be"),
+    ):
+        with pytest.raises(ValueError if wrong else tf.errors.FailedPreconditionError, match=text):
+            call()
+        bps.broadcast_variables(variables, 1)
+        assert bps.push_pull(variables[2] + 1) == 2
