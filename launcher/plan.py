@@ -45,6 +45,6 @@ def describe(prediction: Prediction) -> str:
         f"gradients       {prediction.gradient_bytes / 1e6:.1f} MB\n"
         f"busiest link    {prediction.busiest_bytes / 1e6:.1f} MB each way: {load:.3f} x the "
         f"gradients, {max(prediction.imbalance - 1, 0):.1%} above the ideal\n"
-        f"push-pull       {prediction.seconds * 1e3:.2f} ms a step , by link speed alone\n"
+        f"push-pull       {prediction.seconds * 1e3:.2f} ms a step, by link speed alone\n"
         f"ring            {prediction.ring_seconds * 1e3:.2f} ms, {gain:.2f} x as long"
     )
