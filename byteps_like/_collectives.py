@@ -1,6 +1,7 @@
 """The collectives on NumPy arrays."""
 
 import contextlib
+import functools
 import hashlib
 import math
 import operator
@@ -19,7 +20,6 @@ Sum: Final = "Sum"
 
 _Array = NDArray[Any]
 _SUM, _AVERAGE, _BROADCAST = _native.Collective
-_dtype_codes: dict[np.dtype[Any], int] = {}  # a cache: a dtype's name is slow to ask for
 
 
 def push_pull(
@@ -56,7 +56,7 @@ def allgather(array: ArrayLike, name: str | None = None) -> _Array:
         if own.ndim == 0:
             raise UsageError("allgather joins arrays along their first axis; give a scalar as [x]")
     rank = _job.rank()
-    counts = _as_array(np.zeros(_job.size(), np.int64))
+    counts = np.zeros(_job.size(), np.int64)
     counts[rank] = len(own)
     rows = f"the sizes for an allgather of {own.dtype.name} rows of shape {list(own.shape[1:])}"
     counts = _begin(counts, None, _SUM, prefix, True, detail=rows).wait()
@@ -74,14 +74,14 @@ def allgather(array: ArrayLike, name: str | None = None) -> _Array:
 
 def barrier() -> None:
     """Returns once every rank has called it."""
-    _begin(_as_array(np.empty(0, np.uint8)), None, _SUM, "barrier", True).wait()
+    _begin(np.empty(0, np.uint8), None, _SUM, "barrier", True).wait()
 
 
 def mean_of_named(values: dict[str, ArrayLike], name: str) -> dict[str, _Array]:
     """Averages several small values in one exchange. The ranks must have the same keys."""
     arrays = {key: np.asarray(values[key], np.float64) for key in sorted(values)}
     flat = np.concatenate([np.empty(0), *(array.ravel() for array in arrays.values())])
-    means = _begin(_as_array(flat), None, _AVERAGE, name, True, detail=summary(list(arrays))).wait()
+    means = _begin(flat, None, _AVERAGE, name, True, detail=summary(list(arrays))).wait()
     parts = np.split(means, np.cumsum([array.size for array in arrays.values()], dtype=int))
     return {key: parts[i].reshape(array.shape) for i, (key, array) in enumerate(arrays.items())}
 
@@ -123,7 +123,7 @@ def _reduce(
         if op != Sum and op != Average:
             raise UsageError(f"op must be Average or Sum, not {op!r}")
         if op == Average and source.dtype.kind in "iub":
-            source = _as_array(source.astype(np.float64))
+            source = source.astype(np.float64)
         if out is not None:
             source = _checked_for_output(source, out)
         return _begin(source, out, _SUM if op == Sum else _AVERAGE, name, blocking)
@@ -150,9 +150,7 @@ def _begin(
     dtype = source.dtype
     if out is None:
         out = np.ndarray(source.shape, dtype, worker.allocate(source.nbytes))
-    return Handle(
-        worker, source, out, _dtype_codes[dtype], collective, root, name, detail, blocking
-    )
+    return Handle(worker, source, out, _dtype_code(dtype), collective, root, name, detail, blocking)
 
 
 def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> _Array:
@@ -161,14 +159,15 @@ def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> _Array:
 
 def _as_array(value: ArrayLike) -> _Array:
     array = np.asarray(value, order="C")
-    if array.dtype in _dtype_codes:
-        return array
-    if array.dtype.name not in _native.DTYPES:
-        raise TypeError(f"cannot exchange {array.dtype}; use one of {', '.join(_native.DTYPES)}")
-    if not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder())
-    _dtype_codes[array.dtype] = _native.DTYPES.index(array.dtype.name)
-    return array
+    _dtype_code(array.dtype)  # refuses an unsupported type before anything is allocated or sent
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+@functools.cache  # a dtype's name is slow to ask for
+def _dtype_code(dtype: np.dtype[Any]) -> int:
+    if dtype.name not in _native.DTYPES:
+        raise TypeError(f"cannot exchange {dtype}; use one of {', '.join(_native.DTYPES)}")
+    return _native.DTYPES.index(dtype.name)
 
 
 def _checked_name(name: str | None) -> str:
