@@ -55,7 +55,8 @@ if(BPS_BINDINGS)
   nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
                       csrc/bindings/python.cc csrc/bindings/python_wait.cc)
   add_library(byteps_like_tensorflow MODULE
-              csrc/bindings/tensorflow_api.cc csrc/bindings/tensorflow_op.cc)
+              csrc/bindings/op_spec.cc csrc/bindings/tensorflow_api.cc
+              csrc/bindings/tensorflow_op.cc csrc/bindings/xla_handler.cc)
   foreach(binding _native byteps_like_tensorflow)
     target_compile_options(${binding} PRIVATE ${BPS_WARNINGS})
     target_link_libraries(${binding} PRIVATE byteps_like_engine)

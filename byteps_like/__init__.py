@@ -1,16 +1,41 @@
 """Push-pull for NumPy arrays. For TensorFlow and Keras, see `byteps_like.tensorflow`."""
 
+from byteps_like._alias import alias
 from byteps_like._collectives import (
-    Average,
-    Sum,
     allgather,
+    alltoall,
     barrier,
     broadcast,
+    broadcast_,
+    grouped_allgather,
+    grouped_allreduce,
+    grouped_reducescatter,
+    join,
     push_pull,
     push_pull_async,
+    reducescatter,
 )
-from byteps_like._job import get_pushpull_speed, init, local_rank, local_size, rank, shutdown, size
+from byteps_like._job import (
+    cross_rank,
+    cross_size,
+    get_pushpull_speed,
+    is_homogeneous,
+    is_initialized,
+    local_rank,
+    local_size,
+    rank,
+    size,
+)
+from byteps_like._lifecycle import init, resume, shutdown, suspend
 from byteps_like._native import Handle
+from byteps_like._objects import allgather_object, broadcast_object
+from byteps_like._operations import Adasum, Average, Max, Min, Product, Sum
+from byteps_like._process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    remove_process_set,
+)
 from byteps_like._version import __version__
 from byteps_like.errors import (
     DeadlineError,
@@ -21,27 +46,54 @@ from byteps_like.errors import (
     UsageError,
 )
 
+allreduce = push_pull
+
 __all__ = [
+    "Adasum",
     "Average",
     "DeadlineError",
     "Handle",
     "JobError",
+    "Max",
+    "Min",
     "MismatchError",
     "PeerLostError",
+    "ProcessSet",
+    "Product",
     "SettingsError",
     "Sum",
     "UsageError",
     "__version__",
+    "add_process_set",
+    "alias",
     "allgather",
+    "allgather_object",
+    "allreduce",
+    "alltoall",
     "barrier",
     "broadcast",
+    "broadcast_",
+    "broadcast_object",
+    "cross_rank",
+    "cross_size",
     "get_pushpull_speed",
+    "global_process_set",
+    "grouped_allgather",
+    "grouped_allreduce",
+    "grouped_reducescatter",
     "init",
+    "is_homogeneous",
+    "is_initialized",
+    "join",
     "local_rank",
     "local_size",
     "push_pull",
     "push_pull_async",
     "rank",
+    "reducescatter",
+    "remove_process_set",
+    "resume",
     "shutdown",
     "size",
+    "suspend",
 ]

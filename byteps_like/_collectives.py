@@ -1,193 +1,308 @@
 """The collectives on NumPy arrays."""
 
-import contextlib
 import functools
-import hashlib
-import math
-import operator
-from collections.abc import Iterator
-from typing import Any, Final
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from byteps_like import _job, _native
-from byteps_like._native import Handle
+from byteps_like import _job
+from byteps_like._arrays import (
+    Array,
+    Rows,
+    as_array,
+    begin,
+    checked_for_output,
+    checked_name,
+    decline,
+    declining,
+    summary,
+)
+from byteps_like._native import Call, Collective, Handle
+from byteps_like._operations import ADASUM, AVERAGE, Average, Op, check_adasum, code_of
+from byteps_like._process_sets import (
+    ProcessSet,
+    engine_root,
+    global_process_set,
+    id_of,
+)
+from byteps_like._rank_lists import whole_numbers
 from byteps_like.errors import JobError, UsageError
 
-Average: Final = "Average"
-Sum: Final = "Sum"
-
-_Array = NDArray[Any]
-_SUM, _AVERAGE, _BROADCAST = _native.Collective
+_NOTHING = np.empty(0, np.uint8)
 
 
 def push_pull(
-    array: ArrayLike, name: str | None = None, op: str = Average, out: _Array | None = None
-) -> _Array:
-    """Returns the average, or the sum, of `array` over all ranks: the same bits on each.
+    array: ArrayLike,
+    name: str | None = None,
+    op: Op = Average,
+    out: Array | None = None,
+    *,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Array:
+    """Returns the reduction of `array` over the ranks: the same bits on each.
 
     Ranks are paired by `name`, and by the order of the calls that share a name. The average of
     integers is float64. `out` receives the result, and may be `array` itself.
     """
-    return _reduce(array, name, op, out, True).wait()
+    scales = prescale_factor, postscale_factor
+    return _reduce(array, checked_name(name), op, out, scales, process_set, True).wait()
 
 
 def push_pull_async(
-    array: ArrayLike, name: str | None = None, op: str = Average, out: _Array | None = None
+    array: ArrayLike,
+    name: str | None = None,
+    op: Op = Average,
+    out: Array | None = None,
+    *,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """Begins `push_pull`, and returns at once. Ranks may begin different names in any order."""
-    return _reduce(array, name, op, out, False)
+    scales = prescale_factor, postscale_factor
+    return _reduce(array, checked_name(name), op, out, scales, process_set, False)
 
 
-def broadcast(array: ArrayLike, root_rank: int, name: str | None = None) -> _Array:
+def broadcast(
+    array: ArrayLike,
+    root_rank: int,
+    name: str | None = None,
+    *,
+    process_set: ProcessSet = global_process_set,
+) -> Array:
     """Returns the exact bits of the root's `array`. Every rank gives the same shape and dtype."""
-    name = _checked_name(name)
-    with declining(name):
-        handle = _begin(_as_array(array), None, _BROADCAST, name, True, checked_root(root_rank))
-    return handle.wait()
+    return _broadcast(array, checked_name(name), root_rank, process_set, False).wait()
 
 
-def allgather(array: ArrayLike, name: str | None = None) -> _Array:
+def broadcast_(
+    arrays: Iterable[Array],
+    root_rank: int,
+    name: str | None = None,
+    *,
+    process_set: ProcessSet = global_process_set,
+) -> list[Array]:
+    """Overwrites each array with the root's, and returns them."""
+    return _grouped(
+        arrays,
+        name,
+        process_set,
+        lambda each, key: _broadcast(each, key, root_rank, process_set, True),
+    )
+
+
+def allgather(
+    array: ArrayLike, name: str | None = None, *, process_set: ProcessSet = global_process_set
+) -> Array:
     """Joins the ranks' arrays along their first axis, whose length may differ between them."""
-    prefix = _checked_name(name) or "allgather"
-    with declining(prefix):
-        own = _as_array(array)
-        if own.ndim == 0:
-            raise UsageError("allgather joins arrays along their first axis; give a scalar as [x]")
-    rank = _job.rank()
-    counts = np.zeros(_job.size(), np.int64)
-    counts[rank] = len(own)
-    rows = f"the sizes for an allgather of {own.dtype.name} rows of shape {list(own.shape[1:])}"
-    counts = _begin(counts, None, _SUM, prefix, True, detail=rows).wait()
-
-    gathered = _allocate((int(counts.sum()), *own.shape[1:]), own.dtype)
-    handles = [
-        _begin(own if root == rank else part, part, _BROADCAST, f"{prefix}/{root}", False, root)
-        for root, part in enumerate(np.split(gathered, counts.cumsum()[:-1]))
-        if part.size > 0
-    ]
-    for handle in handles:
-        handle.wait()
-    return gathered
+    return _gather(array, checked_name(name), process_set, True).wait()
 
 
-def barrier() -> None:
-    """Returns once every rank has called it."""
-    _begin(np.empty(0, np.uint8), None, _SUM, "barrier", True).wait()
+def alltoall(
+    array: ArrayLike,
+    splits: Sequence[int] | None = None,
+    name: str | None = None,
+    *,
+    process_set: ProcessSet = global_process_set,
+) -> Array | tuple[Array, Array]:
+    """Sends each rank a block of rows, and joins those that arrive.
+
+    With `splits`, the rows for each rank, it also returns how many came from each.
+    """
+    name = checked_name(name)
+    with declining(name, process_set):
+        blocks = [] if splits is None else whole_numbers(splits, "splits")
+        if splits is not None and not blocks:
+            raise UsageError("splits is empty; give the number of rows for each rank")
+        call = Call(Collective.ALLTOALL, process_set=id_of(process_set), splits=blocks)
+        rows = Rows(call, name, as_array(array))
+    received = rows.wait()
+    return received if splits is None else (received, np.array(rows.counts))
 
 
-def mean_of_named(values: dict[str, ArrayLike], name: str) -> dict[str, _Array]:
+def reducescatter(
+    array: ArrayLike,
+    name: str | None = None,
+    op: Op = Average,
+    *,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> Array:
+    """Returns this rank's rows of the sum or average. The first ranks get any left over."""
+    scales = prescale_factor, postscale_factor
+    return _scatter(array, checked_name(name), op, scales, process_set, True).wait()
+
+
+def grouped_allreduce(
+    arrays: Iterable[ArrayLike],
+    name: str | None = None,
+    op: Op = Average,
+    *,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> list[Array]:
+    """`push_pull` for several arrays, which travel together."""
+    scales = prescale_factor, postscale_factor
+    return _grouped(
+        arrays,
+        name,
+        process_set,
+        lambda each, key: _reduce(each, key, op, None, scales, process_set, False),
+    )
+
+
+def grouped_allgather(
+    arrays: Iterable[ArrayLike],
+    name: str | None = None,
+    *,
+    process_set: ProcessSet = global_process_set,
+) -> list[Array]:
+    """`allgather` for several arrays, which travel together."""
+    return _grouped(
+        arrays, name, process_set, lambda each, key: _gather(each, key, process_set, False)
+    )
+
+
+def grouped_reducescatter(
+    arrays: Iterable[ArrayLike],
+    name: str | None = None,
+    op: Op = Average,
+    *,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+) -> list[Array]:
+    """`reducescatter` for several arrays, which travel together."""
+    scales = prescale_factor, postscale_factor
+    return _grouped(
+        arrays,
+        name,
+        process_set,
+        lambda each, key: _scatter(each, key, op, scales, process_set, False),
+    )
+
+
+def barrier(*, process_set: ProcessSet = global_process_set) -> None:
+    """Returns once every rank has called it, or has called `join`."""
+    begin(Call(Collective.ALLREDUCE, process_set=id_of(process_set)), "barrier", _NOTHING).wait()
+
+
+def join() -> int:
+    """Waits until every rank has called it, and returns the last that did.
+
+    Meanwhile this rank gives nothing to the others' reductions. An average still counts it.
+    """
+    rows = Rows(Call(Collective.JOIN), "", _NOTHING)
+    rows.wait()
+    return rows.counts[0]
+
+
+def mean_of_named(values: dict[str, ArrayLike], name: str) -> dict[str, Array]:
     """Averages several small values in one exchange. The ranks must have the same keys."""
     arrays = {key: np.asarray(values[key], np.float64) for key in sorted(values)}
     flat = np.concatenate([np.empty(0), *(array.ravel() for array in arrays.values())])
-    means = _begin(flat, None, _AVERAGE, name, True, detail=summary(list(arrays))).wait()
+    call = Call(Collective.ALLREDUCE, AVERAGE, detail=summary(list(arrays)))
+    means = begin(call, name, flat).wait()
     parts = np.split(means, np.cumsum([array.size for array in arrays.values()], dtype=int))
     return {key: parts[i].reshape(array.shape) for i, (key, array) in enumerate(arrays.items())}
 
 
-def summary(items: list[Any]) -> str:
-    """A short text that differs between ranks whenever their lists do."""
-    text = repr(items)
-    if len(text) <= 120:
-        return text
-    return f"{text[:100]}... #{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
-
-
-@contextlib.contextmanager
-def declining(name: str) -> Iterator[None]:
-    """A call that fails on this rank alone still uses up its round, and so fails on the others.
-
-    Otherwise their call would be paired with this rank's next one.
-    """
-    try:
-        yield
-    except Exception as error:
-        _decline(name, error)
-        raise
-
-
-def checked_root(root_rank: int) -> int:
-    root = operator.index(root_rank)
-    if not 0 <= root < _job.size():
-        raise UsageError(f"root_rank must be from 0 to {_job.size() - 1}, not {root}")
-    return root
-
-
 def _reduce(
-    array: ArrayLike, name: str | None, op: str, out: _Array | None, blocking: bool
+    array: ArrayLike,
+    name: str,
+    op: Op,
+    out: Array | None,
+    scales: tuple[float, float],
+    process_set: ProcessSet,
+    blocking: bool,
 ) -> Handle:
-    name = _checked_name(name)
     try:  # as `declining` does, without its cost on the path of small exchanges
-        source = _as_array(array)
-        if op != Sum and op != Average:
-            raise UsageError(f"op must be Average or Sum, not {op!r}")
-        if op == Average and source.dtype.kind in "iub":
-            source = source.astype(np.float64)
+        code, call = _reduction(Collective.ALLREDUCE, op, scales, id_of(process_set))
+        source = _reducible(array, code)
+        if code == ADASUM:
+            check_adasum(id_of(process_set), _job.size())
         if out is not None:
-            source = _checked_for_output(source, out)
-        return _begin(source, out, _SUM if op == Sum else _AVERAGE, name, blocking)
+            source = checked_for_output(source, out)
+        return begin(call, name, source, out, blocking)
     except Exception as error:
-        _decline(name, error)
+        decline(name, process_set, error)
         raise
 
 
-def _decline(name: str, error: Exception) -> None:
-    with contextlib.suppress(JobError, UsageError, TypeError):
-        _job.worker().decline(name, str(error)[:500])
-
-
-def _begin(
-    source: _Array,
-    out: _Array | None,
-    collective: _native.Collective,
+def _scatter(
+    array: ArrayLike,
     name: str,
+    op: Op,
+    scales: tuple[float, float],
+    process_set: ProcessSet,
     blocking: bool,
-    root: int = 0,
-    detail: str = "",
+) -> Rows:
+    with declining(name, process_set):
+        code, call = _reduction(Collective.REDUCESCATTER, op, scales, id_of(process_set))
+        return Rows(call, name, _reducible(array, code), blocking)
+
+
+@functools.lru_cache(typed=True)
+def _reduction(
+    collective: Collective, op: Op, scales: tuple[float, float], process_set: int
+) -> tuple[int, Call]:
+    code = code_of(op)
+    return code, Call(collective, code, float(scales[0]), float(scales[1]), 0, process_set)
+
+
+def _reducible(array: ArrayLike, code: int) -> Array:
+    source = as_array(array)
+    return source.astype(np.float64) if code == AVERAGE and source.dtype.kind in "iub" else source
+
+
+def _gather(array: ArrayLike, name: str, process_set: ProcessSet, blocking: bool) -> Rows:
+    with declining(name, process_set):
+        call = Call(Collective.ALLGATHER, process_set=id_of(process_set))
+        return Rows(call, name, as_array(array), blocking)
+
+
+def _broadcast(
+    array: ArrayLike, name: str, root_rank: int, process_set: ProcessSet, in_place: bool
 ) -> Handle:
-    worker = _job.worker()
-    dtype = source.dtype
-    if out is None:
-        out = np.ndarray(source.shape, dtype, worker.allocate(source.nbytes))
-    return Handle(worker, source, out, _dtype_code(dtype), collective, root, name, detail, blocking)
+    with declining(name, process_set):
+        number, root = id_of(process_set), engine_root(root_rank, process_set)
+        call, source = Call(Collective.BROADCAST, root=root, process_set=number), as_array(array)
+        if not in_place:
+            return begin(call, name, source)
+        if not isinstance(array, np.ndarray):
+            raise TypeError(f"broadcast_ overwrites NumPy arrays, not a {type(array).__name__}")
+        return begin(call, name, checked_for_output(source, array), array, False)
 
 
-def _allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> _Array:
-    return np.ndarray(shape, dtype, _job.worker().allocate(math.prod(shape) * dtype.itemsize))
+def _grouped(
+    arrays: Iterable[ArrayLike],
+    name: str | None,
+    process_set: ProcessSet,
+    start: Callable[[ArrayLike, str], Handle | Rows],
+) -> list[Array]:
+    """Every member uses up its round on every rank, whichever of them fail."""
+    name = checked_name(name)
+    with declining(name, process_set):
+        members = list(arrays)
+        length = f"a list of {len(members)} arrays"
+        call = Call(Collective.ALLREDUCE, process_set=id_of(process_set), detail=length)
+    begin(call, name, _NOTHING).wait()
 
-
-def _as_array(value: ArrayLike) -> _Array:
-    array = np.asarray(value, order="C")
-    _dtype_code(array.dtype)  # refuses an unsupported type before anything is allocated or sent
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
-
-
-@functools.cache  # a dtype's name is slow to ask for
-def _dtype_code(dtype: np.dtype[Any]) -> int:
-    if dtype.name not in _native.DTYPES:
-        raise TypeError(f"cannot exchange {dtype}; use one of {', '.join(_native.DTYPES)}")
-    return _native.DTYPES.index(dtype.name)
-
-
-def _checked_name(name: str | None) -> str:
-    if name is None:
-        return ""
-    if not isinstance(name, str):
-        raise TypeError(f"name must be a string or None, not {type(name).__name__}")
-    return name
-
-
-def _checked_for_output(source: _Array, out: _Array) -> _Array:
-    """Returns `source`, or a copy if writing the result to `out` would spoil it."""
-    if not isinstance(out, np.ndarray):
-        raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")
-    if out.shape != source.shape or out.dtype != source.dtype:
-        raise UsageError(
-            f"out is {out.dtype} {list(out.shape)}, but the result is "
-            f"{source.dtype} {list(source.shape)}"
-        )
-    if not (out.flags.c_contiguous and out.flags.writeable):
-        raise UsageError("out must be writable and C-contiguous")
-    overlaps = out is not source and np.may_share_memory(source, out)
-    return source.copy() if overlaps and out.ctypes.data != source.ctypes.data else source
+    pending, results, errors = [], [], list[Exception]()
+    for position, member in enumerate(members):
+        try:
+            pending.append(start(member, f"{name}/{position}"))
+        except (TypeError, ValueError, NotImplementedError) as error:
+            errors.append(error)
+    for each in pending:
+        try:
+            results.append(each.wait())
+        except (JobError, UsageError) as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return results

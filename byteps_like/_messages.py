@@ -48,6 +48,7 @@ class Report:
     host: int
     ucx_address: bytes
     link_speed: float  # in bits a second; 0 if unknown
+    wish: str  # a digest of a worker's `comm` and `process_sets`
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,9 @@ class Plan:
     nodes: list[list[int]]
     weights: list[int]
     speeds: list[float]  # all 0 if no host knows its own
+    machines: list[int]  # as `hosts`, but a server's threads are always on one
+    wishes: list[str]  # by rank, like the next
+    claimed_ranks: list[int]  # BYTEPS_GLOBAL_RANK, where it is set
 
 
 @dataclass(frozen=True)

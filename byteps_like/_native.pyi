@@ -50,7 +50,13 @@ class Server(Process): ...
 
 class Worker(Process):
     def allocate(self, size: int, /) -> Any: ...  # an object with the buffer protocol
-    def decline(self, name: str, objection: str, /) -> None: ...
+    def decline(self, name: str, process_set: int, objection: str, waits: bool, /) -> None: ...
+    def add_process_set(
+        self, id: int, serial: int, members: Sequence[int], layout: Layout | None
+    ) -> None: ...
+    def remove_process_set(self, id: int, /) -> None: ...
+    def set_place(self, rank: int, local_rank: int, local_size: int, /) -> None: ...
+    def answer(self, query: int, process_set: int, /) -> int: ...
     def take_speed_sample(self) -> tuple[int, float] | None: ...
     def leave(self) -> None: ...
 
@@ -59,23 +65,39 @@ def start_worker(transports: Transports, membership: Membership, layout: Layout,
 def forget_worker() -> None: ...
 
 class Collective(Enum):
-    SUM = 0
-    AVERAGE = 1
+    AUDIT = 0
+    ALLREDUCE = 1
     BROADCAST = 2
+    ALLGATHER = 3
+    ALLTOALL = 4
+    REDUCESCATTER = 5
+    JOIN = 6
+
+class Call:
+    def __init__(
+        self,
+        collective: Collective,
+        operation: int = 1,
+        prescale: float = 1,
+        postscale: float = 1,
+        root: int = 0,
+        process_set: int = 0,
+        splits: Sequence[int] = (),
+        detail: str = "",
+    ) -> None: ...
 
 class Handle:
     def __init__(
         self,
         worker: Worker,
+        call: Call,
+        name: str,
         input: object,
         output: object,
         dtype: int,
-        collective: Collective,
-        root: int,
-        name: str,
-        detail: str,
         blocking: bool,
         /,
     ) -> None: ...
     def done(self) -> bool: ...
     def wait(self) -> NDArray[Any]: ...
+    def _shape_and_counts(self) -> tuple[list[int], list[int]]: ...

@@ -30,6 +30,8 @@ class Member(Generic[_E]):
 
     engine: _E
     control: ControlClient | None
+    plan: Plan
+    agreed: Settings  # the process's own, and those of the whole job
 
     def finish(self, left_at: float | None = None) -> None:
         """Waits for the engine to close and tells the scheduler. Raises if the job failed."""
@@ -47,12 +49,15 @@ class Member(Generic[_E]):
 
 def alone(settings: Settings) -> Member[_native.Worker]:
     roster = Roster(0, 1, 0, bytes(16), ["rank 0"], [""], {})
-    plan = Plan(hosts=[0], ucx_addresses=[b""], nodes=[[0]], weights=[1], speeds=[0.0])
+    plan = Plan([0], [b""], [[0]], [1], [0.0], machines=[0], wishes=[""], claimed_ranks=[0])
     membership, layout = _membership(roster, plan, settings), _tuning.layout(plan, settings)
-    return Member(_native.start_worker(_native.Transports(), membership, layout), None)
+    engine = _native.start_worker(_native.Transports(), membership, layout)
+    return Member(engine, None, plan, settings)
 
 
-def join(endpoint: str, settings: Settings, start: _Starter[_E], threads: int = 1) -> Member[_E]:
+def join(
+    endpoint: str, settings: Settings, start: _Starter[_E], threads: int = 1, wish: str = ""
+) -> Member[_E]:
     interface = _network.requested_interface(settings)
     transports = _native.Transports()
     shm_address = transports.open_shm()
@@ -65,7 +70,7 @@ def join(endpoint: str, settings: Settings, start: _Starter[_E], threads: int = 
         roster = control.expect(Roster)
         settings = read_settings(given | roster.agreed)
         with _environment_lock:
-            control.send(_survey(roster, settings, transports, interface))
+            control.send(_survey(roster, settings, transports, interface, wish))
         plan = control.expect(Plan)
         engine = start(
             transports, _membership(roster, plan, settings), _tuning.layout(plan, settings)
@@ -79,7 +84,7 @@ def join(endpoint: str, settings: Settings, start: _Starter[_E], threads: int = 
             engine.abort(f"could not start: {reason}")
         control.close(Done(reason, time.monotonic()))
         raise
-    return Member(engine, control)
+    return Member(engine, control, plan, settings)
 
 
 def scheduler_endpoint(settings: Settings) -> str:
@@ -87,7 +92,11 @@ def scheduler_endpoint(settings: Settings) -> str:
 
 
 def _survey(
-    roster: Roster, settings: Settings, transports: _native.Transports, interface: str | None
+    roster: Roster,
+    settings: Settings,
+    transports: _native.Transports,
+    interface: str | None,
+    wish: str,
 ) -> Report:
     """Finds out who shares this host, and opens UCX if someone does not."""
     neighbours = [
@@ -96,7 +105,7 @@ def _survey(
         if index == roster.index or (settings.transport != "ucx" and _native.shm_reachable(address))
     ]
     if len(neighbours) == len(roster.labels):
-        return Report(host=0, ucx_address=b"", link_speed=0.0)
+        return Report(host=0, ucx_address=b"", link_speed=0.0, wish=wish)
     if settings.transport == "shm":
         stranger = next(label for i, label in enumerate(roster.labels) if i not in neighbours)
         raise SettingsError(
@@ -107,20 +116,17 @@ def _survey(
         peer = settings.scheduler_host if settings.distributed else None
         interface = _network.interface_towards(peer or "127.0.0.1")
     address = _ucx.open_ucx(transports, settings.ucx_library, interface, settings.piece_bytes or 0)
-    return Report(neighbours[0], address, settings.link_speed or _network.nominal_speed(interface))
+    return Report(
+        neighbours[0], address, settings.link_speed or _network.nominal_speed(interface), wish
+    )
 
 
 def _membership(roster: Roster, plan: Plan, settings: Settings) -> _native.Membership:
     me = roster.index
-    siblings = next((node for node in plan.nodes if me in node), [])
 
     def peer(other: int) -> tuple[str, _native.Route, bytes]:
         label = roster.labels[other]
-        if max(me, other) >= roster.workers:
-            linked = min(me, other) < roster.workers
-        else:
-            linked = other in siblings or plan.weights[me] > 0 or plan.weights[other] > 0
-        if other == me or not linked:
+        if other == me or min(me, other) >= roster.workers:  # servers do not talk to each other
             return label, _native.Route.NONE, b""
         if plan.hosts[other] == plan.hosts[me]:
             return label, _native.Route.SHM, roster.shm_addresses[other].encode()

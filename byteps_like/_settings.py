@@ -82,6 +82,9 @@ class Settings:
         0,
         "This worker's index on its machine. Given one, `bpslaunch` starts only that worker.",
     )
+    global_rank: int | None = _setting(
+        "BYTEPS_GLOBAL_RANK", _index, None, "What `rank()` returns. `resume` sets it."
+    )
     force_distributed: bool = _setting(
         "BYTEPS_FORCE_DISTRIBUTED",
         _values.flag,
@@ -161,6 +164,26 @@ class Settings:
         None,
         "The `libucp.so.0` to load, UCX 1.13 or later, unless the process has one already.",
         shown="the `libucx-cu12` wheel's",
+    )
+    log_level: str = _setting(
+        "BYTEPS_LOG_LEVEL",
+        str,
+        "WARNING",
+        "`INFO` also logs the job's shape; `ERROR` hides notices. Unknown names mean `WARNING`.",
+    )
+    asynchronous: bool = _setting(
+        "BYTEPS_ENABLE_ASYNC",
+        _values.flag,
+        False,
+        "Asynchronous training is not available, so `init` refuses 1.",
+        shown="0",
+    )
+    dynamic_process_sets: bool = _setting(
+        "HOROVOD_DYNAMIC_PROCESS_SETS",
+        _values.flag,
+        False,
+        "Lets Horovod's `add_process_set` and `remove_process_set` work.",
+        shown="0",
     )
 
     # The text of each variable that was set.

@@ -1,10 +1,13 @@
 """Piece sizes and windows: what follows from a job's plan and its links' speeds."""
 
+import dataclasses
 import itertools
+from collections.abc import Sequence
 
 from byteps_like import _native
 from byteps_like._messages import Plan
 from byteps_like._settings import Settings
+from byteps_like._shares import shard_weights
 
 # Large enough to hide the cost of a message, and small enough to stay in the cache between the
 # copy and the sum.
@@ -41,6 +44,25 @@ def layout(plan: Plan, settings: Settings) -> _native.Layout:
     siblings = max(map(len, plan.nodes))  # they share their node's link
     window = (least // siblings, first // siblings, most // siblings)
     return _native.Layout(plan.nodes, placement(plan, settings), window)
+
+
+def layout_among(members: Sequence[int], plan: Plan, settings: Settings) -> _native.Layout:
+    """For a process set, which has only its members' shards and the servers."""
+    inside = set(members)
+    nodes = [kept for node in plan.nodes if (kept := [rank for rank in node if rank in inside])]
+    servers = range(sum(map(len, plan.nodes)), len(plan.hosts))
+    if len(nodes) == 1 and len(plan.nodes) > 1:
+        # Its bytes need not leave the node.
+        nodes, servers = [[rank] for rank in nodes[0]], range(0)
+    involved = [*sorted(inside), *servers]
+    position = {index: each for each, index in enumerate(involved)}
+    shares = shard_weights(
+        [plan.machines[index] for index in involved],
+        [[position[rank] for rank in node] for node in nodes],
+        [plan.speeds[index] for index in involved],
+    )
+    weights = [shares[position[i]] if i in position else 0 for i in range(len(plan.hosts))]
+    return layout(dataclasses.replace(plan, nodes=nodes, weights=weights), settings)
 
 
 def _piece_bytes(plan: Plan, settings: Settings) -> int:

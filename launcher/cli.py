@@ -6,7 +6,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Sequence
 
-from byteps_like import _values
+from byteps_like import _alias, _values
 from byteps_like._settings import MAX_PROCESSES, TRANSPORTS, VARIABLES, read_settings
 from byteps_like._version import __version__
 from byteps_like.launcher.arguments import argument
@@ -17,6 +17,7 @@ _DESCRIPTION = """\
 Starts a job, and ends all of it when any of its processes fails.
 
   bpslaunch -np 4 python train.py                a whole job on this host
+  bpslaunch --alias horovod -np 4 python old.py  the same, for a Horovod script
   DMLC_ROLE=worker bpslaunch python train.py     this machine's workers, in a cluster
   DMLC_ROLE=server bpslaunch                     a summation server
   DMLC_ROLE=scheduler bpslaunch                  the scheduler
@@ -42,6 +43,7 @@ def _launch(arguments: Sequence[str] | None) -> int | None:
             return None
     if not command:
         parser.error("give the command that the workers run")
+    os.environ.update(_alias.environment_for(options.alias, options.legacy_keras))
     if options.np is None:
         return run_machine(command)
     return run_local_job(command, options.np, options.servers or 0, options.transport)
@@ -50,7 +52,7 @@ def _launch(arguments: Sequence[str] | None) -> int | None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="bpslaunch",
-        usage="bpslaunch [-np N [--servers K] [--transport T]] COMMAND...",
+        usage="bpslaunch [-np N [--servers K] [--transport T]] [--alias NAME] COMMAND...",
         description=_DESCRIPTION,
         epilog=_environment_help(),
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -63,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--transport", choices=TRANSPORTS, help="ucx makes every worker a node of its own"
     )
+    _alias.add_options(parser)
     parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="run as it is, by no shell"

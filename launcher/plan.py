@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from byteps_like import _tuning
 from byteps_like._messages import Plan
 from byteps_like._settings import Settings
-from byteps_like.server.shares import shard_weights
+from byteps_like._shares import shard_weights
 
 # What Keras's `fit` calls its gradients. Placement depends on names, but only in its rounding.
 _NAME = "one_step_on_data:1/{}"
@@ -25,7 +25,7 @@ def predict(nodes: int, spares: int, bits_per_second: float, lengths: Sequence[i
     n, k = nodes, min(spares, nodes)
     hosts, groups = list(range(nodes + spares)), [[rank] for rank in range(nodes)]
     speeds = [bits_per_second] * len(hosts)
-    plan = Plan(hosts, [], groups, shard_weights(hosts, groups, speeds), speeds)
+    plan = Plan(hosts, [], groups, shard_weights(hosts, groups, speeds), speeds, hosts, [], [])
     tensors = [(_NAME.format(index), 4 * length) for index, length in enumerate(lengths)]
     held = _tuning.placement(plan, Settings()).bytes_by_shard(tensors, len(hosts))
     total = sum(held)

@@ -15,9 +15,9 @@ from byteps_like._messages import (
     Waiting,
 )
 from byteps_like._settings import VARIABLES, Settings, read_settings
+from byteps_like._shares import fill_in_speeds, group_nodes, shard_weights
 from byteps_like._version import __version__
 from byteps_like.errors import PeerLostError, SettingsError
-from byteps_like.server.shares import fill_in_speeds, group_nodes, shard_weights
 
 _MOST_NAMED = 8
 
@@ -231,11 +231,15 @@ class Assembly:
         for index in range(len(self._workers), len(hosts)):
             process = self.participants[self._order[index]].register.process
             machines[index] = first_host.setdefault(process, hosts[index])
-        worker_ids = [self._workers[rank].settings.worker_id for rank in range(len(self._workers))]
-        nodes = group_nodes(hosts, worker_ids)
+        workers = [self._workers[rank].settings for rank in range(len(self._workers))]
+        nodes = group_nodes(hosts, [each.worker_id for each in workers])
         addresses = [report.ucx_address for report in reports]
         weights = shard_weights(machines, nodes, speeds)
-        self._tell_those_waiting(Plan(hosts, addresses, nodes, weights, speeds))
+        wishes = [report.wish for report in reports[: len(workers)]]
+        claimed = [each.rank if each.global_rank is None else each.global_rank for each in workers]
+        self._tell_those_waiting(
+            Plan(hosts, addresses, nodes, weights, speeds, machines, wishes, claimed)
+        )
 
 
 def _label(role: str, register: Register) -> str:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from byteps_like import _native, _rendezvous
 from byteps_like._cores import server_threads, usable_cores
-from byteps_like._settings import Settings
+from byteps_like._settings import Settings, read_settings
 from byteps_like.errors import JobError, SettingsError, UsageError
 from byteps_like.server.scheduler import Scheduler
 
@@ -29,6 +29,11 @@ def serve(settings: Settings) -> None:
         Scheduler(_listening_endpoint(settings), settings).run_job()
     else:
         _run_server(settings)
+
+
+def serve_environment() -> None:
+    """What `import byteps.server` does under the alias."""
+    serve(read_settings())
 
 
 def exit_code_of(program: str, action: Callable[[], int | None]) -> int:

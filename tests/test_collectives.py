@@ -1,6 +1,7 @@
 """The NumPy API, in every layout."""
 
 import functools
+import itertools
 import os
 import threading
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import byteps_like as bps
+from support import reference
 from support.jobs import NAMESPACES, ONE_HOST, on_every_rank, running_job
 from support.sums import check_random_sums
 
@@ -154,7 +156,7 @@ MISMATCHES = {
     "op": (lambda odd: bps.push_pull(1.0, op=bps.Sum if odd else bps.Average), ["sum", "average"]),
     "root": (lambda odd: bps.broadcast(np.ones(10**5), int(odd)), ["from rank 0", "from rank 1"]),
     "kind": (lambda odd: bps.broadcast(1.0, 0) if odd else bps.push_pull(1.0), ["broadcast"]),
-    "rows": (lambda odd: bps.allgather(np.ones((2, 5 + odd))), ["shape [5]", "shape [6]"]),
+    "rows": (lambda odd: bps.allgather(np.ones((2, 5 + odd))), ["[any, 5]", "[any, 6]"]),
     "text": (lambda odd: bps.push_pull(np.ones(1 + odd), "%s\n{é}"), ["'%s\\x0a{é}'"]),
 }
 
@@ -188,7 +190,7 @@ def test_a_mismatch_in_place_leaves_the_input_as_it_was():
 ONES = np.ones(4)
 WRONG_CALLS = {
     "cannot exchange <U1": lambda: bps.push_pull(["a"]),
-    "op must be Average or Sum": lambda: bps.push_pull(ONES, op="Max"),
+    "op must be Average, Sum": lambda: bps.push_pull(ONES, op="Median"),
     "bools cannot be added": lambda: bps.push_pull_async([True], op=bps.Sum),
     r"out is float64 \[3\]": lambda: bps.push_pull(ONES, out=ONES[:3]),
     "C-contiguous": lambda: bps.push_pull(ONES, out=np.ones(8)[::2]),
@@ -210,7 +212,7 @@ def test_a_call_that_is_wrong_on_all_ranks():
     for text, call in {
         "name must be a string": lambda: bps.push_pull(ONES, 3),
         "at most 1024 bytes": lambda: bps.push_pull(ONES, "x" * 2000),
-        "first axis": lambda: bps.allgather(1.0),
+        "a scalar has no rows": lambda: bps.allgather(1.0),
         **WRONG_CALLS,
     }.items():
         with pytest.raises((TypeError, bps.UsageError), match=text):
@@ -255,3 +257,150 @@ def test_bytes_cross_a_nodes_link_once_and_zeros_never(layout, tmp_path):
     assert all(1 <= share <= 1.03 for share in summing)
     assert 1 <= root_node <= 1.03
     assert other_node <= 0.02
+
+
+@on_every_rank
+def test_every_reduction_with_scale_factors():
+    with reference.process_sets() as sets:
+        for members, dtype in itertools.product(sets, [np.float16, np.float64, np.int32, np.uint8]):
+            inputs = [reference.values(rank, 70_001, dtype) for rank in members.ranks]
+            own = inputs[members.rank()]
+            for op, reduce in reference.REDUCTIONS.items():
+                result = bps.allreduce(own, op=op, process_set=members)
+                np.testing.assert_allclose(result, reduce(inputs), rtol=1e-3)
+                if np.dtype(dtype).itemsize > 2:
+                    scales = {"prescale_factor": 2, "postscale_factor": -0.5}
+                    scaled = bps.allreduce(own, op=op, process_set=members, **scales)
+                    np.testing.assert_allclose(scaled, reduce([2 * x for x in inputs]) * -0.5)
+
+
+@on_every_rank
+def test_adasum():
+    inputs = [reference.values(rank, 50_001) - 2 for rank in range(bps.size())]
+    if bps.size() == 3:
+        with pytest.raises(NotImplementedError, match="power of two, not 3"):
+            bps.allreduce(inputs[0], op=bps.Adasum)
+        return
+    for length in (0, 1, 50_001):
+        result = bps.allreduce(inputs[bps.rank()][:length], op=bps.Adasum)
+        np.testing.assert_allclose(
+            result, reference.adasum([x[:length] for x in inputs]), atol=1e-6
+        )
+    if bps.rank() == 0:
+        np.testing.assert_allclose(bps.allreduce(inputs[0], op=bps.Adasum), inputs[0])
+    bps.join()
+
+
+@on_every_rank
+def test_alltoall_and_reducescatter():
+    with reference.process_sets() as sets:
+        for members, unit in itertools.product(sets, [1, 30_000]):
+            ranks, me = members.ranks, members.rank()
+            inputs = [reference.values(rank, (9 * unit + 1, 3)) for rank in ranks]
+            splits = [reference.splits_of(rank, ranks, unit) for rank in ranks]
+            received, counts = bps.alltoall(inputs[me], splits[me], process_set=members)
+            blocks = [reference.block(*each, me) for each in zip(inputs, splits, strict=True)]
+            assert np.array_equal(received, np.concatenate(blocks))
+            assert counts.tolist() == [each[me] for each in splits]
+            evenly = bps.alltoall(np.full(len(ranks), bps.rank()), process_set=members)
+            assert evenly.tolist() == ranks
+
+            for op in (bps.Sum, bps.Average):
+                expected = np.array_split(reference.REDUCTIONS[op](inputs), len(ranks))[me]
+                result = bps.reducescatter(inputs[me], op=op, process_set=members)
+                np.testing.assert_allclose(result, expected, rtol=1e-6)
+
+
+@on_every_rank
+def test_lists_and_objects():
+    with reference.process_sets() as sets:
+        for members in sets:
+            ranks, among, size = members.ranks, {"process_set": members}, members.size()
+            own = [np.full(size, bps.rank(), np.int16), np.full((size, 2), 1.5)]
+            assert [x.max() for x in bps.grouped_allreduce(own, op=bps.Sum, **among)] == [
+                sum(ranks),
+                1.5 * size,
+            ]
+            assert [len(x) for x in bps.grouped_allgather(own, **among)] == [size * size] * 2
+            assert bps.grouped_reducescatter(own, **among)[0].tolist() == [np.mean(ranks)]
+            assert bps.broadcast_(own, ranks[-1], **among)[0] is own[0]
+            assert own[0].tolist() == [ranks[-1]] * size
+
+            rank = bps.rank()
+            sent = (lambda: rank) if rank == ranks[-1] else threading.Lock()  # which has no pickle
+            assert bps.broadcast_object(sent, ranks[-1], **among)() == ranks[-1]
+            assert bps.allgather_object({"r": "x" * rank}, **among) == [
+                {"r": "x" * r} for r in ranks
+            ]
+
+
+@on_every_rank
+def test_lists_that_differ_fail_on_all_ranks_and_shift_no_round():
+    odd = bps.rank() == 1
+    with pytest.raises(bps.MismatchError, match=r"a list of 2 .*a list of 3 "):
+        bps.grouped_allreduce([1.0] * (3 if odd else 2))
+    with pytest.raises(TypeError if odd else bps.MismatchError, match="cannot exchange"):
+        bps.grouped_allreduce([1.0, "text" if odd else 1.0, 1.0])
+    with pytest.raises(TypeError if odd else bps.MismatchError, match="pickle"):
+        bps.broadcast_object(threading.Lock(), 1)
+    assert bps.grouped_allreduce([1.0, 2.0, 3.0]) == [1, 2, 3]
+
+
+@on_every_rank
+def test_splits_that_cannot_work():
+    size = bps.size()
+    for splits, text in (
+        ([1], "has 1 entries"),
+        ([-1] + [1] * (size - 1), "negative"),
+        ([2**62] * size, "more than its 5 rows"),
+        ([0.5] * size, "whole numbers"),
+        (None, "5 rows do not divide"),
+    ):
+        with pytest.raises(bps.UsageError, match=text):
+            bps.alltoall(np.ones(5), splits)
+    assert len(bps.alltoall(np.ones(size))) == size
+
+
+@on_every_rank
+def test_ranks_that_have_joined_give_nothing():
+    """Rank 0 joins before any step, and each further rank takes one step more."""
+    for step in range(bps.rank()):
+        present = bps.size() - 1 - step
+        own = np.full(40_000, 4.0)
+        assert (bps.allreduce(own, op=bps.Sum) == 4 * present).all()
+        assert (bps.allreduce(own) == 4 * present / bps.size()).all()
+        assert (bps.allreduce(own, op=bps.Min) == 4).all()
+        with pytest.raises(bps.MismatchError, match=r"has called join\(\)"):
+            bps.broadcast(own, bps.size() - 1)
+    assert bps.join() == bps.size() - 1
+    assert bps.allreduce(1, op=bps.Sum) == bps.size()
+
+
+@on_every_rank
+def test_dynamic_process_sets():
+    first, last = bps.add_process_set([0]), bps.add_process_set(bps.ProcessSet([bps.size() - 1]))
+    assert str(first) == "ProcessSet(process_set_id=1, ranks=[0], mpi_comm=None)"
+    assert (last.process_set_id, last.size(), first.included()) == (2, 1, bps.rank() == 0)
+    if not first.included():
+        for call in (first.rank, lambda: bps.allreduce(1.0, process_set=first)):
+            with pytest.raises(ValueError, match="not a member"):
+                call()
+    for ranks, text in (
+        ([0], "exists already"),
+        (range(bps.size()), "exists already"),
+        ([0, 99], "from 0 to"),
+        ([], "from 0 to"),
+        ([0.0], "whole numbers"),
+    ):
+        with pytest.raises(ValueError, match=text):
+            bps.add_process_set(ranks)
+    assert bps.remove_process_set(first)
+    assert (first.process_set_id, first.size(), first.rank()) == (None, None, None)
+    assert not bps.remove_process_set(first)
+    assert not bps.remove_process_set(bps.global_process_set)
+    with pytest.raises(ValueError, match="not registered"):
+        bps.allgather([1], process_set=first)
+    assert bps.add_process_set(first).process_set_id == 1
+    assert all(map(bps.remove_process_set, [first, last]))
+    with pytest.raises(ValueError, match=r"process set \[0\].*process set \[1\]"):
+        bps.add_process_set([min(bps.rank(), 1)])

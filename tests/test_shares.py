@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.optimize import linprog
 
-from byteps_like.server.shares import fill_in_speeds, group_nodes, shard_weights
+from byteps_like._shares import fill_in_speeds, group_nodes, shard_weights
 
 
 def shares(hosts, worker_ids, speeds=None):

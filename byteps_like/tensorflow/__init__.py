@@ -4,33 +4,125 @@
 from byteps_like.tensorflow import _library  # noqa: F401
 
 # isort: split
-from byteps_like._collectives import Average, Sum
-from byteps_like._job import get_pushpull_speed, init, local_rank, local_size, rank, shutdown, size
-from byteps_like.tensorflow._optimizer import DistributedOptimizer
-from byteps_like.tensorflow._tape import DistributedGradientTape
+from byteps_like._job import (
+    cross_rank,
+    cross_size,
+    get_pushpull_speed,
+    is_homogeneous,
+    is_initialized,
+    local_rank,
+    local_size,
+    rank,
+    size,
+)
+from byteps_like._lifecycle import init, resume, shutdown, suspend
+from byteps_like._operations import Adasum, Average, Max, Min, Product, Sum
+from byteps_like._process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    remove_process_set,
+)
+from byteps_like.tensorflow import _batch_norm, _derivatives, _xla, distribute  # noqa: F401
+from byteps_like.tensorflow._dialect import BYTEPS as _BYTEPS
+from byteps_like.tensorflow._wrappers import (
+    DistributedGradientTape,
+    DistributedOptimizer,
+    PartialDistributedGradientTape,
+    PartialDistributedOptimizer,
+)
 from byteps_like.tensorflow.compression import Compression
 from byteps_like.tensorflow.keras.callbacks import (
     BroadcastGlobalVariablesCallback,
     MetricAverageCallback,
 )
-from byteps_like.tensorflow.ops import broadcast, broadcast_variables, push_pull
+from byteps_like.tensorflow.ops import (
+    BroadcastGlobalVariablesHook,
+    _push_pull,
+    allgather,
+    allgather_object,
+    allreduce,
+    alltoall,
+    barrier,
+    broadcast,
+    broadcast_,
+    broadcast_global_variables,
+    broadcast_object,
+    broadcast_object_fn,
+    broadcast_variables,
+    grouped_allgather,
+    grouped_allreduce,
+    grouped_reducescatter,
+    join,
+    local_rank_op,
+    local_size_op,
+    process_set_included_op,
+    push_pull,
+    rank_op,
+    reducescatter,
+    size_op,
+)
 
 __all__ = [
+    "Adasum",
     "Average",
     "BroadcastGlobalVariablesCallback",
+    "BroadcastGlobalVariablesHook",
     "Compression",
     "DistributedGradientTape",
     "DistributedOptimizer",
+    "Max",
     "MetricAverageCallback",
+    "Min",
+    "PartialDistributedGradientTape",
+    "PartialDistributedOptimizer",
+    "ProcessSet",
+    "Product",
     "Sum",
+    "SyncBatchNormalization",
+    "_push_pull",
+    "add_process_set",
+    "allgather",
+    "allgather_object",
+    "allreduce",
+    "alltoall",
+    "barrier",
     "broadcast",
+    "broadcast_",
+    "broadcast_global_variables",
+    "broadcast_object",
+    "broadcast_object_fn",
     "broadcast_variables",
+    "cross_rank",
+    "cross_size",
+    "distribute",
     "get_pushpull_speed",
+    "global_process_set",
+    "grouped_allgather",
+    "grouped_allreduce",
+    "grouped_reducescatter",
     "init",
+    "is_homogeneous",
+    "is_initialized",
+    "join",
     "local_rank",
+    "local_rank_op",
     "local_size",
+    "local_size_op",
+    "process_set_included_op",
     "push_pull",
     "rank",
+    "rank_op",
+    "reducescatter",
+    "remove_process_set",
+    "resume",
     "shutdown",
     "size",
+    "size_op",
+    "suspend",
 ]
+
+SyncBatchNormalization = _batch_norm.layer_class(_BYTEPS)
+
+_batch_norm.synchronize_stock_layers()
+_xla.guard_automatic_choice()

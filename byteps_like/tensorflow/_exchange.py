@@ -1,127 +1,134 @@
-"""Calls the native op, and gives it a gradient."""
+"""Calls the native ops."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import dataclasses
+import enum
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from byteps_like import _job
-from byteps_like._collectives import summary
+from byteps_like import _job, _process_sets
 from byteps_like._native import Collective
-from byteps_like.errors import UsageError
-from byteps_like.tensorflow._graphs import Name, exchange_name
-from byteps_like.tensorflow._library import OP_TYPE, exchange_op
+from byteps_like._operations import AVERAGE, SUM
+from byteps_like.tensorflow import _library, _xla
+from byteps_like.tensorflow._graphs import Name, Tensor, exchange_name, on_host, own_scope
+from byteps_like.tensorflow._spec import Spec, decode
 
-Tensor = Any
+
+class Query(enum.IntEnum):
+    RANK = 0
+    LOCAL_RANK = 1
+    LOCAL_SIZE = 2
+    SIZE = 3
+    INCLUDED = 4
 
 
-def exchange(tensor: Tensor, name: Name, collective: Collective, root: int = 0) -> Tensor:
-    return _call([tensor], [name.text], name, collective, root)[0]
+def exchange(
+    spec: Spec, name: Name, tensors: Sequence[Tensor], labels: Sequence[str] = (), first: int = 0
+) -> list[Tensor]:
+    """One op, for results of the tensors' own shapes. They are a list's members from `first` on."""
+    attribute = _attribute(spec, name, tensors, labels, first)
+    if _xla.is_compiling():
+        return _xla.exchange(attribute, tensors, functools.partial(derivative, attribute))
+    with on_host(), _after_last_join():
+        results = _library.ops.byteps_like_exchange(tensors, spec=attribute)
+    return _overlapping(results)
 
 
 def exchange_list(
-    tensors: Sequence[Tensor],
+    spec: Spec,
     name: Name,
+    tensors: Sequence[Tensor],
     labels: Sequence[str],
-    detail: str,
-    collective: Collective,
-    root: int = 0,
+    batches: Iterable[int] | None = None,
 ) -> list[Tensor]:
     """Exchanges tensors that stand or fall together; the earlier ones travel first.
 
-    `detail` describes the list. Ranks whose lists differ still share the first name, and find out.
+    In a graph each is an op, so that none waits for a later one, unless `batches` gives the lengths
+    of runs that share one. An empty list is compared with the other ranks' too.
     """
-    members = list(tensors) or [tf.zeros([0])]
-    names = [f"{name.text}/{position}" for position in range(len(members))]
-    # Each eager op blocks, so they go as one. In a graph, one op would wait for the last gradient
-    # before it sent the first.
-    count = len(members) if tf.executing_eagerly() else 1
-    results = []
-    for first in range(0, len(members), count):
-        part = slice(first, first + count)
-        results += _call(
-            members[part], names[part], name, collective, root, labels[part], detail, first
-        )
-    return results[: len(tensors)]
+    # Each eager op blocks, and XLA's calls run in turn.
+    if not tensors or tf.executing_eagerly() or _xla.is_compiling():
+        return exchange(spec, name, tensors or [tf.zeros([0])], labels)[: len(tensors)]
+    results: list[Tensor] = []
+    for length in batches or [1] * len(tensors):
+        part = slice(len(results), len(results) + length)
+        results += exchange(spec, name, tensors[part], labels[part], part.start)
+    return results
 
 
-@contextlib.contextmanager
-def declining_list(name: Name) -> Iterator[None]:
-    """An eager list that cannot be prepared still uses up its round, and fails on all ranks."""
-    try:
-        yield
-    except Exception as error:
-        if tf.executing_eagerly():
-            with contextlib.suppress(tf.errors.OpError):
-                exchange_list(
-                    [],
-                    name,
-                    [],
-                    f"a stand-in for a call that failed with {summary([error])}",
-                    Collective.SUM,
-                )
-        raise
-
-
-def label_of(variable: Any) -> str:
-    """What messages call a variable. Eager tensors have no name."""
-    return str(getattr(variable, "path", None) or getattr(variable, "name", None) or "")
-
-
-def _call(
+def exchange_rows(
+    spec: Spec,
+    name: Name,
     tensors: Sequence[Tensor],
-    names: Sequence[str],
-    origin: Name,
-    collective: Collective,
-    root: int,
+    splits: Sequence[Tensor] | None = None,
     labels: Sequence[str] = (),
-    detail: str = "",
-    position: int = 0,
-) -> list[Tensor]:
+) -> tuple[list[Tensor], list[Tensor]]:
+    """One op, for results with other numbers of rows. Returns them, and the rows by member."""
+    _xla.refuse(spec.collective.name.lower())
+    attribute = _attribute(spec, name, tensors, labels, 0)
     in_graph = not tf.executing_eagerly()
-    if in_graph and tf.__internal__.get_enclosing_xla_context() is not None:
-        raise UsageError(
-            "XLA cannot compile an exchange between ranks; pass jit_compile=False to "
-            "model.compile() or tf.function()"
-        )
-    # The kernel is for the CPU, and a v1 session does not place it there by itself.
-    with tf.device("/CPU:0"):
-        results = exchange_op(
-            tensors,
-            names=names,
-            labels=labels,
-            detail=detail,
-            collective=collective.value,
-            root=root,
-            priority=origin.priority + position,
-            in_graph=in_graph,
-            in_list=bool(detail),
-            function=origin.function,
-        )
+    if in_graph and any(tensor.shape.rank == 0 for tensor in tensors):
+        raise ValueError("a scalar has no rows; give it as [x]")
+    with on_host(), _after_last_join():
+        given = splits or [tf.constant([], tf.int64)] * len(tensors)
+        results, counts = _library.ops.byteps_like_rows(tensors, given, spec=attribute)
     if in_graph:
-        # Or tf.function would chain the stateful ops, starting with the one that is ready last.
-        op = results[0].op
-        if op.graph.experimental_acd_manager is not None:
-            op.graph.experimental_acd_manager.run_independently(op)
-    return list(results)
+        for tensor, result, count in zip(tensors, results, counts, strict=True):
+            result.set_shape(tf.TensorShape([None]).concatenate(tensor.shape[1:]))
+            count.set_shape([None])
+    return list(results) if spec.collective is Collective.JOIN else _overlapping(results), counts
 
 
-def _gradient(op: Any, *upstream: Tensor) -> list[Tensor]:
-    collective, root = Collective(op.get_attr("collective")), op.get_attr("root")
-    is_broadcast = collective is Collective.BROADCAST
-    gradients: list[Tensor] = []
-    for name, output, gradient in zip(op.get_attr("names"), op.outputs, upstream, strict=True):
-        if not (output.dtype.is_floating or output.dtype.is_complex):
-            gradients.append(None)
-            continue
-        reduced = exchange(
-            tf.zeros_like(output) if gradient is None else tf.convert_to_tensor(gradient),
-            exchange_name("", f"{tf.compat.as_text(name)}/gradient"),
-            Collective.SUM if is_broadcast else collective,
+def fence(spec: Spec, name: Name) -> Tensor:
+    """A join or a barrier. In a function it follows all that precedes it, and precedes the rest."""
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    ordered = graph is not None and graph.experimental_acd_manager is not None
+    earlier = own_scope().overlapping if ordered else []
+    with on_host(), tf.control_dependencies(earlier):
+        nothing = tf.zeros([0])
+        if spec.collective is Collective.JOIN:
+            result = tf.cast(exchange_rows(spec, name, [nothing])[1][0][0], tf.int32)
+        else:
+            _xla.refuse("barrier")
+            attribute = _attribute(spec, name, [nothing], (), 0)
+            result = _library.ops.byteps_like_exchange([nothing], spec=attribute)[0]
+    if ordered:
+        own_scope().overlapping, own_scope().fences = [], [result]
+    return result
+
+
+def query(question: Query, process_set: int, for_horovod: bool, name: str | None = None) -> Tensor:
+    """An int32 that is read when the graph runs. XLA can only have its value while tracing."""
+    if _xla.is_compiling():
+        return tf.constant(_job.worker().answer(question, process_set), tf.int32, name=name)
+    with on_host():
+        answer = _library.ops.byteps_like_query(
+            query=int(question), process_set=process_set, for_horovod=int(for_horovod), name=name
         )
-        gradients.append(zeros_after(reduced) if is_broadcast and _job.rank() != root else reduced)
-    return gradients
+    if not tf.executing_eagerly():
+        answer.set_shape([])
+        _run_independently(answer.op)
+    return answer
+
+
+def live_size(process_set: _process_sets.ProcessSet, like: Tensor) -> Tensor:
+    return tf.cast(query(Query.SIZE, _process_sets.id_of(process_set), False), like.dtype)
+
+
+def derivative(attribute: bytes, upstream: Sequence[Tensor]) -> list[Tensor]:
+    """Of `exchange`: the same reduction, or for a broadcast one that only the root keeps."""
+    spec, text = decode(attribute)
+    name = exchange_name("", f"{text}/gradient")
+    if spec.collective is not Collective.BROADCAST:
+        return exchange(spec, name, upstream)
+    operation = AVERAGE if spec.for_horovod else SUM
+    reduction = dataclasses.replace(spec, collective=Collective.ALLREDUCE, operation=operation)
+    reduced = exchange(reduction, name, upstream)
+    is_root = _job.current().settings.rank == spec.root
+    return reduced if is_root else list(map(zeros_after, reduced))
 
 
 def zeros_after(tensor: Tensor) -> Tensor:
@@ -130,4 +137,34 @@ def zeros_after(tensor: Tensor) -> Tensor:
         return tf.identity(tf.zeros_like(tensor))
 
 
-tf.RegisterGradient(OP_TYPE)(_gradient)
+def _attribute(
+    spec: Spec, name: Name, tensors: Sequence[Tensor], labels: Sequence[str], first: int
+) -> bytes:
+    in_graph = not tf.executing_eagerly()
+    adds = spec.collective in (Collective.ALLREDUCE, Collective.REDUCESCATTER)
+    for tensor in tensors if in_graph else ():
+        if not (tensor.dtype.is_numeric or (tensor.dtype.is_bool and not adds)):
+            raise TypeError(f"cannot exchange {tensor.dtype.name} here; cast it to a number type")
+    members = list(enumerate(labels or [name.label] * len(tensors), first))
+    return spec.encode(name, members, in_graph)
+
+
+def _after_last_join() -> contextlib.AbstractContextManager[Any]:
+    if tf.executing_eagerly():
+        return contextlib.nullcontext()
+    scope: contextlib.AbstractContextManager[Any] = tf.control_dependencies(own_scope().fences)
+    return scope
+
+
+def _overlapping(results: Sequence[Tensor]) -> list[Tensor]:
+    if not tf.executing_eagerly() and _run_independently(results[0].op):
+        own_scope().overlapping.append(results[0].op)
+    return list(results)
+
+
+def _run_independently(op: Any) -> bool:
+    """Or tf.function would chain the stateful ops, starting with the one that is ready last."""
+    manager = op.graph.experimental_acd_manager
+    if manager is not None:
+        manager.run_independently(op)
+    return manager is not None

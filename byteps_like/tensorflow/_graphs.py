@@ -5,7 +5,6 @@ or traced. A count of the exchanges within one trace does not.
 """
 
 import contextlib
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
-from byteps_like._collectives import declining
+Tensor = Any
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -25,6 +24,7 @@ class Name:
     # A graph's ops start in another order on each rank. If they also left in that order, few sums
     # would be complete before the end, and the pull would not overlap the push.
     priority: int = 0
+    label: str = ""  # only for messages
 
 
 @dataclass
@@ -32,12 +32,15 @@ class Scope:
     exchanges: int = 0
     unnamed_exchanges: int = 0
     name_uses: Counter[str] = field(default_factory=Counter)
-    # The variables whose gradients were reduced since their last update.
-    reduced: set[object] = field(default_factory=set)
+    # The variables whose gradients were reduced since their last update, and by what.
+    reduced: dict[object, object] = field(default_factory=dict)
+    # Of one graph alone: the exchanges since the last join or barrier, and that one.
+    overlapping: list[Any] = field(default_factory=list)
+    fences: list[Tensor] = field(default_factory=list)
+    xla_token: Tensor = None
 
 
 _eager_scope = Scope()
-_graph_scopes: weakref.WeakKeyDictionary[Any, Scope] = weakref.WeakKeyDictionary()
 
 
 def plain_python(function: _F) -> _F:
@@ -45,14 +48,28 @@ def plain_python(function: _F) -> _F:
     return cast(_F, tf.autograph.experimental.do_not_convert(function))
 
 
-def declining_eagerly(name: Name) -> contextlib.AbstractContextManager[None]:
-    """While tracing nothing runs, so there is no round to use up."""
-    return declining(name.text) if tf.executing_eagerly() else contextlib.nullcontext()
+def on_device(device: str) -> Any:
+    return tf.device(device) if device else contextlib.nullcontext()
+
+
+def on_host() -> Any:
+    """The kernels are for the CPU, and a v1 session does not place them there by itself."""
+    return tf.device("/CPU:0")
 
 
 def current_scope() -> Scope:
     """That of the function being traced, which its conditionals and loops share."""
     return _eager_scope if tf.executing_eagerly() else _scope_of(list(_open_graphs())[-1])
+
+
+def own_scope() -> Scope:
+    """That of the innermost graph alone."""
+    return _scope_of(tf.compat.v1.get_default_graph())
+
+
+def open_scopes() -> list[Scope]:
+    """From the innermost graph's to the function's."""
+    return list(map(_scope_of, _open_graphs()))
 
 
 def exchange_name(scope: str, name: str | None, eager_name: str = "") -> Name:
@@ -85,4 +102,7 @@ def _open_graphs() -> Iterator[Any]:
 
 
 def _scope_of(graph: Any) -> Scope:
-    return _graph_scopes.setdefault(graph, Scope())
+    # On the graph itself, since a scope refers to its ops.
+    if not hasattr(graph, "_byteps_like_scope"):
+        graph._byteps_like_scope = Scope()
+    return cast(Scope, graph._byteps_like_scope)

@@ -1,38 +1,34 @@
-"""Makes a Keras 3 optimizer reduce its gradients before it clips and applies them.
-
-The hooks are set on the instance. Its class stays the stock one, so a saved model loads anywhere.
-"""
+"""Makes a Keras 3 optimizer reduce its gradients before it clips and applies them."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from byteps_like import _job
-from byteps_like._collectives import Sum
+from byteps_like._operations import MAX
 from byteps_like.errors import UsageError
-from byteps_like.tensorflow._exchange import Tensor
-from byteps_like.tensorflow._graphs import exchange_name, plain_python
-from byteps_like.tensorflow._reduction import Reduction, take_note
-from byteps_like.tensorflow.compression import Compression
+from byteps_like.tensorflow._grafting import (
+    Distributed,
+    Pairs,
+    Variables,
+    graft,
+    tape_gradients,
+    updates_of,
+)
+from byteps_like.tensorflow._graphs import Tensor, exchange_name, plain_python
+from byteps_like.tensorflow._pipeline import take_notes
+from byteps_like.tensorflow._reductions import Reduction
+from byteps_like.tensorflow._updates import Updates
+from byteps_like.tensorflow._variables import backing
 
-_MARK = "_reduces_over_ranks"
+_Optimizer: Any = keras.optimizers.Optimizer
 
 
-def distribute(optimizer: Any, reduction: Reduction, name: str | None) -> Any:
-    """Returns a new optimizer with the configuration and the state of `optimizer`."""
-    if not isinstance(optimizer, keras.optimizers.Optimizer):
-        kind = type(optimizer)
-        raise UsageError(
-            f"optimizer must be a Keras 3 optimizer, not {kind.__module__}.{kind.__name__}; with "
-            "any other kind, use DistributedGradientTape"
-        )
-    _keep_loss_scalers_in_step()
-    result = _hooked_copy(optimizer, reduction)
-    if name is not None:
-        result.name = name
+def copy_of(optimizer: Any) -> Any:
+    """A new optimizer of the stock class, with this one's configuration and state."""
+    result = _unbuilt_copy(optimizer)
     if optimizer.built:
         result.build(optimizer._trainable_variables)
         for new, old in zip(result.variables, optimizer.variables, strict=True):
@@ -42,10 +38,97 @@ def distribute(optimizer: Any, reduction: Reduction, name: str | None) -> Any:
     return result
 
 
-def _hooked_copy(optimizer: Any, reduction: Reduction) -> Any:
+def distribute_in_place(optimizer: Any, updates: Updates) -> None:
+    _keep_loss_scalers_in_step()
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        return type(optimizer)(
-            _hooked_copy(optimizer.inner_optimizer, reduction),
+        distribute_in_place(optimizer.inner_optimizer, updates)
+        graft(optimizer, _Outer, updates)
+    elif isinstance(optimizer, keras.optimizers.MultiOptimizer):
+        graft(optimizer, _Dispatching, updates)
+    elif optimizer.gradient_accumulation_steps and updates.passes > 1:
+        raise UsageError("give backward_passes_per_step or gradient_accumulation_steps, not both")
+    else:
+        graft(optimizer, _Updating, updates)
+
+
+class _Outer(Distributed, _Optimizer):
+    """It has the methods of Keras 2 that older programs call."""
+
+    @property
+    def variables(self) -> Variables:
+        return Variables(super().variables)
+
+    @plain_python
+    def compute_gradients(self, loss: Any, var_list: Any, tape: Any = None) -> Pairs:
+        return self._compute_gradients(loss, var_list, tape=tape)
+
+    @plain_python
+    def _compute_gradients(
+        self, loss: Any, var_list: Any, grad_loss: Any = None, tape: Any = None
+    ) -> Pairs:
+        pairs = tape_gradients(loss, var_list, grad_loss, tape, self.scale_loss)
+        variables = [variable for _, variable in pairs]
+        reduced = self._updates.after_computing([own for own, _ in pairs], variables)
+        return list(zip(reduced, variables, strict=True))
+
+    @plain_python
+    def get_gradients(self, loss: Any, params: Any) -> list[Tensor]:
+        variables = tf.nest.flatten(params)
+        own = tf.gradients(self.scale_loss(loss), [backing(each) for each in variables])
+        return self._updates.after_computing(own, variables)
+
+    @plain_python
+    def minimize(self, loss: Any, var_list: Any, tape: Any = None) -> None:
+        self.apply_gradients(self.compute_gradients(loss, var_list, tape))
+
+
+class _Updating(_Outer):
+    @plain_python
+    def _backend_apply_gradients(self, grads: Sequence[Tensor], variables: Sequence[Any]) -> None:
+        updates, known, apply = (
+            self._updates,
+            self._trainable_variables,
+            super()._backend_apply_gradients,
+        )
+        if not self.gradient_accumulation_steps:
+            reduced = updates.before_applying(grads, variables, known)
+            updates.update(reduced, variables, lambda: apply(reduced, variables))
+            return
+        # Keras clips only on the steps that apply what it has accumulated.
+        reduce, clip = (
+            updates.reducer(variables, take_notes(variables), known),
+            self._clip_gradients,
+        )
+        overrides: Any = vars(self)
+        overrides["_clip_gradients"] = lambda accumulated: clip(reduce(accumulated))
+        try:
+            updates.update(grads, variables, lambda: apply(grads, variables))
+        finally:
+            del overrides["_clip_gradients"]
+
+
+class _Dispatching(_Outer):
+    """For a MultiOptimizer, which leaves the updates to optimizers that it may not know yet."""
+
+    @plain_python
+    def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
+        apply = super().apply
+        if trainable_variables is not None and not self.built:
+            self.build(trainable_variables)
+        if not self.built:
+            apply(grads, trainable_variables)  # it explains what is missing
+            return
+        known = self._trainable_variables
+        variables = list(trainable_variables or known)
+        reduced = self._updates.before_applying(grads, variables, known)
+        self._updates.update(reduced, variables, lambda: apply(reduced, trainable_variables))
+
+
+def _unbuilt_copy(optimizer: Any) -> Any:
+    stock = optimizer.__class__
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return stock(
+            _unbuilt_copy(optimizer.inner_optimizer),
             initial_scale=optimizer.initial_scale,
             dynamic_growth_steps=optimizer.dynamic_growth_steps,
             name=optimizer.name,
@@ -53,18 +136,8 @@ def _hooked_copy(optimizer: Any, reduction: Reduction) -> Any:
     if isinstance(optimizer, keras.optimizers.MultiOptimizer):
         if optimizer.built:
             raise UsageError("wrap a MultiOptimizer before it is built: it shares its inner ones")
-        copy = type(optimizer)(
-            optimizer._optimizer_map, optimizer.loss_scale_factor, optimizer.name
-        )
-        _hook_apply(copy, reduction)
-    else:
-        copy = _from_config(optimizer)
-        _hook_update(copy, reduction)
-    vars(copy)[_MARK] = True
-    return copy
+        return stock(optimizer._optimizer_map, optimizer.loss_scale_factor, optimizer.name)
 
-
-def _from_config(optimizer: Any) -> Any:
     state = vars(optimizer)
     rate = state["_learning_rate"]
     if isinstance(rate, keras.Variable):
@@ -76,68 +149,9 @@ def _from_config(optimizer: Any) -> Any:
             config = optimizer.get_config() | {"learning_rate": rate}
         finally:
             state["_learning_rate"] = rate
-    copy = type(optimizer).from_config(config)
+    copy = stock.from_config(config)
     vars(copy).update({key: state[key] for key in state if key.startswith("_exclude_from_weight")})
     return copy
-
-
-def _hook_update(optimizer: Any, reduction: Reduction) -> None:
-    update, clip = optimizer._backend_apply_gradients, optimizer._clip_gradients
-
-    @plain_python
-    def reduce_and_update(gradients: Sequence[Tensor], variables: Sequence[Any]) -> None:
-        reduce = _reducer(optimizer, reduction, variables)
-        if not optimizer.gradient_accumulation_steps:
-            update(reduce(gradients), variables)
-            return
-        # Keras clips only on the steps that apply what it has accumulated.
-        vars(optimizer)["_clip_gradients"] = lambda accumulated: clip(reduce(accumulated))
-        try:
-            update(gradients, variables)
-        finally:
-            del vars(optimizer)["_clip_gradients"]
-
-    vars(optimizer)["_backend_apply_gradients"] = reduce_and_update
-
-
-def _hook_apply(optimizer: Any, reduction: Reduction) -> None:
-    """For a MultiOptimizer, which leaves the updates to optimizers that it may not know yet."""
-    apply = optimizer.apply
-
-    @plain_python
-    def reduce_and_apply(grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
-        if trainable_variables is not None and not optimizer.built:
-            optimizer.build(trainable_variables)
-        if optimizer.built:
-            variables = trainable_variables or optimizer._trainable_variables
-            grads = _reducer(optimizer, reduction, variables)(grads)
-        apply(grads, trainable_variables)
-
-    vars(optimizer)["apply"] = reduce_and_apply
-
-
-def _reducer(
-    optimizer: Any, reduction: Reduction, variables: Sequence[Any]
-) -> Callable[[Sequence[Tensor]], list[Tensor]]:
-    """Reduces the gradients of `variables`, but for those that a distributed tape has reduced."""
-    # Keras has dropped the Nones by now. Ranks can compare theirs by the variables' fixed places.
-    places = {
-        position: optimizer._get_variable_index(variable)
-        for position, variable in enumerate(variables)
-        if not take_note(variable)
-    }
-
-    def reduce(gradients: Sequence[Tensor]) -> list[Tensor]:
-        if all(gradients[position] is None for position in places):
-            return list(gradients)
-        everything = optimizer._trainable_variables
-        by_place = {place: gradients[position] for position, place in places.items()}
-        reduced = reduction.of_gradients(
-            [by_place.get(i) for i in range(len(everything))], everything
-        )
-        return [reduced[places[i]] if i in places else own for i, own in enumerate(gradients)]
-
-    return reduce
 
 
 @functools.cache
@@ -151,11 +165,16 @@ def _keep_loss_scalers_in_step() -> None:
 
     @plain_python
     def check_finite(scaler: Any, grads: Sequence[Tensor]) -> Tensor:
-        finite = check_locally(scaler, grads)
-        if _MARK not in vars(scaler.inner_optimizer) or _job.size() == 1:
+        finite, updates = check_locally(scaler, grads), updates_of(scaler)
+        if updates is None:
             return finite
-        name = exchange_name("", None, eager_name="loss scale")
-        votes = Reduction(Sum, Compression.none, "").of_tensor(tf.cast(~finite, tf.int32), name)
-        return tf.equal(votes, 0)
+        if updates.pipeline.communicates():
+            reduction = updates.pipeline.reduction
+            vote = Reduction(reduction.dialect, MAX, process_set=reduction.process_set)
+            name = exchange_name("", None, eager_name="loss scale")
+            finite = tf.equal(vote.of_list([tf.cast(~finite, tf.int32)], name)[0], 0)
+        if tf.executing_eagerly() and not finite:
+            take_notes(scaler._trainable_variables)  # the update that would have taken them is off
+        return finite
 
     keras.optimizers.LossScaleOptimizer.check_finite = check_finite

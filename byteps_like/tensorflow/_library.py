@@ -1,4 +1,4 @@
-"""Loads the native op into TensorFlow."""
+"""Loads the native ops into TensorFlow."""
 
 import re
 from pathlib import Path
@@ -23,9 +23,8 @@ if not _OLDEST <= tuple(map(int, re.findall(r"\d+", tf.__version__)[:2])) < (3, 
         f"{_OLDEST[0]}.{_OLDEST[1]} and later 2.x releases"
     )
 
-_module = tf.load_op_library(str(Path(_native.__file__).with_name("libbyteps_like_tensorflow.so")))
-if not hasattr(_module, "byteps_like_exchange"):
-    raise ImportError(f"TensorFlow {tf.__version__} did not take the op; see the message above")
+PATH = Path(_native.__file__).with_name("libbyteps_like_tensorflow.so")
 
-OP_TYPE = "BytepsLikeExchange"
-exchange_op = _module.byteps_like_exchange
+ops = tf.load_op_library(str(PATH))
+if not hasattr(ops, "byteps_like_query"):
+    raise ImportError(f"TensorFlow {tf.__version__} did not take the ops; see the message above")

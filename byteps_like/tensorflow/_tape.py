@@ -5,49 +5,76 @@ from typing import Any
 
 import tensorflow as tf
 
-from byteps_like._collectives import Average
-from byteps_like.tensorflow._graphs import plain_python
-from byteps_like.tensorflow._reduction import Reduction, note_reduced
-from byteps_like.tensorflow.compression import Compression
+from byteps_like._process_sets import ProcessSet
+from byteps_like.tensorflow._graphs import Tensor, plain_python
+from byteps_like.tensorflow._pipeline import Pipeline, note_reduced
+from byteps_like.tensorflow._variables import weights_of_layers
+
+_Pairs = list[tuple[Any, Tensor]]
 
 
-@plain_python
-def DistributedGradientTape(
-    gradtape: Any,
-    device_dense: str = "",
-    device_sparse: str = "",
-    compression: Any = Compression.none,
-    sparse_as_dense: bool = False,
-    op: str = Average,
-) -> Any:
-    """Wraps a tape, before or after it records, so that `gradient` returns the ranks' average.
-
-    `None` stays in its place, sparse gradients come back dense, and Jacobians stay local.
-    """
+def distribute_tape(gradtape: Any, pipeline: Pipeline, local_layers: Any = None) -> Any:
     if not isinstance(gradtape, tf.GradientTape):
         raise TypeError(f"gradtape must be a tf.GradientTape, not {type(gradtape).__name__}")
+    for weight in weights_of_layers(local_layers):
+        pipeline.register_local(weight)
     local = getattr(gradtape, "_local_tape", gradtape)
     tape: Any = object.__new__(_distributed_class(local.__class__))
     tape.__dict__ = local.__dict__  # one recording, two views of it
     tape._local_tape = local
-    tape._reduction = Reduction(op, compression, device_dense)
+    tape._pipeline = pipeline
     return tape
 
 
 @functools.cache
 def _distributed_class(base: type) -> type:
     class DistributedTape(base):
-        __slots__ = ("_local_tape", "_reduction")
+        __slots__ = ("_local_tape", "_pipeline")
+
+        @property
+        def process_set(self) -> ProcessSet:
+            return self._pipeline.reduction.process_set  # type: ignore[no-any-return]
+
+        @property
+        def scale_local_gradients(self) -> bool:
+            return bool(self._pipeline.scale_local_gradients)
 
         @plain_python
-        def gradient(self, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
-            flat_sources = tf.nest.flatten(sources)
-            local = self._local_tape.gradient(target, flat_sources, *args, **kwargs)
-            reduced = self._reduction.of_gradients(local, flat_sources)
-            note_reduced(
-                [each for each, g in zip(flat_sources, local, strict=True) if g is not None]
-            )
+        def register_local_source(self, source: Any) -> None:
+            """Its gradient stays on this rank."""
+            self._pipeline.register_local(source)
+
+        @plain_python
+        def gradient(
+            self,
+            target: Any,
+            sources: Any,
+            output_gradients: Any = None,
+            use_generic_names: Any = False,
+            unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+        ) -> Any:
+            """Names here are always generic."""
+            if isinstance(use_generic_names, str | tf.UnconnectedGradients):
+                unconnected_gradients = use_generic_names  # TensorFlow's own fourth argument
+            flat = tf.nest.flatten(sources)
+            local = self._local_tape.gradient(target, flat, output_gradients, unconnected_gradients)
+            reduced = self._pipeline.reduce(local, flat)
+            note_reduced(reduced, flat, by=True)
             return tf.nest.pack_sequence_as(sources, reduced)
+
+        @plain_python
+        def get_local_and_global_gradients(
+            self,
+            target: Any,
+            sources: Any,
+            output_gradients: Any = None,
+            use_generic_names: bool = False,
+        ) -> tuple[_Pairs, _Pairs]:
+            """Two lists of (source, gradient): the local sources', and the others'."""
+            flat = tf.nest.flatten(sources)
+            pairs = list(zip(flat, self.gradient(target, flat, output_gradients), strict=True))
+            is_local = self._pipeline.is_local
+            return [p for p in pairs if is_local(p[0])], [p for p in pairs if not is_local(p[0])]
 
         # These two call gradient() for each row.
         def jacobian(self, *args: Any, **kwargs: Any) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-__all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
+__all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
 
 
 class Compressor:
@@ -42,6 +42,15 @@ class FP16Compressor(Compressor):
         return tf.cast(tensor, ctx) if ctx.is_floating else tensor
 
 
+class BF16Compressor(FP16Compressor):
+    """Sends floating-point tensors as bfloat16, which has float32's range but fewer digits."""
+
+    @staticmethod
+    def compress(tensor: Any) -> tuple[Any, Any]:
+        return (tf.cast(tensor, tf.bfloat16) if tensor.dtype.is_floating else tensor), tensor.dtype
+
+
 class Compression:
     none = NoneCompressor
     fp16 = FP16Compressor
+    bf16 = BF16Compressor

@@ -1,28 +1,93 @@
-"""The collectives on tensors. They run eagerly, in `tf.function` and in v1 graphs."""
+"""BytePS's collectives, and Horovod's further ones. They run eagerly and in any graph."""
 
-import warnings
+import enum
 from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
 
 from byteps_like import _job
-from byteps_like._collectives import Average, Sum, checked_root
+from byteps_like._job import get_pushpull_speed, local_rank, local_size, rank, size
+from byteps_like._lifecycle import init, resume, shutdown, suspend
 from byteps_like._native import Collective
-from byteps_like.errors import UsageError
-from byteps_like.tensorflow._exchange import (
-    Tensor,
-    declining_list,
-    exchange,
-    exchange_list,
-    label_of,
-    zeros_after,
-)
-from byteps_like.tensorflow._graphs import declining_eagerly, exchange_name, plain_python
-from byteps_like.tensorflow._reduction import Reduction
+from byteps_like._operations import SUM, Adasum, Average, Op, Sum, code_of, resolve_average
+from byteps_like._process_sets import ProcessSet, global_process_set
+from byteps_like.tensorflow._collectives import Collectives
+from byteps_like.tensorflow._dialect import BYTEPS, preparing
+from byteps_like.tensorflow._exchange import exchange, zeros_after
+from byteps_like.tensorflow._graphs import Tensor, exchange_name, plain_python
+from byteps_like.tensorflow._reductions import Reduction
+from byteps_like.tensorflow._sessions import BroadcastHook, broadcast_globals
+from byteps_like.tensorflow._variables import assign
 from byteps_like.tensorflow.compression import Compression
 
-__all__ = ["broadcast", "broadcast_variables", "push_pull"]
+__all__ = [
+    "Adasum",
+    "Average",
+    "BroadcastGlobalVariablesHook",
+    "ProcessSet",
+    "ReduceOps",
+    "Sum",
+    "_push_pull",
+    "allgather",
+    "allgather_object",
+    "allreduce",
+    "alltoall",
+    "barrier",
+    "broadcast",
+    "broadcast_",
+    "broadcast_global_variables",
+    "broadcast_object",
+    "broadcast_object_fn",
+    "broadcast_variables",
+    "get_pushpull_speed",
+    "global_process_set",
+    "grouped_allgather",
+    "grouped_allreduce",
+    "grouped_reducescatter",
+    "init",
+    "join",
+    "local_rank",
+    "local_rank_op",
+    "local_size",
+    "local_size_op",
+    "process_set_included_op",
+    "push_pull",
+    "rank",
+    "rank_op",
+    "reducescatter",
+    "resume",
+    "shutdown",
+    "size",
+    "size_op",
+    "suspend",
+]
+
+_collectives = Collectives(BYTEPS)
+allreduce = _collectives.allreduce
+grouped_allreduce = _collectives.grouped_allreduce
+allgather = _collectives.allgather
+grouped_allgather = _collectives.grouped_allgather
+broadcast_ = _collectives.broadcast_
+alltoall = _collectives.alltoall
+reducescatter = _collectives.reducescatter
+grouped_reducescatter = _collectives.grouped_reducescatter
+join = _collectives.join
+barrier = _collectives.barrier
+rank_op = _collectives.rank_op
+local_rank_op = _collectives.local_rank_op
+local_size_op = _collectives.local_size_op
+size_op = _collectives.size_op
+process_set_included_op = _collectives.process_set_included_op
+broadcast_object = _collectives.broadcast_object
+broadcast_object_fn = _collectives.broadcast_object_fn
+allgather_object = _collectives.allgather_object
+
+
+class ReduceOps(enum.Enum):
+    Average = "Average"
+    Sum = "Sum"
+    Adsum = "Adsum"  # as BytePS spells it
 
 
 @plain_python
@@ -33,28 +98,33 @@ def push_pull(
     device_dense: str = "",
     device_sparse: str = "",
     compression: Any = Compression.none,
-    op: str | None = None,
+    op: Op | None = None,
     enable_async: bool = False,
     *,
     name: str | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """Returns the average (the default) or the sum of `tensor` over all ranks.
+    """Returns the reduction of `tensor` over the ranks; by default the average.
 
     Ranks are paired by `scope + name`, or without a name by the order of the calls in a function.
     The average of integers is float64, and `tf.IndexedSlices` come back dense. The gradient is the
     same reduction of the incoming gradient.
     """
     key = exchange_name(scope, name)
-    with declining_eagerly(key):
+    with preparing(key, process_set):
         if enable_async:
             raise NotImplementedError("asynchronous training is not available; drop enable_async")
-        if average is not None:
-            if op is not None:
-                raise UsageError("give op or average, not both")
-            warnings.warn("average= is deprecated; use op=", DeprecationWarning, stacklevel=3)
-            op = Average if average else Sum
-        reduction = Reduction(Average if op is None else op, compression, device_dense)
-    return reduction.of_tensor(tensor, key)
+        operation = code_of(resolve_average(op, average, stacklevel=3))
+    options = compression, device_dense, device_sparse, prescale_factor, postscale_factor
+    return Reduction(BYTEPS, operation, *options, process_set, True).of_list([tensor], key)[0]
+
+
+@plain_python
+def _push_pull(tensor: Tensor, scope: str = "", name: str | None = None) -> Tensor:
+    """The bare sum."""
+    return push_pull(tensor, scope, op=SUM, name=name)
 
 
 @plain_python
@@ -64,6 +134,8 @@ def broadcast(
     scope: str = "",
     name: str | None = None,
     is_variable: bool = True,
+    *,
+    process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """Returns the exact bits of the root's `tensor`, without assigning them.
 
@@ -71,30 +143,37 @@ def broadcast(
     gradient is the sum of the incoming gradients on the root, and zero elsewhere.
     """
     key = exchange_name(scope, name)
-    with declining_eagerly(key):
-        root, value = checked_root(root_rank), tf.convert_to_tensor(tensor)
-    result = exchange(value, key, Collective.BROADCAST, root)
-    if not (is_variable and hasattr(tensor, "assign")) or _job.rank() == root:
+    with preparing(key, process_set):
+        spec = BYTEPS.spec(Collective.BROADCAST, process_set, root=root_rank)
+        value = tf.convert_to_tensor(tensor)
+    (result,) = exchange(spec, key, [value])
+    if not (is_variable and hasattr(tensor, "assign")) or _job.current().index == root_rank:
         return result
-    with tf.control_dependencies([_assign(tensor, zeros_after(result))]):
+    with tf.control_dependencies([assign(tensor, zeros_after(result))]):
         return tf.identity(result)
 
 
 @plain_python
-def broadcast_variables(variables: Iterable[Any], root_rank: int, scope: str = "") -> Any:
+def broadcast_variables(
+    variables: Iterable[Any],
+    root_rank: int,
+    scope: str = "",
+    *,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
     """Assigns the root's value to each variable. In a graph it returns the op that does so."""
     key = exchange_name(scope, None, eager_name="variables")
-    with declining_list(key):
-        root, variables = checked_root(root_rank), list(variables)
-        if _job.size() == 1:
-            return tf.no_op()
-        own = [tf.convert_to_tensor(variable) for variable in variables]
-    labels, detail = list(map(label_of, variables)), f"one of {len(variables)} variables"
-    values = exchange_list(own, key, labels, detail, Collective.BROADCAST, root)
-    return tf.group([_assign(*pair) for pair in zip(variables, values, strict=True)])
+    with preparing(key, process_set):
+        listed = list(variables) if _job.size() > 1 else []
+    return tf.group(_collectives.overwrite(listed, root_rank, key, process_set)[1])
 
 
-def _assign(variable: Any, value: Tensor) -> Any:
-    # A Keras variable's own assign() returns the value, not the op, and may cast.
-    inner = variable if isinstance(variable, tf.Variable) else variable.value
-    return inner.assign(tf.cast(value, inner.dtype.base_dtype))
+def broadcast_global_variables(root_rank: int) -> Any:
+    """Returns the op that gives every rank the root's v1 global variables."""
+    return broadcast_globals(_collectives, root_rank)
+
+
+class BroadcastGlobalVariablesHook(BroadcastHook):
+    """Gives every rank the root's global variables, once the session exists."""
+
+    _collectives = _collectives

@@ -161,8 +161,36 @@ void bind_engines(nb::module_& module) {
   nb::class_<Worker, Process>(module, "Worker")
       .def("allocate", [](Worker& self, std::size_t bytes) { return self.pool().allocate(bytes); })
       .def("decline",
-           [](Worker& self, const std::string& name, const std::string& objection) {
-             self.submit({{.name = name, .objection = objection, .done = [](const Status&) {}}});
+           [](Worker& self, const std::string& name, std::int32_t process_set,
+              const std::string& objection, bool waits) {
+             const auto ended = std::make_shared<Event>();
+             std::vector<Request> requests(1);
+             requests[0].name = name;
+             requests[0].process_set = process_set;
+             requests[0].objection = {Code::kInvalid, objection};
+             requests[0].done = [ended](Outcome&&) { ended->set({}); };
+             self.submit(std::move(requests));
+             if (waits) wait(self, *ended);
+           })
+      .def(
+          "add_process_set",
+          [](Worker& self, std::int32_t id, std::uint32_t serial,
+             const std::vector<PeerId>& members, const Layout* layout) {
+            self.directory().add(
+                id, members.size(),
+                layout == nullptr
+                    ? nullptr
+                    : std::make_shared<Group>(serial, members, *layout, self.membership()));
+          },
+          "id"_a, "serial"_a, "members"_a, "layout"_a.none())
+      .def("remove_process_set", [](Worker& self, std::int32_t id) { self.directory().remove(id); })
+      .def("answer",
+           [](Worker& self, std::uint8_t query, std::int32_t id) {
+             return self.directory().answer(static_cast<Query>(query), id);
+           })
+      .def("set_place",
+           [](Worker& self, int rank, int local_rank, int local_size) {
+             self.directory().set_place(rank, local_rank, local_size);
            })
       .def("take_speed_sample",
            [](Worker& self) -> nb::object {
@@ -182,9 +210,34 @@ void bind_engines(nb::module_& module) {
 
 void bind_exchange(nb::module_& module) {
   nb::enum_<Collective>(module, "Collective")
-      .value("SUM", Collective::kSum)
-      .value("AVERAGE", Collective::kAverage)
-      .value("BROADCAST", Collective::kBroadcast);
+      .value("AUDIT", Collective::kAudit)
+      .value("ALLREDUCE", Collective::kAllreduce)
+      .value("BROADCAST", Collective::kBroadcast)
+      .value("ALLGATHER", Collective::kAllgather)
+      .value("ALLTOALL", Collective::kAlltoall)
+      .value("REDUCESCATTER", Collective::kReducescatter)
+      .value("JOIN", Collective::kJoin);
+
+  nb::class_<Request>(module, "Call")
+      .def(
+          "__init__",
+          [](Request* self, Collective collective, unsigned operation, double prescale,
+             double postscale, PeerId root, std::int32_t process_set,
+             std::vector<std::int64_t> splits, std::string detail) {
+            if (operation > static_cast<unsigned>(Operation::kProduct)) {
+              throw Error(Code::kInvalid, "an unknown operation");
+            }
+            new (self) Request{.detail = std::move(detail),
+                               .collective = collective,
+                               .operation = static_cast<Operation>(operation),
+                               .prescale = prescale,
+                               .postscale = postscale,
+                               .root = root,
+                               .process_set = process_set,
+                               .splits = std::move(splits)};
+          },
+          "collective"_a, "operation"_a = 1, "prescale"_a = 1, "postscale"_a = 1, "root"_a = 0,
+          "process_set"_a = 0, "splits"_a = nb::tuple(), "detail"_a = "");
 
   nb::list dtypes;
   for (const DTypeInfo& dtype : kDTypes) dtypes.append(dtype.name);
@@ -193,18 +246,20 @@ void bind_exchange(nb::module_& module) {
   nb::class_<Handle>(
       module, "Handle",
       "An exchange that has begun. Leave its input and `out` alone until it is done.")
-      .def("__init__",
-           [](Handle* self, std::shared_ptr<Worker> worker, nb::handle input, nb::handle output,
-              std::size_t dtype, Collective collective, PeerId root, std::string name,
-              std::string detail, bool blocking) {
-             if (dtype >= kDTypes.size()) throw Error(Code::kInvalid, "an unknown data type");
-             Request request;
-             request.name = std::move(name);
-             request.detail = std::move(detail);
-             request.collective = collective;
-             request.root = root;
-             request.dtype = static_cast<DType>(dtype);
-             new (self) Handle(std::move(worker), std::move(request), input, output, blocking);
+      .def(
+          "__init__",
+          [](Handle* self, std::shared_ptr<Worker> worker, Request request, std::string name,
+             nb::handle input, nb::handle output, std::size_t dtype, bool blocking) {
+            if (dtype >= kDTypes.size()) throw Error(Code::kInvalid, "an unknown data type");
+            request.name = std::move(name);
+            request.dtype = static_cast<DType>(dtype);
+            new (self) Handle(std::move(worker), std::move(request), input, output, blocking);
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def("_shape_and_counts",
+           [](const Handle& self) {
+             return self.done() ? nb::make_tuple(self.outcome().shape, self.outcome().counts)
+                                : nb::tuple();
            })
       .def("done", &Handle::done, "Whether `wait` would return, or raise, at once.")
       .def("wait", &Handle::wait, "Returns the result.");

@@ -49,21 +49,24 @@ Handle::Handle(std::shared_ptr<Worker> worker, Request request, nb::handle input
     : worker_(std::move(worker)),
       loan_(std::make_unique<Loan>(input, output)),
       output_(nb::borrow(output)) {
-  while (!orphans().empty() && orphans().front().ended->done()) {
+  while (!orphans().empty() && orphans().front().ended->event.done()) {
     // Releasing an array can run Python code, which may come back here.
     const Orphan orphan = std::move(orphans().front());
     orphans().pop_front();
   }
-  if (loan_->input.buffer().size != loan_->output.buffer().size) {
-    throw Error(Code::kInvalid, "the input and the output differ in size");
-  }
   request.shape = loan_->input.shape();
   request.input = loan_->input.buffer().data;
-  request.output = loan_->output.buffer();
-  if (const std::string fault = request.fault(worker_->membership().workers); !fault.empty()) {
-    throw Error(Code::kInvalid, fault);
+  if (loan_->output) request.output = loan_->output->buffer();
+  const std::size_t bytes = loan_->input.buffer().size;
+  if (request.bytes() != bytes || (loan_->output && request.output.size != bytes)) {
+    throw Error(Code::kInvalid, "the input and the output differ in size");
   }
-  request.done = [ended = ended_](const Status& status) { ended->set(status); };
+  const Status fault = request.fault(worker_->directory().group(request.process_set)->members);
+  if (!fault.ok()) throw Error(fault.code, fault.message);
+  request.done = [ended = ended_](Outcome&& outcome) {
+    ended->outcome = std::move(outcome);
+    ended->event.set(ended->outcome.status);
+  };
   std::vector<Request> requests;
   requests.push_back(std::move(request));
   worker_->submit(std::move(requests), !blocking);
@@ -74,8 +77,9 @@ Handle::~Handle() {
 }
 
 nb::object Handle::wait() {
-  python::wait(*worker_, *ended_);
+  python::wait(*worker_, ended_->event);
   const auto returned = std::move(loan_);
+  if (output_.is_none()) output_ = nb::cast(std::move(ended_->outcome.output));
   return output_;
 }
 

@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 
 #include <memory>
+#include <optional>
 
 #include "worker/worker.h"
 
@@ -28,7 +29,7 @@ class View {
   Py_buffer view_{};
 };
 
-// A request that has borrowed two arrays. The engine never takes the GIL, so it cannot release
+// A request that has borrowed its arrays. The engine never takes the GIL, so it cannot release
 // them: if the handle is dropped early, a later one does.
 class Handle {
  public:
@@ -37,24 +38,32 @@ class Handle {
   Handle(const Handle&) = delete;
   ~Handle();
 
-  bool done() const { return ended_->done(); }
-  // Returns the output.
+  bool done() const { return ended_->event.done(); }
+  // Returns the output. If that was None, it is the memory that the engine allocated.
   nanobind::object wait();
+  // Only after wait().
+  const Outcome& outcome() const { return ended_->outcome; }
 
  private:
   struct Loan {
-    Loan(nanobind::handle from, nanobind::handle to) : input(from, false), output(to, true) {}
+    Loan(nanobind::handle from, nanobind::handle to) : input(from, false) {
+      if (!to.is_none()) output.emplace(to, true);
+    }
     View input;
-    View output;
+    std::optional<View> output;
+  };
+  struct Ending {
+    Outcome outcome;
+    Event event;
   };
   struct Orphan {
-    std::shared_ptr<Event> ended;
+    std::shared_ptr<Ending> ended;
     std::unique_ptr<Loan> loan;
   };
   static std::deque<Orphan>& orphans();
 
   std::shared_ptr<Worker> worker_;
-  std::shared_ptr<Event> ended_ = std::make_shared<Event>();
+  std::shared_ptr<Ending> ended_ = std::make_shared<Ending>();
   std::unique_ptr<Loan> loan_;
   nanobind::object output_;
 };

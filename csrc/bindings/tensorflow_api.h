@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-// The part of TensorFlow's C API that the op uses. It is declared here and resolved at load time,
+// The part of TensorFlow's C API that the ops use. It is declared here and resolved at load time,
 // so the build needs no TensorFlow and the binary survives its upgrades.
 namespace bps::tf {
 
@@ -19,6 +19,7 @@ struct DoneCallback;
 
 enum ErrorCode : int {  // NOLINT(performance-enum-size): TensorFlow's ABI
   kOk = 0,
+  kUnknown = 2,
   kInvalidArgument = 3,
   kDeadlineExceeded = 4,
   kFailedPrecondition = 9,
@@ -48,15 +49,14 @@ using Deallocator = void (*)(void* data, std::size_t size, void* argument);
   X(ShapeInferenceContextNumInputs, std::int64_t(ShapeContext*)) \
   X(ShapeInferenceContextGetInput, void(ShapeContext*, int, ShapeHandle*, Status*)) \
   X(ShapeInferenceContextSetOutput, void(ShapeContext*, int, ShapeHandle*, Status*)) \
+  X(ShapeInferenceContextSetUnknownShape, void(ShapeContext*, Status*)) \
   X(NewShapeHandle, ShapeHandle*()) \
   X(DeleteShapeHandle, void(ShapeHandle*)) \
   X(NewAsyncKernelBuilder, KernelBuilder*(const char*, const char*, CreateFunction, ComputeFunction, DeleteFunction)) \
   X(RegisterKernelBuilder, void(const char*, KernelBuilder*, Status*)) \
   X(OpKernelConstruction_GetAttrSize, void(Construction*, const char*, std::int32_t*, std::int32_t*, Status*)) \
   X(OpKernelConstruction_GetAttrString, void(Construction*, const char*, char*, std::size_t, Status*)) \
-  X(OpKernelConstruction_GetAttrStringList, void(Construction*, const char*, char**, std::size_t*, int, void*, std::size_t, Status*)) \
   X(OpKernelConstruction_GetAttrInt32, void(Construction*, const char*, std::int32_t*, Status*)) \
-  X(OpKernelConstruction_GetAttrBool, void(Construction*, const char*, unsigned char*, Status*)) \
   X(OpKernelConstruction_Failure, void(Construction*, Status*)) \
   X(NumInputs, int(Context*)) \
   X(GetInput, void(Context*, int, Tensor**, Status*)) \
@@ -69,7 +69,6 @@ using Deallocator = void (*)(void* data, std::size_t size, void* argument);
   X(TensorType, int(const Tensor*)) \
   X(NumDims, int(const Tensor*)) \
   X(Dim, std::int64_t(const Tensor*, int)) \
-  X(TensorByteSize, std::size_t(const Tensor*)) \
   X(TensorData, void*(const Tensor*))
 // clang-format on
 
@@ -82,7 +81,8 @@ struct Api {
 #undef BPS_DECLARE
 };
 
-// Throws Error if TensorFlow is not loaded, or lacks a function.
+// Both throw Error if TensorFlow is not loaded, or lacks a function.
+void* framework_library();
 const Api& api();
 
 // Owns a TF_Status.

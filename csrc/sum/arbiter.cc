@@ -14,35 +14,87 @@ constexpr std::size_t kMostNamed = 4;
 
 void Arbiter::on_describe(PeerId from, const Message& message) {
   const Header& header = message.header;
-  const Descriptor descriptor = Descriptor::decode(message.payload.text());
-  const auto [entry, is_new] = rounds_.try_emplace(header.key);
+  Descriptor descriptor = Descriptor::decode(message.payload.text());
+  auto entry = rounds_.find(header.key);
+  const bool is_new = entry == rounds_.end();
+  if (is_new) entry = rounds_.emplace(header.key, open_round(descriptor, from)).first;
   Round& round = entry->second;
-  if (is_new) {
-    round.began = Clock::now();
-    round.present.resize(mesh_.membership().workers);
+  if (!round.awaited[from]) throw ProtocolError("a descriptor that its round does not wait for");
+  round.awaited[from] = false;
+  --round.missing;
+  if (!header.has(kUnprompted)) {
+    round.latest = from;
+  } else if (!header.has(kObjection)) {
+    round.stand_ins.push_back(from);
   }
-  if (round.present[from]) throw ProtocolError("two descriptors for one round");
-  round.present[from] = true;
-  ++round.arrived;
   round.flags |= header.flags;
+  if (!descriptor.counts.empty()) round.counts[from] = descriptor.counts;
 
   const auto camp = std::ranges::find(round.camps, header.signature, &Camp::signature);
   if (camp == round.camps.end()) {
-    round.camps.push_back({header.signature, descriptor, {from}});
+    round.camps.push_back({header.signature, header.flags, std::move(descriptor), {from}});
   } else {
     camp->ranks.push_back(from);
   }
-  if (decide(header.key, round)) rounds_.erase(entry);
+  if (decide(header.key, round)) {
+    rounds_.erase(entry);
+  } else if (is_new) {
+    for (const PeerId rank : joined(header.key)) invite(rank, header.key, round);
+  }
+}
+
+Arbiter::Round Arbiter::open_round(const Descriptor& descriptor, PeerId from) const {
+  const std::uint32_t workers = mesh_.membership().workers;
+  const bool everyone = descriptor.members.empty();
+  Round round{.began = Clock::now(),
+              .members = descriptor.members,
+              .awaited = std::vector(workers, everyone),
+              .missing = everyone ? workers : 0};
+  for (const PeerId rank : descriptor.members) {
+    if (rank >= workers || round.awaited[rank]) throw ProtocolError("an impossible process set");
+    round.awaited[rank] = true;
+    ++round.missing;
+  }
+  if (!round.awaited[from]) throw ProtocolError("a descriptor for a process set of others");
+  return round;
 }
 
 void Arbiter::cancel(PeerId from, const Key& key) {
   const auto entry = rounds_.find(key);
-  if (entry == rounds_.end() || !entry->second.present[from]) return;
+  if (entry == rounds_.end()) return;
   Round& round = entry->second;
-  round.present[from] = false;
-  for (Camp& camp : round.camps) std::erase(camp.ranks, from);
+  for (Camp& camp : round.camps) {
+    if (std::erase(camp.ranks, from) == 0) continue;
+    round.awaited[from] = true;
+    ++round.missing;
+  }
   std::erase_if(round.camps, [](const Camp& camp) { return camp.ranks.empty(); });
-  if (--round.arrived == 0) rounds_.erase(entry);
+  if (round.camps.empty()) rounds_.erase(entry);
+}
+
+void Arbiter::on_join(PeerId rank, const Key& key) {
+  joins_[rank] = key;
+  for (const auto& [waiting, round] : rounds_) {
+    if (in_one_epoch(waiting, key)) invite(rank, waiting, round);
+  }
+}
+
+std::vector<PeerId> Arbiter::joined(const Key& key) const {
+  std::vector<PeerId> ranks;
+  for (const auto& [rank, join] : joins_) {
+    if (in_one_epoch(join, key)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+void Arbiter::invite(PeerId rank, const Key& key, const Round& round) {
+  if (!round.awaited[rank] || round.is_join()) return;
+  const Camp& camp = round.camps.front();
+  mesh_.send(
+      rank,
+      text_message(
+          {.kind = Kind::kInvite, .flags = camp.flags, .key = key, .signature = camp.signature},
+          camp.descriptor.encode()));
 }
 
 void Arbiter::on_leaving(PeerId rank) {
@@ -53,35 +105,72 @@ void Arbiter::on_leaving(PeerId rank) {
 bool Arbiter::decide(const Key& key, const Round& round) {
   Header verdict{.kind = Kind::kVerdict, .key = key};
   std::string reason;
-  if (round.arrived < round.present.size()) {
-    reason = blame_leavers(round.title(), [&](PeerId rank) { return !round.present[rank]; });
+  if (round.missing > 0) {
+    reason = blame_leavers(round.first().title, [&](PeerId rank) { return round.awaited[rank]; });
     if (reason.empty()) return false;
     verdict.code = Code::kPeerLost;
   } else if (round.camps.size() > 1 || (round.flags & kObjection) != 0) {
     reason = describe_camps(round);
     verdict.code = round.camps.size() > 1 ? Code::kMismatch : Code::kInvalid;
     verdict.flags = round.flags & kNewEpoch;
+  } else {
+    approve(key, round);
+    return true;
   }
-  const Message message =
-      reason.empty() ? Message{.header = verdict} : text_message(verdict, std::move(reason));
+  const Message message = text_message(verdict, std::move(reason));
   for (const Camp& camp : round.camps) {
     for (const PeerId rank : camp.ranks) mesh_.send(rank, message);
   }
   return true;
 }
 
+// The verdict carries what only the home knows, which saves those ops an exchange of their own.
+void Arbiter::approve(const Key& key, const Round& round) {
+  const Header verdict{.kind = Kind::kVerdict, .key = key};
+  const Camp& camp = round.camps.front();
+  if (round.counts.empty() && !round.is_join()) {
+    for (const PeerId rank : camp.ranks) mesh_.send(rank, {.header = verdict});
+    return;
+  }
+  std::vector<PeerId> members = round.members;
+  if (members.empty()) {
+    members = camp.ranks;
+    std::ranges::sort(members);
+  }
+  const auto counts_for = [&](std::size_t taker) {
+    std::vector<std::int64_t> counts;
+    for (const PeerId giver : members) {
+      const auto given = round.counts.find(giver);
+      if (given == round.counts.end() || taker >= given->second.size()) {
+        throw ProtocolError("a descriptor that lacks its counts");
+      }
+      counts.push_back(given->second[taker]);
+    }
+    return text_message(verdict, encode_counts(counts));
+  };
+  const auto latest = std::ranges::find(members, round.latest) - members.begin();
+  Message message =
+      round.is_join() ? text_message(verdict, encode_counts({latest})) : counts_for(0);
+  for (std::size_t taker = 0; taker < members.size(); ++taker) {
+    if (camp.descriptor.outline.collective == Collective::kAlltoall) message = counts_for(taker);
+    mesh_.send(members[taker], message);
+  }
+}
+
 void Arbiter::tick(Clock::time_point now) {
   const Milliseconds timeout = mesh_.membership().timeout;
   for (const auto& [key, round] : rounds_) {
-    if (now - round.began < timeout) continue;
+    // A join may rightly take long. Those who wait in it know whether the others are at work.
+    if (now - round.began < timeout || round.is_join()) continue;
     std::vector<PeerId> missing;
-    for (PeerId rank = 0; rank < round.present.size(); ++rank) {
-      if (!round.present[rank]) missing.push_back(rank);
+    for (PeerId rank = 0; rank < round.awaited.size(); ++rank) {
+      if (round.awaited[rank]) missing.push_back(rank);
     }
-    mesh_.abort({Code::kTimeout,
-                 cat(round.title(), " waited ", in_seconds(timeout), " for ", name_all(missing),
-                     ". Every rank must make the same calls; if one is only slow, raise "
-                     "BYTEPS_TIMEOUT")});
+    mesh_.abort(
+        {Code::kTimeout,
+         cat(round.first().title, " waited ", in_seconds(timeout), " for ", name_all(missing),
+             ". Every rank must make the same calls; if one is only slow, raise "
+             "BYTEPS_TIMEOUT")});
     return;
   }
 }
@@ -90,7 +179,7 @@ std::string Arbiter::left_without(const std::string& title,
                                   const std::vector<PeerId>& missing) const {
   return cat(title, " cannot complete: ", name_all(missing),
              " left the job without submitting it. Every rank must make the same calls, and take "
-             "the same number of steps");
+             "the same number of steps or call join()");
 }
 
 std::string Arbiter::name_all(const std::vector<PeerId>& ranks) const {
@@ -103,6 +192,11 @@ std::string Arbiter::name_all(const std::vector<PeerId>& ranks) const {
 std::string Arbiter::describe_camps(const Round& round) {
   // Every run should give the same text, whoever arrived first.
   std::vector<Camp> camps = round.camps;
+  for (Camp& camp : camps) {
+    for (const PeerId rank : round.stand_ins) {
+      if (camp.ranks.size() > 1) std::erase(camp.ranks, rank);
+    }
+  }
   std::ranges::sort(camps, {}, [](const Camp& camp) { return std::ranges::min(camp.ranks); });
   std::string text =
       cat(camps.size() > 1 ? "Mismatched calls for " : "", camps.front().descriptor.title, ": ");

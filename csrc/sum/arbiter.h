@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 #include <unordered_map>
 #include <vector>
@@ -9,17 +10,22 @@
 
 namespace bps {
 
-// The home of some names. It collects every rank's descriptor of a round, and tells them all
-// whether they agree. It alone knows who is missing, so it also times the round out.
+// The home of some names. It collects every member's descriptor of a round, and tells them all
+// whether they agree. It alone knows who is missing, so it also invites those who have joined, and
+// times the round out.
 class Arbiter {
  public:
   explicit Arbiter(Mesh& mesh) : mesh_(mesh) {}
 
   void on_describe(PeerId from, const Message& message);
   void cancel(PeerId from, const Key& key);
+  // In this key's process set and epoch, `rank` will describe only what it is invited to.
+  void on_join(PeerId rank, const Key& key);
   // `rank` will describe nothing more.
   void on_leaving(PeerId rank);
   void tick(Clock::time_point now);
+  // The ranks that have joined in this key's process set and epoch, in order.
+  std::vector<PeerId> joined(const Key& key) const;
 
   // Why a round cannot succeed that lacks those of the leavers for which `lacks` holds.
   template <typename Predicate>
@@ -35,6 +41,7 @@ class Arbiter {
   // The ranks that said the same.
   struct Camp {
     std::uint64_t signature;
+    std::uint8_t flags;
     Descriptor descriptor;
     std::vector<PeerId> ranks;
   };
@@ -42,21 +49,30 @@ class Arbiter {
   struct Round {
     Clock::time_point began;
     std::vector<Camp> camps;
-    std::vector<bool> present;
-    std::uint32_t arrived = 0;
-    std::uint8_t flags = 0;  // of all descriptors together
+    std::vector<PeerId> members;    // empty for the whole job
+    std::vector<PeerId> stand_ins;  // they only repeat what they were invited to
+    std::vector<bool> awaited;      // by rank: the members that have yet to describe it
+    std::uint32_t missing = 0;
+    PeerId latest = 0;
+    std::uint8_t flags = 0;                              // of all descriptors together
+    std::map<PeerId, std::vector<std::int64_t>> counts;  // of those that gave some
 
-    const std::string& title() const { return camps.front().descriptor.title; }
+    const Descriptor& first() const { return camps.front().descriptor; }
+    bool is_join() const { return first().outline.collective == Collective::kJoin; }
   };
 
+  Round open_round(const Descriptor& descriptor, PeerId from) const;
+  void invite(PeerId rank, const Key& key, const Round& round);
   // Sends the verdict if there can be one.
   bool decide(const Key& key, const Round& round);
+  void approve(const Key& key, const Round& round);
   std::string left_without(const std::string& title, const std::vector<PeerId>& missing) const;
   std::string name_all(const std::vector<PeerId>& ranks) const;
   static std::string describe_camps(const Round& round);
 
   Mesh& mesh_;
   std::unordered_map<Key, Round, KeyHash> rounds_;
+  std::map<PeerId, Key> joins_;  // each rank's latest
   std::set<PeerId> leavers_;
 };
 

@@ -8,7 +8,7 @@
 
 namespace bps {
 
-// Adds the sources in order, divides, and writes the result to every destination, in one pass.
+// Combines the sources in order, scales, and writes the result to every destination, in one pass.
 // 16-bit floats accumulate in float32, and integers wrap. A destination may be one of the sources,
 // but may not overlap one in part. Nothing has to be aligned.
 struct SumTask {
@@ -18,7 +18,9 @@ struct SumTask {
   std::size_t source_count;  // at least one
   std::byte* const* destinations;
   std::size_t destination_count;
-  double divisor;  // floats only
+  double divisor;  // only for sums of floats, like `factor`; one of the two is 1
+  Reduction reduction = Reduction::kSum;  // a NaN wins a minimum or a maximum
+  double factor = 1;
 };
 
 // All kernels give the same bits, but for the payload of a NaN.

@@ -58,8 +58,23 @@ struct Bfloat16 {
   }
 };
 
+struct Add {
+  [[gnu::always_inline]] static auto of(auto a, auto b) { return a + b; }
+};
+struct Multiply {
+  [[gnu::always_inline]] static auto of(auto a, auto b) { return a * b; }
+};
+// NOLINTBEGIN(misc-redundant-expression): only a NaN differs from itself
+struct Least {
+  [[gnu::always_inline]] static auto of(auto a, auto b) { return ((b < a) | (b != b)) ? b : a; }
+};
+struct Greatest {
+  [[gnu::always_inline]] static auto of(auto a, auto b) { return ((b > a) | (b != b)) ? b : a; }
+};
+// NOLINTEND(misc-redundant-expression)
+
 // Handles kVectors vectors from `offset` on, or the first `bytes` of one.
-template <typename Format, std::size_t kVectors, typename Scale>
+template <typename Format, std::size_t kVectors, typename Combine = Add, typename Scale>
 [[gnu::always_inline]] inline void sum_vectors(const SumTask& task, std::size_t offset,
                                                std::size_t bytes, Scale scale) {
   using Stored = typename Format::Stored;
@@ -73,7 +88,8 @@ template <typename Format, std::size_t kVectors, typename Scale>
   for (std::size_t v = 0; v < kVectors; ++v) sums[v] = load(task.sources[0], v);
   for (std::size_t s = 1; s < task.source_count; ++s) {
 #pragma GCC unroll 8
-    for (std::size_t v = 0; v < kVectors; ++v) sums[v] += load(task.sources[s], v);
+    for (std::size_t v = 0; v < kVectors; ++v)
+      sums[v] = Combine::of(sums[v], load(task.sources[s], v));
   }
   Stored results[kVectors];
 #pragma GCC unroll 8
@@ -131,19 +147,63 @@ void sum_unscaled(const SumTask& task) {
 template <typename Format>
 void sum_floats(const SumTask& task) {
   constexpr std::uint64_t kMantissa = (std::uint64_t{1} << 52U) - 1;
-  const auto divisor = static_cast<typename Format::Scalar>(task.divisor);
-  if (task.divisor == 1) {
+  using Scalar = typename Format::Scalar;
+  const auto divisor = static_cast<Scalar>(task.divisor);
+  if (task.divisor == 1 && task.factor == 1) {
     sum_unscaled<Format>(task);
   } else if ((__builtin_bit_cast(std::uint64_t, task.divisor) & kMantissa) == 0) {
     // The reciprocal of a power of two is exact.
-    sum_scaled<Format>(task, [factor = 1 / divisor](auto sum) { return sum * factor; });
+    sum_scaled<Format>(task, [factor = static_cast<Scalar>(task.factor) / divisor](auto sum) {
+      return sum * factor;
+    });
   } else {
     sum_scaled<Format>(task, [divisor](auto sum) { return sum / divisor; });
   }
 }
 
+template <typename Format, typename Combine>
+void combine_all(const SumTask task) {
+  constexpr std::size_t kStep = sizeof(typename Format::Stored);
+  const auto unscaled = [](auto result) { return result; };
+  std::size_t offset = 0;
+  for (; task.bytes - offset >= kStep; offset += kStep) {
+    sum_vectors<Format, 1, Combine>(task, offset, kStep, unscaled);
+  }
+  if (offset < task.bytes)
+    sum_vectors<Format, 1, Combine>(task, offset, task.bytes - offset, unscaled);
+}
+
+// Products are taken in `Wrapping`, since signed integers must not overflow.
+template <typename Format, typename Wrapping = Format>
+void combine(const SumTask& task) {
+  switch (task.reduction) {
+    case Reduction::kMin: return combine_all<Format, Least>(task);
+    case Reduction::kMax: return combine_all<Format, Greatest>(task);
+    default: return combine_all<Wrapping, Multiply>(task);
+  }
+}
+
+template <typename Isa>
+void combine_with(const SumTask& task) {
+  switch (task.dtype) {
+    case DType::kUint16: return combine<Plain<Isa, std::uint16_t>>(task);
+    case DType::kUint32: return combine<Plain<Isa, std::uint32_t>>(task);
+    case DType::kUint64: return combine<Plain<Isa, std::uint64_t>>(task);
+    case DType::kInt8: return combine<Plain<Isa, std::int8_t>, Plain<Isa, std::uint8_t>>(task);
+    case DType::kInt16: return combine<Plain<Isa, std::int16_t>, Plain<Isa, std::uint16_t>>(task);
+    case DType::kInt32: return combine<Plain<Isa, std::int32_t>, Plain<Isa, std::uint32_t>>(task);
+    case DType::kInt64: return combine<Plain<Isa, std::int64_t>, Plain<Isa, std::uint64_t>>(task);
+    case DType::kFloat16: return combine<Float16<Isa>>(task);
+    case DType::kBfloat16: return combine<Bfloat16<Isa>>(task);
+    case DType::kFloat32: return combine<Plain<Isa, float>>(task);
+    case DType::kFloat64: return combine<Plain<Isa, double>>(task);
+    default: return combine<Plain<Isa, std::uint8_t>>(task);
+  }
+}
+
 template <typename Isa>
 void sum_with(const SumTask& task) {
+  if (task.reduction != Reduction::kSum) return combine_with<Isa>(task);
   switch (task.dtype) {
     case DType::kBool:
     case DType::kUint8:

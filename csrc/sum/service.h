@@ -17,6 +17,7 @@ class Service {
     switch (message.header.kind) {
       case Kind::kPush: return shard_.on_push(from, std::move(message));
       case Kind::kDescribe: return arbiter_.on_describe(from, message);
+      case Kind::kJoin: return arbiter_.on_join(from, message.header.key);
       case Kind::kLeaving: return arbiter_.on_leaving(from);
       case Kind::kCancel:
         arbiter_.cancel(from, message.header.key);

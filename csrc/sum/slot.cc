@@ -28,9 +28,9 @@ void Slot::reduce_into(std::span<std::byte* const> destinations) const {
   for (const Contribution& part : parts) {
     if (!part.payload.empty()) sources.push_back(part.payload.data);
   }
-  if (!sources.empty() && header.reduction == Reduction::kSum) {
+  if (!sources.empty() && header.reduction != Reduction::kCopy) {
     sum({header.dtype, header.piece_bytes, sources.data(), sources.size(), destinations.data(),
-         destinations.size(), header.divisor});
+         destinations.size(), header.divisor, header.reduction});
     return;
   }
   for (std::byte* destination : destinations) {

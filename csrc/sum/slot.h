@@ -12,7 +12,7 @@ struct Contribution {
   bool takes_result = false;
   PeerId from = 0;
   std::uint32_t ticket = 0;
-  Buffer payload;   // empty stands for zeros
+  Buffer payload;   // empty gives nothing; if all do, the result is zeros
   Buffer reply_to;  // empty if the result has to be sent
 };
 

@@ -14,8 +14,10 @@ void require(bool condition, const char* otherwise) {
 
 void check_push(const Header& header) {
   require(static_cast<std::size_t>(header.dtype) < kDTypes.size(), "an unknown data type");
-  require(header.reduction <= Reduction::kCopy, "an unknown reduction");
-  require(header.reduction != Reduction::kSum || header.dtype != DType::kBool, "a sum of bools");
+  require(header.reduction <= Reduction::kProduct, "an unknown reduction");
+  require(header.reduction == Reduction::kCopy || header.dtype != DType::kBool, "a sum of bools");
+  require(header.reduction <= Reduction::kCopy || !is_complex(header.dtype),
+          "an order of complex numbers");
   require(header.piece_bytes > 0 && header.piece_bytes % info(header.dtype).bytes == 0,
           "a piece that is no whole number of elements");
   require(header.position < header.contributors, "a position beyond the contributors");
@@ -41,7 +43,6 @@ Header read_header(std::span<const std::byte> bytes) {
   require(header.code <= Code::kInternal, "an unknown status code");
   require(header.kind != Kind::kAbort || header.code != Code::kOk, "an abort without a fault");
   require(header.encoding == 0, "an unknown encoding");
-  require(header.key.process_set == 0, "an unknown process set");
   if (header.kind == Kind::kPush || header.kind == Kind::kResult) {
     require(header.piece_bytes <= kMaxPieceBytes, "an oversized piece");
     require(header.payload_bytes == 0 || header.payload_bytes == header.piece_bytes,

@@ -16,16 +16,20 @@ static_assert(std::endian::native == std::endian::little, "headers travel as the
 
 inline constexpr std::uint8_t kWireVersion = 1;
 inline constexpr std::size_t kMaxPieceBytes = std::size_t{64} << 20U;
-inline constexpr std::size_t kMaxTextBytes = std::size_t{16} << 10U;
+inline constexpr std::size_t kMaxTextBytes = std::size_t{60} << 10U;
 
-// Numbers from kAbort + 1 on are free for joins, stall queries and worker-to-worker pieces.
+// Numbers from kAbort + 1 on are free for stall queries.
 enum class Kind : std::uint8_t {
   kPush = 1,   // a member's part of one piece, or none; answered by exactly one kResult
   kResult,     // the payload is absent if it was not taken, or was written in place
   kDescribe,   // to an op's home: what this rank is doing
-  kVerdict,    // from the home: `code`, and why if it is bad
+  kVerdict,    // from the home: `code`, and why if it is bad or else the counts
+  kChecksum,   // to a process set's first member: compare `signature` with the others'
+  kAtWork,     // to a rank that has joined: my ops still advance
   kHeartbeat,  // says nothing but its `credit`
   kCancel,     // take back all that I sent for this key
+  kJoin,       // in this key's set and epoch, invite me to whatever the others do
+  kInvite,     // from the home: a descriptor that waits for you
   kLeaving,    // I shall start no further op
   kClose,      // my last message; answered in kind
   kAbort,      // my last message: the job has failed, with `code` and a reason
@@ -36,7 +40,8 @@ enum Flag : std::uint8_t {
   kNodeLevel = 1U << 1U,    // kPush: for the piece's local owner, not its global shard
   kDropped = 1U << 2U,      // kResult: the push was cancelled
   kNewEpoch = 1U << 3U,     // kDescribe, kVerdict: a bad verdict ends the epoch
-  kObjection = 1U << 4U,    // kDescribe: this rank cannot take part, whatever the others say
+  kObjection = 1U << 4U,    // kDescribe, kInvite: a rank cannot take part, whatever the others say
+  kUnprompted = 1U << 5U,   // kDescribe: by a rank that has joined, and for no call of its own
 };
 
 // One use of one name. With the header's generation and piece it identifies a slot.
@@ -49,8 +54,14 @@ struct Key {
   auto operator<=>(const Key&) const = default;
 };
 
+constexpr bool in_one_epoch(const Key& a, const Key& b) {
+  return a.process_set == b.process_set && a.epoch == b.epoch;
+}
+
 struct KeyHash {
-  std::size_t operator()(const Key& key) const noexcept { return key.name + key.round + key.epoch; }
+  std::size_t operator()(const Key& key) const noexcept {
+    return key.name + key.round + key.epoch + key.process_set;
+  }
 };
 
 struct Header {

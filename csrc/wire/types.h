@@ -57,10 +57,30 @@ constexpr bool is_floating(DType dtype) {
   return dtype >= DType::kFloat16 && dtype <= DType::kComplex128;
 }
 
+constexpr bool is_complex(DType dtype) {
+  return dtype == DType::kComplex64 || dtype == DType::kComplex128;
+}
+
+enum class Collective : std::uint8_t {
+  kAudit,  // compares a checksum, without a verdict
+  kAllreduce,
+  kBroadcast,
+  kAllgather,
+  kAlltoall,
+  kReducescatter,
+  kJoin,
+};
+
+// What a caller asks a reduction for. The numbers are Horovod's.
+enum class Operation : std::uint8_t { kAverage, kSum, kAdasum, kMin, kMax, kProduct };
+
 // What a shard does with the payloads of a slot.
 enum class Reduction : std::uint8_t {
   kSum,
   kCopy,  // one member gives a payload, and its exact bits are the result
+  kMin,
+  kMax,
+  kProduct,
 };
 
 }  // namespace bps

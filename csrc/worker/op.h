@@ -1,9 +1,11 @@
 #pragma once
 
+#include <memory>
+#include <unordered_map>
 #include <vector>
 
 #include "transport/transport.h"
-#include "worker/placement.h"
+#include "worker/group.h"
 #include "worker/request.h"
 #include "worker/sender.h"
 
@@ -11,27 +13,39 @@ namespace bps {
 
 // A request on its way. Every buffer that points into its memory shares its ownership, and the
 // destructor reports to the caller: so that happens exactly once, and never too early.
-struct Op {
-  explicit Op(Request asked) : request(std::move(asked)) {}
+struct Op : std::enable_shared_from_this<Op> {
+  Op(Request asked, std::shared_ptr<Group> among)
+      : request(std::move(asked)), group(std::move(among)) {}
   Op(const Op&) = delete;
   Op& operator=(const Op&) = delete;
   ~Op() {
-    request.output = {};  // first, so that the caller's next op can have the same memory
-    request.done(status);
+    scratch.clear();  // first, so that the caller's next op can have the same memory
+    if (!request.done) return;
+    request.done({std::move(status), std::move(request.output), std::move(request.shape),
+                  std::move(counts)});
   }
 
-  bool averages() const { return request.collective == Collective::kAverage; }
-
-  Request request;
+  Request request;  // its shape becomes the result's
+  const std::shared_ptr<Group> group;
   Status status{Code::kInternal, "dropped"};
+  // It stands in for this rank, which has joined: it gives nothing and takes nothing.
+  bool absent = false;
 
-  Header header;  // what all its pushes have in common
+  Key key;
+  std::uint64_t signature = 0;
   Urgency urgency;
   PeerId home = 0;
-  std::vector<Piece> pieces;  // by number
   Clock::time_point began;
-  std::size_t undelivered = 0;
   bool approved = false;
+  std::vector<std::int64_t> counts;
+
+  std::uint32_t stage = 0;
+  std::size_t undelivered = 0;  // pushes of this stage
+  bool averages = false;        // whether they are divided by the number of members
+  std::vector<Piece> pieces;    // by number: those of every stage that went through the tree
+  std::vector<Buffer> scratch;
 };
+
+using Ops = std::unordered_map<Key, std::shared_ptr<Op>, KeyHash>;
 
 }  // namespace bps

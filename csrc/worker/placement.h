@@ -28,6 +28,8 @@ class Placement {
 
   const std::vector<Share>& shares() const { return shares_; }
 
+  std::size_t largest_piece() const { return largest_piece_; }
+
   // The shard that gives a name's verdicts, and sums it if it is small.
   PeerId home(std::uint64_t name) const { return shares_[home_index(name)].shard; }
 

@@ -17,28 +17,38 @@ void Relay::reduce(Slot&& slot) {
   if (index >= op.pieces.size() || op.pieces[index].bytes != slot.header.piece_bytes) {
     throw ProtocolError("a piece that its tensor does not have");
   }
+  const Tree& tree = op.group->tree;
+  const bool copies = slot.header.reduction == Reduction::kCopy;
+  if (copies && tree.is_one_node()) {
+    FinalReducer(mesh_).reduce(std::move(slot));
+    return;
+  }
 
   // The sum, and then the result, lie in the owner's own output where it has one. But an output
   // that is also the input stays as it is until the result is certain.
   const auto own = std::ranges::find(slot.parts, mesh_.self(), &Contribution::from);
-  const bool has_place =
-      own != slot.parts.end() && !own->reply_to.empty() && own->reply_to.data != own->payload.data;
+  const bool in_place = op.request.input == op.request.output.data;
+  const bool has_place = own != slot.parts.end() && !own->reply_to.empty() && !in_place;
   const Buffer place = has_place ? own->reply_to : mesh_.pool().allocate(slot.header.piece_bytes);
   const bool gives = slot.has_payload();
   if (gives) slot.reduce_into({&place.data, 1});
   // The root's node has a broadcast's result already.
-  const bool takes = !gives || slot.header.reduction != Reduction::kCopy;
+  const bool takes =
+      !(gives && copies) && std::ranges::any_of(slot.parts, &Contribution::takes_result);
   for (Contribution& part : slot.parts) part.payload = {};
 
-  Header header = op.header;
-  header.piece = index;
-  header.piece_bytes = slot.header.piece_bytes;
-  tree_.address_global(header, op.averages());
+  Header header = slot.header;
+  header.flags = 0;
+  tree.address_global(header, op.averages);
   auto on_answer = [this, slot = std::move(slot), place](bool delivered) {
     delivered ? pass_on(slot, place) : drop(slot);
   };
-  sender_.enqueue(op.urgency, {op.pieces[index].shard, header, gives ? place : Buffer{},
-                               takes ? place : Buffer{}, std::move(on_answer)});
+  sender_.enqueue(op.urgency, {op.pieces[index].shard,
+                               header,
+                               gives ? place : Buffer{},
+                               takes ? place : Buffer{},
+                               {},
+                               std::move(on_answer)});
 }
 
 void Relay::pass_on(const Slot& slot, const Buffer& result) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -16,18 +17,33 @@ namespace bps {
 inline constexpr std::size_t kMaxNameBytes = 1024;
 inline constexpr std::size_t kMaxDimensions = 64;
 
-enum class Collective : std::uint8_t { kSum, kAverage, kBroadcast };
+struct Outcome {
+  Status status;
+  Buffer output;
+  std::vector<std::int64_t> shape;
+  // The rows that came from each member, or that each took from a reducescatter. Of a join, the
+  // member that came last.
+  std::vector<std::int64_t> counts;
+};
 
 // One tensor's exchange, as a caller asks for it.
 struct Request {
   std::string name;    // pairs it with the other ranks', round by round
   std::string label;   // only for messages
   std::string detail;  // whatever else the ranks must agree on, in words
-  Collective collective = Collective::kSum;
+  Collective collective = Collective::kAllreduce;
+  Operation operation = Operation::kSum;
+  double prescale = 1;
+  double postscale = 1;
   PeerId root = 0;
+  std::int32_t process_set = 0;
   DType dtype = DType::kFloat32;
   std::vector<std::int64_t> shape;
+  // The rows for each member, in an alltoall or a reducescatter. Empty shares them out evenly.
+  std::vector<std::int64_t> splits;
   std::int32_t priority = 0;  // lower goes first
+  // For an allgather that stands for a sum: a rank that has joined gives it no rows.
+  bool allows_absent = false;
 
   // Set if its siblings depend on it: then a mismatch fails them all and restarts the rounds.
   bool has_siblings = false;
@@ -35,20 +51,34 @@ struct Request {
   std::optional<std::int64_t> step;
   // The function that its name was made from, if any. The ranks must be in the same run of it.
   std::string function;
-  // If not empty, why this rank cannot take part. All ranks then fail with it.
-  std::string objection;
+  // If not ok, why this rank cannot take part. All ranks then fail, and this one with that code.
+  Status objection;
 
-  // Both are on loan until `done`. They may be the same memory, but not overlap in part.
+  // Both are on loan until `done`. They may be the same memory, but not overlap in part. Without
+  // an output the engine allocates one, as it always does if the result has another shape.
   const std::byte* input = nullptr;
   Buffer output;
 
   // Called exactly once, on any thread, when nothing reads the input any more. It must not block.
-  std::function<void(const Status&)> done;
+  std::function<void(Outcome&&)> done;
 
-  // Why a job of `workers` ranks cannot run it, or nothing.
-  std::string fault(std::uint32_t workers) const;
+  bool keeps_shape() const { return collective <= Collective::kBroadcast; }
+  bool reduces() const {
+    return collective == Collective::kAllreduce || collective == Collective::kReducescatter;
+  }
+  // In the whole tensor; from axis 1 on, in one row.
+  std::size_t elements(std::size_t from_axis = 0) const;
+  std::size_t bytes() const { return elements() * info(dtype).bytes; }
+  // The rows for each of so many members.
+  std::vector<std::int64_t> blocks(std::size_t members) const;
+
+  // Why these ranks cannot run it.
+  Status fault(std::span<const PeerId> members) const;
   std::string title() const;
-  Descriptor describe() const;
+  Descriptor describe(std::size_t members) const;
 };
+
+// Gives the first members one more if the rows do not divide.
+std::vector<std::int64_t> share_out(std::size_t rows, std::size_t members);
 
 }  // namespace bps

@@ -13,16 +13,19 @@ constexpr std::size_t kBytesPerTurn = std::size_t{128} << 10U;
 }  // namespace
 
 void Sender::enqueue(Urgency urgency, Push push) {
-  Queue& queue = push.header.has(kNodeLevel) ? to_owners_ : to_shards_;
+  Queue& queue = push.source.empty()           ? requests_
+                 : push.header.has(kNodeLevel) ? in_node_
+                                               : windowed_;
   queue[urgency].push_back(std::move(push));
 }
 
 bool Sender::pump() {
-  const bool sent = pump(to_shards_);
+  const bool asked = pump(requests_);
+  const bool sent = pump(windowed_);
   if (mesh_.has_network()) {
-    window_.observe(Clock::now(), mesh_.delivered(), mesh_.in_flight(), !to_shards_.empty());
+    window_.observe(Clock::now(), mesh_.delivered(), mesh_.in_flight(), !windowed_.empty());
   }
-  return pump(to_owners_) || sent;
+  return pump(in_node_) || sent || asked;
 }
 
 bool Sender::ready(const Queue& queue) const {
@@ -52,6 +55,11 @@ void Sender::transmit(Push push) {
   if (!mesh_.is_open(push.to)) {
     push.on_answer(false);
     return;
+  }
+  if (!push.keep.empty()) {
+    if (push.keep.data != push.source.data)
+      std::memcpy(push.keep.data, push.source.data, push.keep.size);
+    push.source = std::exchange(push.keep, {});
   }
   Message message{push.header, push.source, push.destination};
   Buffer mailbox;
@@ -104,7 +112,7 @@ void Sender::settle(SentTable::iterator entry, bool delivered) {
 }
 
 void Sender::cancel(Urgency urgency, const Key& key, PeerId home) {
-  for (Queue* queue : {&to_owners_, &to_shards_}) {
+  for (Queue* queue : {&requests_, &in_node_, &windowed_}) {
     const auto waiting = queue->extract(urgency);
     if (!waiting) continue;
     for (const Push& push : waiting.mapped()) push.on_answer(false);
@@ -122,8 +130,9 @@ void Sender::on_departure(PeerId peer) {
 }
 
 void Sender::clear() {
-  to_owners_.clear();
-  to_shards_.clear();
+  requests_.clear();
+  in_node_.clear();
+  windowed_.clear();
   sent_.clear();
 }
 

@@ -11,12 +11,13 @@
 namespace bps {
 
 struct Push {
-  PeerId to;
-  Header header;
-  Buffer source;       // empty gives zeros
-  Buffer destination;  // empty takes no result
+  PeerId to = 0;
+  Header header{};
+  Buffer source{};       // empty gives nothing
+  Buffer destination{};  // empty takes no result
+  Buffer keep{};         // if not empty, the source is copied here, and sent from here
   // Called once, when no peer can touch the buffers any more; not if the mesh closes first.
-  std::function<void(bool delivered)> on_answer;
+  std::function<void(bool delivered)> on_answer{};
 };
 
 // Lower goes first.
@@ -34,7 +35,7 @@ class Sender {
   void enqueue(Urgency urgency, Push push);
   // Sends a few. Returns whether it did.
   bool pump();
-  bool ready() const { return ready(to_shards_) || ready(to_owners_); }
+  bool ready() const { return ready(windowed_) || ready(in_node_) || ready(requests_); }
   void on_result(PeerId from, const Message& message);
 
   // Drops an op's waiting pushes, and asks `home` and whoever holds the others to drop theirs.
@@ -65,9 +66,11 @@ class Sender {
 
   Mesh& mesh_;
   Window window_;
-  // Apart, so that a full window does not hold up the sums inside the node.
-  Queue to_owners_;
-  Queue to_shards_;
+  // Apart, so that a full window holds up neither the sums inside the node, nor the pushes that
+  // only ask for a result.
+  Queue requests_;
+  Queue in_node_;
+  Queue windowed_;
   SentTable sent_;
   std::size_t shared_bytes_ = 0;
   std::uint32_t next_ticket_ = 0;

@@ -7,31 +7,37 @@
 
 namespace bps {
 
-Tree::Tree(const std::vector<std::vector<PeerId>>& nodes, PeerId self, std::uint32_t workers)
-    : place_in_node_(workers, workers),
-      self_(self),
-      nodes_(static_cast<std::uint32_t>(nodes.size())) {
-  std::size_t listed = 0;
-  for (std::uint32_t node = 0; node < nodes.size(); ++node) {
-    for (std::uint32_t place = 0; place < nodes[node].size(); ++place, ++listed) {
-      const PeerId rank = nodes[node][place];
-      if (rank < workers) place_in_node_[rank] = place;
-      if (rank == self) node_ = node;
+Tree::Tree(std::vector<std::vector<PeerId>> nodes, PeerId self, std::uint32_t workers)
+    : nodes_(std::move(nodes)), seats_(workers), self_(self) {
+  bool sound = true;
+  for (std::uint32_t node = 0; node < nodes_.size(); ++node) {
+    for (std::uint32_t place = 0; const PeerId rank : nodes_[node]) {
+      sound = sound && rank < workers && !has(rank);
+      if (sound) seats_[rank] = {node, place++};
     }
-    largest_node_ = std::max(largest_node_, nodes[node].size());
+    sound = sound && !nodes_[node].empty();
+    size_ += nodes_[node].size();
+    largest_node_ = std::max(largest_node_, nodes_[node].size());
   }
-  if (self >= workers || listed != workers || std::ranges::count(place_in_node_, workers) > 0) {
-    throw Error(Code::kInvalid, "the nodes must list every rank once");
-  }
-  siblings_ = nodes[node_];
+  if (!sound || !has(self)) throw Error(Code::kInvalid, "the nodes must list every member once");
 }
 
 // A shard in this node's own worker is its pieces' owner too, which saves them a hop.
 PeerId Tree::owner(const Header& header, const Piece& piece) const {
-  const bool in_worker = piece.shard < place_in_node_.size();
   const std::uint64_t turn =
-      in_worker ? place_in_node_[piece.shard] : scramble(header.key.name) + piece.number;
-  return siblings_[turn % siblings_.size()];
+      has(piece.shard) ? seats_[piece.shard].place : scramble(header.key.name) + piece.number;
+  return siblings()[turn % siblings().size()];
+}
+
+PeerId Tree::forwarder(PeerId root, std::uint64_t turn) const {
+  if (size_ == 1) return root;
+  const auto other_than = [turn](std::size_t own, std::size_t count) {
+    return (own + 1 + (turn % (count - 1))) % count;
+  };
+  const auto [node, place] = seats_[root];
+  if (is_one_node()) return nodes_[node][other_than(place, size_)];
+  const std::vector<PeerId>& ranks = nodes_[other_than(node, nodes_.size())];
+  return ranks[turn / (nodes_.size() - 1) % ranks.size()];
 }
 
 // A node's float16 sum could overflow where the mean does not. Dividing it by a power of two
@@ -43,17 +49,16 @@ double Tree::node_divisor(const Header& header, bool average) const {
 
 void Tree::address_node(Header& header, bool average) const {
   header.flags |= kNodeLevel;
-  header.position = place_in_node_[self_];
-  header.contributors = static_cast<std::uint32_t>(siblings_.size());
+  header.position = seats_[self_].place;
+  header.contributors = static_cast<std::uint32_t>(siblings().size());
   header.divisor = node_divisor(header, average);
 }
 
 void Tree::address_global(Header& header, bool average) const {
-  const auto workers = static_cast<double>(place_in_node_.size());
   header.flags &= static_cast<std::uint8_t>(~kNodeLevel);
-  header.position = node_;
-  header.contributors = nodes_;
-  header.divisor = average ? workers / node_divisor(header, average) : 1;
+  header.position = seats_[self_].node;
+  header.contributors = static_cast<std::uint32_t>(nodes_.size());
+  header.divisor = average ? static_cast<double>(size_) / node_divisor(header, average) : 1;
 }
 
 }  // namespace bps

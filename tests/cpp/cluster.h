@@ -23,6 +23,7 @@ struct Shape {
 struct Call {
   std::vector<std::int32_t> input;
   Buffer output;
+  std::vector<std::int64_t> counts;
   Event ended;
   std::shared_ptr<Worker> worker;
 
@@ -35,7 +36,7 @@ struct Call {
 
   std::vector<std::int32_t> result() {
     REQUIRE_MESSAGE(wait().ok(), ended.status().message);
-    std::vector<std::int32_t> values(input.size());
+    std::vector<std::int32_t> values(output.size / 4);
     if (!values.empty()) std::memcpy(values.data(), output.data, output.size);
     return values;
   }
@@ -109,9 +110,13 @@ class Cluster {
     const std::size_t bytes = call.input.size() * 4;
     request.output = calls_.size() % 3 == 0 ? Buffer::of_text(std::string(bytes, 'x'))
                                             : call.worker->pool().allocate(bytes);
-    call.output = request.output;
-    request.done = [&call](const Status& status) { call.ended.set(status); };
+    request.done = [&call](Outcome&& outcome) {
+      call.output = std::move(outcome.output);
+      call.counts = std::move(outcome.counts);
+      call.ended.set(outcome.status);
+    };
     if (adjust) adjust(request);
+    if (!request.keeps_shape()) request.output = {};
     try {
       call.worker->submit({std::move(request)});
     } catch (const Error& error) {

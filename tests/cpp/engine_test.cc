@@ -43,7 +43,7 @@ TEST_CASE_TEMPLATE("engine: several threads of a rank may wait at once", T, Shm,
                       .dtype = DType::kInt32,
                       .input = reinterpret_cast<const std::byte*>(&turn),
                       .output = output,
-                      .done = [ended](const Status& status) { ended->set(status); }}},
+                      .done = [ended](Outcome&& outcome) { ended->set(outcome.status); }}},
                     turn % 2 == 0);
       while (!worker.wait(*ended, kDeadline)) continue;
       wrong += !ended->status().ok() || *reinterpret_cast<std::int32_t*>(output.data) != 2 * turn;
@@ -77,9 +77,10 @@ TEST_CASE("engine: a completion may submit the next request") {
   Cluster cluster(Route::kShm, {{{0}}, {1}});
   Worker& worker = *cluster.workers[0];
   Event ended;
-  const auto submit_next = [&](const Status&) {
-    worker.submit_and_help({{.shape = {0}, .done = [&](const Status& last) { ended.set(last); }}},
-                           [] { return false; });
+  const auto submit_next = [&](Outcome&&) {
+    worker.submit_and_help(
+        {{.shape = {0}, .done = [&](Outcome&& last) { ended.set(last.status); }}},
+        [] { return false; });
   };
   worker.submit({{.shape = {0}, .done = submit_next}});
   CHECK((ended.wait_for(kDeadline) && ended.status().ok()));
@@ -97,7 +98,7 @@ TEST_CASE("engine: an urgent tensor overtakes one that is queued") {
                         .priority = priority,
                         .input = reinterpret_cast<const std::byte*>(data.data()),
                         .output = cluster.workers[0]->pool().allocate(data.size() * 4),
-                        .done = [&, name](const Status&) {
+                        .done = [&, name](Outcome&&) {
                           finished.emplace_back(name);
                           if (finished.size() == 3) all_ended.set({});
                         }});
@@ -164,7 +165,7 @@ TEST_CASE("engine: one name running twice in a graph is an error on every rank")
   cluster.submit(1, "twin", {1}).wait();
   CHECK(contains(cluster.submit(1, "twin", {2}).wait().message,
                  "rank 0 could not make the call: two ops"));
-  CHECK(second.wait().code == Code::kMismatch);
+  CHECK(second.wait().code == Code::kInvalid);
 }
 
 TEST_CASE_TEMPLATE("engine: a leaver serves its rounds, and later ones name it", T, Shm, Ucx) {

@@ -122,6 +122,32 @@ TEST_CASE("kernel: integers wrap") {
   check_plain<std::uint64_t>(DType::kInt64);
 }
 
+template <typename T>
+void check_combined(DType dtype, Reduction reduction, T left, T right, T expected) {
+  const std::vector<T> lefts(101, left);
+  const std::vector<T> rights(101, right);
+  const std::array sources{reinterpret_cast<const std::byte*>(lefts.data()),
+                           reinterpret_cast<const std::byte*>(rights.data())};
+  for (const Kernel& kernel : usable_kernels()) {
+    std::vector<T> results(101);
+    auto* const destination = reinterpret_cast<std::byte*>(results.data());
+    kernel.sum({dtype, 101 * sizeof(T), sources.data(), 2, &destination, 1, 1, reduction});
+    CHECK(std::ranges::all_of(results, [&](T result) { return same(result, expected); }));
+  }
+}
+
+TEST_CASE("kernel: minima and maxima mind the sign and keep a NaN, and products wrap") {
+  check_combined<std::int8_t>(DType::kInt8, Reduction::kMin, 3, -4, -4);
+  check_combined<std::uint64_t>(DType::kUint64, Reduction::kMax, ~0ULL, 1, ~0ULL);
+  check_combined<std::int32_t>(DType::kInt32, Reduction::kProduct, 1 << 30, -6, INT32_MIN);
+  check_combined<std::uint16_t>(DType::kFloat16, Reduction::kMax, 0xc000, 0x3c00, 0x3c00);
+  check_combined<std::uint16_t>(DType::kBfloat16, Reduction::kProduct, 0xc000, 0x4000, 0xc080);
+  for (const Reduction reduction : {Reduction::kMin, Reduction::kMax}) {
+    check_combined<float>(DType::kFloat32, reduction, NAN, 1, NAN);
+    check_combined<double>(DType::kFloat64, reduction, 1, NAN, NAN);
+  }
+}
+
 TEST_CASE("kernel: floats are added in order and divided exactly") {
   check_plain<float>(DType::kFloat32, {1, 3, 4});
   check_plain<double>(DType::kFloat64, {1, 3, 4});

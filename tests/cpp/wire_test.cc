@@ -43,7 +43,7 @@ TEST_CASE("wire: each field is checked") {
       [](Header& h) { h.dtype = DType::kFloat64; },
       [](Header& h) { h.dtype = DType::kBool; },
       [](Header& h) { h.encoding = 1; },
-      [](Header& h) { h.key.process_set = 1; },
+      [](Header& h) { h.reduction = static_cast<Reduction>(9); },
       [](Header& h) { h.payload_bytes = 16; },
       [](Header& h) { h.piece_bytes = h.payload_bytes = 1U << 31U; },
       [](Header& h) { h.position = 2; },
@@ -54,7 +54,20 @@ TEST_CASE("wire: each field is checked") {
     fault(header);
     CHECK_THROWS_AS(read_header(batch_of(header)), ProtocolError);
   }
-  CHECK_THROWS_AS(Descriptor::decode("no second line"), ProtocolError);
+}
+
+TEST_CASE("wire: a descriptor comes back, and no truncated or impossible one does") {
+  Descriptor sent{"title", "", {7, Collective::kAlltoall}, {2, 0}, {3, 4}};
+  const std::string bytes = sent.encode();
+  const Descriptor received = Descriptor::decode(bytes + "action");
+  CHECK((received.title == "title" && received.action == "action"));
+  CHECK((received.members == sent.members && received.counts == sent.counts));
+  CHECK(received.outline.elements == 7);
+  for (std::size_t size = 0; size < bytes.size(); ++size) {
+    CHECK_THROWS_AS(Descriptor::decode(bytes.substr(0, size)), ProtocolError);
+  }
+  sent.counts = {-1};
+  CHECK_THROWS_AS(Descriptor::decode(sent.encode()), ProtocolError);
 }
 
 TEST_CASE("wire: a damaged batch is refused or stays within its bytes") {

@@ -4,9 +4,21 @@ import pytest
 
 from support.jobs import MAIN_LAYOUTS, running_job
 
+SETTINGS = {
+    "TF_CPP_MIN_LOG_LEVEL": 2,
+    "CUDA_VISIBLE_DEVICES": -1,
+    "HOROVOD_DYNAMIC_PROCESS_SETS": 1,
+}
+
 
 @pytest.fixture(scope="session", params=MAIN_LAYOUTS)
 def job(request, tmp_path_factory):
-    quiet = {"TF_CPP_MIN_LOG_LEVEL": 2, "CUDA_VISIBLE_DEVICES": -1}
-    with running_job(request.param, tmp_path_factory.mktemp("job"), quiet) as job:
+    with running_job(request.param, tmp_path_factory.mktemp("job"), SETTINGS) as job:
+        yield job
+
+
+@pytest.fixture(scope="session")
+def pair(tmp_path_factory):
+    """Two ranks, for what does not depend on the layout."""
+    with running_job("servers", tmp_path_factory.mktemp("job"), SETTINGS) as job:
         yield job

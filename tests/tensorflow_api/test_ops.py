@@ -5,17 +5,7 @@ import tensorflow as tf
 import byteps_like
 import byteps_like.tensorflow as bps
 from support.jobs import on_every_rank
-
-MODES = ["eager", "function", "session"]
-
-
-def evaluate(mode, build):
-    """Returns what `build` computes, as NumPy values."""
-    if mode != "session":
-        results = (tf.function(build) if mode == "function" else build)()
-        return tf.nest.map_structure(lambda each: each.numpy(), results)
-    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        return session.run(build())
+from tensorflow_api.modes import MODES, evaluate
 
 
 def own():
@@ -102,8 +92,6 @@ def test_push_pull_takes_bytepss_arguments():
         bps.push_pull(value, average=True, op=bps.Sum)
     with pytest.raises(tf.errors.InvalidArgumentError, match="only numbers and bools"):
         bps.push_pull(tf.constant("text"))
-    with pytest.raises(ValueError, match="jit_compile=False"):
-        tf.function(bps.push_pull, jit_compile=True)(value)
 
 
 @on_every_rank
@@ -260,7 +248,7 @@ def test_a_call_that_is_wrong_on_one_rank_fails_on_all_and_shifts_no_round():
     variables = [tf.Variable(float(bps.rank())) for _ in range(3)]
     for call, text in (
         (lambda: bps.broadcast_variables(variables, 99 if wrong else 0), "root_rank must be"),
-        (lambda: bps.push_pull(100.0, op="Max" if wrong else bps.Average), "op must be"),
+        (lambda: bps.push_pull(100.0, op="Median" if wrong else bps.Average), "op must be"),
     ):
         with pytest.raises(ValueError if wrong else tf.errors.FailedPreconditionError, match=text):
             call()

@@ -7,16 +7,12 @@ import tensorflow as tf
 
 import byteps_like
 import byteps_like.tensorflow as bps
-from support.jobs import on_every_rank, running_job
-from support.processes import python
+from support.jobs import on_every_rank
 
 
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    with running_job(
-        "servers", tmp_path_factory.mktemp("job"), {"CUDA_VISIBLE_DEVICES": -1}
-    ) as job:
-        yield job
+@pytest.fixture
+def job(pair):
+    return pair
 
 
 def one_or_three():
@@ -128,8 +124,8 @@ def test_wrapping_keeps_state_schedule_and_exclusions():
     wrapped.apply([tf.constant(one_or_three())], [weight])
     assert weight.numpy() == 1 - 1 - (0.5 + 1)
     assert (original.iterations.numpy(), wrapped.iterations.numpy()) == (1, 2)
-    with pytest.raises(ValueError, match="must be a Keras 3 optimizer"):
-        bps.DistributedOptimizer(tf.compat.v1.train.GradientDescentOptimizer(0.1))
+    with pytest.raises(ValueError, match="must be a Keras optimizer"):
+        bps.DistributedOptimizer("adam")
 
 
 @on_every_rank
@@ -177,26 +173,3 @@ def test_early_stopping_on_averaged_metrics_stops_all_ranks_together():
     )
     assert len(history.epoch) < 50
     assert is_equal_everywhere([history.history["val_loss"], *model.weights])
-
-
-def test_a_saved_model_loads_without_this_package_and_resumes_from_rank_0(job, sandbox):
-    path = sandbox.folder / "model.keras"
-
-    def train_save_and_resume():
-        model = small_model()
-        model.fit(*own_data(), 2, verbose=0, callbacks=[bps.BroadcastGlobalVariablesCallback(0)])
-        resumed = small_model()
-        if bps.rank() == 0:
-            model.save(path)
-            resumed = keras.models.load_model(path)
-            resumed.compile(bps.DistributedOptimizer(resumed.optimizer), "mse")
-        resumed.fit(*own_data(), 2, verbose=0, callbacks=[bps.BroadcastGlobalVariablesCallback(0)])
-        assert resumed.optimizer.iterations.numpy() == 8
-        assert is_equal_everywhere([*resumed.weights, *resumed.optimizer.variables])
-
-    job.run(train_save_and_resume)
-    script = "import sys; sys.modules['byteps_like'] = None\nimport keras\n"
-    script += (
-        "o = keras.models.load_model('model.keras').optimizer; print(type(o), o.iterations.numpy())"
-    )
-    assert "adam.Adam'> 4" in sandbox.start(python(script)).expect(0)

@@ -1,11 +1,29 @@
-"""Push-pull for Keras 3, with the names and the argument order of `byteps.tensorflow.keras`."""
+"""Push-pull for `tf.keras`, with the names and the argument order of `byteps.tensorflow.keras`."""
 
 from typing import Any
 
-from byteps_like._collectives import Average, Sum
-from byteps_like._job import init, local_rank, local_size, rank, shutdown, size
-from byteps_like.tensorflow._keras_optimizer import distribute
-from byteps_like.tensorflow._reduction import Reduction
+import tensorflow as tf
+
+from byteps_like._job import (
+    cross_rank,
+    cross_size,
+    is_initialized,
+    local_rank,
+    local_size,
+    rank,
+    size,
+)
+from byteps_like._lifecycle import init, shutdown
+from byteps_like._operations import Average, Op, Sum
+from byteps_like._process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    remove_process_set,
+)
+from byteps_like.tensorflow import _wrappers, ops
+from byteps_like.tensorflow._dialect import BYTEPS
+from byteps_like.tensorflow._keras_functions import load_distributed, of_value, run_now
 from byteps_like.tensorflow.compression import Compression
 from byteps_like.tensorflow.keras import callbacks
 
@@ -13,12 +31,27 @@ __all__ = [
     "Average",
     "Compression",
     "DistributedOptimizer",
+    "PartialDistributedOptimizer",
+    "ProcessSet",
     "Sum",
+    "add_process_set",
+    "allgather",
+    "allreduce",
+    "broadcast",
+    "broadcast_global_variables",
     "callbacks",
+    "cross_rank",
+    "cross_size",
+    "global_process_set",
     "init",
+    "is_initialized",
+    "load_model",
     "local_rank",
     "local_size",
+    "push_pull",
     "rank",
+    "reducescatter",
+    "remove_process_set",
     "shutdown",
     "size",
 ]
@@ -31,8 +64,57 @@ def DistributedOptimizer(
     device_sparse: str = "",
     compression: Any = Compression.none,
     sparse_as_dense: bool = False,
-    *,
-    op: str = Average,
+    **options: Any,
 ) -> Any:
-    """Returns a copy of a Keras 3 optimizer, state included, that applies the ranks' average."""
-    return distribute(optimizer, Reduction(op, compression, device_dense), name)
+    """Returns a copy of a Keras optimizer, state included, that applies the ranks' average.
+
+    It also takes, as keywords, the further arguments of `byteps_like.tensorflow`'s.
+    """
+    return _wrappers.DistributedOptimizer(
+        optimizer, name, False, device_dense, device_sparse, compression, sparse_as_dense, **options
+    )
+
+
+PartialDistributedOptimizer = DistributedOptimizer
+
+
+def push_pull(value: Any, name: str | None = None, average: bool = True) -> Any:
+    """Returns the average or the sum of a number, list or array over the ranks."""
+    return of_value(value, lambda tensor: ops.push_pull(tensor, op=Average if average else Sum))
+
+
+def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
+    """Returns the root's number, list or array."""
+    return of_value(value, lambda tensor: ops.broadcast(tensor, root_rank))
+
+
+def allreduce(value: Any, name: str | None = None, **options: Any) -> Any:
+    """`byteps_like.tensorflow.allreduce`, with its keywords, for a number, list or array."""
+    return of_value(value, lambda tensor: ops.allreduce(tensor, **options))
+
+
+def allgather(value: Any, name: str | None = None) -> Any:
+    """Joins the ranks' lists or arrays."""
+    return of_value(value, ops.allgather)
+
+
+def reducescatter(value: Any, name: str | None = None, op: Op = Average) -> Any:
+    """Returns this rank's rows of the average or the sum of a list or array."""
+    return of_value(value, lambda tensor: ops.reducescatter(tensor, op=op))
+
+
+def broadcast_global_variables(root_rank: int) -> None:
+    """Gives every rank the root's v1 global variables, in Keras's session."""
+    run_now(ops.broadcast_global_variables(root_rank))
+
+
+def load_model(
+    filepath: Any,
+    custom_optimizers: Any = None,
+    custom_objects: Any = None,
+    compression: Any = Compression.none,
+) -> Any:
+    """Loads a model with its optimizer wrapped, and that optimizer's saved state."""
+    return load_distributed(
+        tf.keras, BYTEPS, filepath, custom_optimizers, custom_objects, compression
+    )

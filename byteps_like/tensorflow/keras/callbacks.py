@@ -1,67 +1,88 @@
-"""Callbacks that keep the ranks of `fit` together."""
+"""Callbacks that keep the ranks of `fit` together, with the arguments of BytePS's."""
 
+import warnings
+from collections.abc import Callable
 from typing import Any
 
-import keras
-import numpy as np
+from byteps_like.tensorflow._callbacks import Averaging, Broadcasting
+from byteps_like.tensorflow._dialect import BYTEPS
+from byteps_like.tensorflow._rate_callbacks import Scheduling, WarmingUp
 
-from byteps_like import _job
-from byteps_like._collectives import mean_of_named
-from byteps_like.tensorflow.ops import broadcast_variables
+__all__ = [
+    "BroadcastGlobalVariablesCallback",
+    "LearningRateScheduleCallback",
+    "LearningRateWarmupCallback",
+    "MetricAverageCallback",
+]
 
-__all__ = ["BroadcastGlobalVariablesCallback", "MetricAverageCallback"]
 
-
-class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
+class BroadcastGlobalVariablesCallback(Broadcasting):
     """Gives every rank the root's weights and optimizer state, once.
 
     That happens before the first step, or right after it if only that step builds the model.
     """
 
-    def __init__(self, root_rank: int, device: str = "") -> None:
-        super().__init__()
-        self.root_rank = root_rank
-        self.device = device
-        self.broadcast_done = False
+    _dialect = BYTEPS
 
-    def on_train_batch_begin(self, batch: int, logs: dict[str, Any] | None = None) -> None:
-        # Not in on_train_begin, where a callback later in the list may yet restore a backup.
-        if not self.broadcast_done and self._all_ranks_are_built():
-            self._broadcast()
-
-    def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
-        if not self.broadcast_done:
-            self._broadcast()
-
-    def _all_ranks_are_built(self) -> bool:
-        """A rank that loaded its model has it built, while the others may not."""
-        built = all(layer.built for layer in self.model._flatten_layers())
-        return bool(mean_of_named({"built": built}, "model built")["built"] == 1)
-
-    def _broadcast(self) -> None:
-        model, optimizer = self.model, self.model.optimizer
-        # A rank that restored a backup has its slots already; the others need theirs to match.
-        if optimizer is not None and not optimizer.built:
-            optimizer.build(model.trainable_variables)
-        # `weights` leaves out the seeds of dropout layers, which should differ between ranks.
-        state = [*model.weights, *(optimizer.variables if optimizer is not None else [])]
-        broadcast_variables(state, self.root_rank)
-        self.broadcast_done = True
+    def __init__(self, root_rank: int, device: str = "", *, local_variables: Any = None) -> None:
+        super().__init__(root_rank, device, local_variables)
 
 
-class MetricAverageCallback(keras.callbacks.Callback):
+class MetricAverageCallback(Averaging):
     """Replaces each of an epoch's metrics by its unweighted mean over the ranks.
 
     List it before the callbacks that act on metrics, so that all ranks act alike.
     """
 
-    def __init__(self, device: str = "") -> None:
-        super().__init__()
-        self.device = device
+    _dialect = BYTEPS
 
-    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        if logs is None or _job.size() == 1:
-            return
-        numbers = {key: each for key, each in logs.items() if np.asarray(each).dtype.kind in "biuf"}
-        for key, mean in mean_of_named(numbers, "metrics").items():
-            logs[key] = float(mean) if mean.ndim == 0 else mean
+
+class LearningRateScheduleCallback(Scheduling):
+    """From `start_epoch` to before `end_epoch`, sets the rate to `initial_lr * multiplier(epoch)`.
+
+    A number as `multiplier` is that constant factor.
+    """
+
+    def __init__(
+        self,
+        multiplier: float | Callable[[float], float],
+        start_epoch: int = 0,
+        end_epoch: int | None = None,
+        staircase: bool = True,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+        initial_lr: float | None = None,
+    ) -> None:
+        _expect_rate(initial_lr)
+        function = multiplier if callable(multiplier) else lambda _: multiplier
+        staircase = staircase or not callable(multiplier)
+        super().__init__(
+            initial_lr,
+            function,
+            start_epoch,
+            end_epoch,
+            staircase,
+            momentum_correction,
+            steps_per_epoch,
+        )
+
+
+class LearningRateWarmupCallback(WarmingUp):
+    """Raises the rate batch by batch, from `initial_lr / size()` to `initial_lr`."""
+
+    def __init__(
+        self,
+        warmup_epochs: float = 5,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+        verbose: int = 0,
+        initial_lr: float | None = None,
+    ) -> None:
+        _expect_rate(initial_lr)
+        super().__init__(initial_lr, warmup_epochs, momentum_correction, steps_per_epoch, verbose)
+
+
+def _expect_rate(initial_lr: float | None) -> None:
+    if initial_lr is None:
+        message = "give initial_lr; without it, the optimizer's rate when training begins is used"
+        warnings.warn(message, DeprecationWarning, stacklevel=3)

@@ -1,0 +1,5 @@
+"""`--alias horovod` puts this folder on PYTHONPATH."""
+
+import byteps_like
+
+byteps_like.alias("horovod")

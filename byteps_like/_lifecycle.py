@@ -1,0 +1,174 @@
+"""Joining a job and leaving it."""
+
+import atexit
+import contextlib
+import hashlib
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from byteps_like import _job, _log, _native, _process_sets, _rendezvous
+from byteps_like._process_sets import ProcessSet
+from byteps_like._rank_lists import check_ranks, refuse_communicator, whole_numbers
+from byteps_like._settings import Settings, read_settings
+from byteps_like.errors import JobError, SettingsError, UsageError
+
+_Member = _rendezvous.Member[_native.Worker]
+
+_lock = threading.RLock()
+_has_left = False
+
+
+def init(
+    lazy: bool = True,
+    *,
+    comm: Sequence[int] | None = None,
+    process_sets: Sequence[ProcessSet] | str | None = None,
+) -> None:
+    """Joins the job that the environment describes, and waits until all of it has started.
+
+    Without a launcher the job is this process alone. A second call does nothing, and so does
+    `lazy`, which is there for programs written for BytePS. `comm` lists the launcher's ranks that
+    make up this rank's job, in their new order. All of them give the same `process_sets`.
+    """
+    with _lock:
+        static = _process_sets.static_sets(process_sets)
+        if _job.running is None:
+            _start(comm, static)
+        _process_sets.adopt(static, process_sets == "dynamic")
+
+
+def shutdown() -> None:
+    """Leaves the job, once the exchanges that this rank has begun have ended.
+
+    It runs at exit by itself, and is safe to repeat. Results stay valid.
+    """
+    global _has_left
+    if _job.running is not None and _job.running.pid != os.getpid():
+        return  # a forked child's exit is no business of the job's
+    with _lock:
+        job, _job.running = _job.running, None
+        if job is None:
+            return
+        atexit.unregister(shutdown)
+        _has_left = job.member.control is not None
+        _process_sets.forget_all()
+        _leave(job.member)
+
+
+def suspend() -> None:
+    """Leaves the job as `shutdown` does, to `resume` in another. Its servers and scheduler exit."""
+    global _has_left
+    with _lock:
+        shutdown()
+        _has_left = False
+
+
+def resume(num_workers: int, num_servers: int, global_rank: int, context: Any = None) -> None:
+    """Joins a job of this shape, whose scheduler and servers were started anew. No weights move."""
+    with _lock:
+        if _job.running is not None:
+            raise UsageError("this rank is in a job; call suspend() before resume()")
+        local_size = read_settings().local_size
+        changed = {
+            "DMLC_NUM_WORKER": str(num_workers),
+            "DMLC_NUM_SERVER": str(num_servers),
+            "DMLC_WORKER_ID": str(global_rank // local_size),
+            "BYTEPS_GLOBAL_RANK": str(global_rank),
+        }
+        read_settings(os.environ | changed)  # a refusal leaves the environment as it was
+        os.environ.update(changed)
+        init()
+
+
+def _start(comm: Any, static: list[ProcessSet]) -> None:
+    if _has_left:
+        raise UsageError("this rank has left its job, and cannot call init() again")
+    settings = read_settings()
+    _check_settings(settings)
+    launched = _checked_comm(comm, settings)
+    _process_sets.check_new(static, len(launched))
+    wish = repr((launched if comm else None, [each.ranks for each in static]))
+    try:
+        member = _join(settings, hashlib.blake2b(wish.encode(), digest_size=8).hexdigest())
+    except BaseException:
+        _native.forget_worker()
+        raise
+
+    wishes, claimed = member.plan.wishes, member.plan.claimed_ranks
+    if odd := [rank for rank in launched if wishes[rank] != wishes[settings.rank]]:
+        _leave(member)
+        raise UsageError(
+            f"ranks {settings.rank} and {odd[0]} gave init() different comm or process_sets "
+            "arguments; give the same on every rank"
+        )
+    if not comm and sorted(claimed) == launched:
+        launched.sort(key=claimed.__getitem__)  # so that a root is the rank that says it is
+    job = _job.running = _job.Job(settings, member, launched)
+    atexit.register(shutdown)
+    member.engine.set_place(job.rank, job.local_rank, job.local_size)
+    _process_sets.register_all(static)
+    _log.set_level(settings.log_level)
+    _log.logger.info("rank %d of %d, in %d nodes", job.rank, len(launched), len(member.plan.nodes))
+
+
+def _leave(member: _Member) -> None:
+    left_at = time.monotonic()
+    _native.forget_worker()
+    member.engine.leave()
+    with contextlib.suppress(JobError):  # the calls that it concerned have raised it
+        member.finish(left_at)
+
+
+def _check_settings(settings: Settings) -> None:
+    if settings.role not in (None, "worker"):
+        raise SettingsError(f"DMLC_ROLE is {settings.role!r}, but only a worker calls init()")
+    if settings.local_size > 1 and "BYTEPS_LOCAL_RANK" not in settings.given:
+        raise SettingsError(
+            f"BYTEPS_LOCAL_SIZE is {settings.local_size}, so BYTEPS_LOCAL_RANK must be set too; "
+            "bpslaunch does that"
+        )
+    if settings.asynchronous:
+        raise SettingsError("asynchronous training is not available; unset BYTEPS_ENABLE_ASYNC")
+
+
+def _checked_comm(comm: Any, settings: Settings) -> list[int]:
+    refuse_communicator(comm, "init(comm=[0, 1])")
+    if comm is not None and not isinstance(comm, list | tuple | range):
+        raise UsageError(f"comm must be a list of ranks, not {type(comm).__name__}")
+    if not comm:
+        return list(range(settings.size))
+    launched = whole_numbers(comm, "comm")
+    check_ranks(launched, settings.size, "comm")
+    if settings.rank not in launched:
+        raise UsageError(
+            f"comm is {launched}, which lacks this process, rank {settings.rank}; give it a list "
+            f"that has it, such as [{settings.rank}]"
+        )
+    return launched
+
+
+def _join(settings: Settings, wish: str) -> _Member:
+    if settings.distributed:
+        endpoint = _rendezvous.scheduler_endpoint(settings)
+    elif settings.size == 1:
+        return _rendezvous.alone(settings)
+    else:
+        endpoint = _meeting_point(settings)
+    return _rendezvous.join(endpoint, settings, _native.start_worker, wish=wish)
+
+
+def _meeting_point(settings: Settings) -> str:
+    """One machine's workers, started without a launcher: the first hosts the scheduler."""
+    port = settings.scheduler_port
+    job = f"port-{port}" if port else f"children-of-{os.getppid()}"
+    endpoint = f"ipc://@byteps_like-{os.geteuid()}-{job}"
+    if settings.rank == 0:
+        command = [sys.executable, "-P", "-m", "byteps_like.server", "--meeting-point", endpoint]
+        scheduler = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        threading.Thread(target=scheduler.wait, daemon=True).start()
+    return endpoint

@@ -1,0 +1,45 @@
+"""The collectives on Python objects. They unpickle what the other ranks send."""
+
+import pickle
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from byteps_like import _job
+from byteps_like._arrays import Array, Rows, checked_name, declining
+from byteps_like._native import Call, Collective
+from byteps_like._process_sets import ProcessSet, engine_root, global_process_set, id_of
+
+
+def broadcast_object(
+    obj: Any,
+    root_rank: int = 0,
+    name: str | None = None,
+    *,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Returns a copy of the root's object. The other ranks may give anything."""
+    name = checked_name(name)
+    with declining(name, process_set):
+        is_root = engine_root(root_rank, process_set) == _job.current().settings.rank
+        # An allgather to which only the root gives rows needs no exchange of the size.
+        pickled = cloudpickle.dumps(obj) if is_root else b""
+        rows = _gather(pickled, f"the object of rank {root_rank}", name, process_set)
+    return pickle.loads(rows.wait().data)
+
+
+def allgather_object(
+    obj: Any, name: str | None = None, *, process_set: ProcessSet = global_process_set
+) -> list[Any]:
+    """Returns every rank's object, in rank order."""
+    name = checked_name(name)
+    with declining(name, process_set):
+        rows = _gather(cloudpickle.dumps(obj), "every rank's object", name, process_set)
+    joined: Array = rows.wait()
+    return [pickle.loads(part.data) for part in np.split(joined, np.cumsum(rows.counts)[:-1])]
+
+
+def _gather(pickled: bytes, detail: str, name: str, process_set: ProcessSet) -> Rows:
+    call = Call(Collective.ALLGATHER, process_set=id_of(process_set), detail=detail)
+    return Rows(call, name, np.frombuffer(pickled, np.uint8))

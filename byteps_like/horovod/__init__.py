@@ -1,0 +1,3 @@
+"""Horovod's names, argument order and behaviour, over the same code as the rest of the package."""
+
+__version__ = "0.28.1"  # of the API; programs compare it

@@ -1,0 +1,1 @@
+"""What `horovod.common` offers to programs."""

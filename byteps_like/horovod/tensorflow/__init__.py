@@ -1,0 +1,153 @@
+"""The names, the argument order and the behaviour of `horovod.tensorflow`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from byteps_like.horovod.tensorflow.mpi_ops import *  # noqa: F403
+
+# isort: split
+import tensorflow as tf
+
+from byteps_like._operations import Op
+from byteps_like._process_sets import ProcessSet, global_process_set
+from byteps_like.horovod._basics import Average
+from byteps_like.horovod.tensorflow import compression as _compression
+from byteps_like.horovod.tensorflow import keras  # noqa: F401
+from byteps_like.horovod.tensorflow.mpi_ops import _collectives
+from byteps_like.tensorflow import _batch_norm
+from byteps_like.tensorflow._dialect import HOROVOD, preparing
+from byteps_like.tensorflow._graphs import exchange_name, plain_python
+from byteps_like.tensorflow._optimizers import distribute_optimizer
+from byteps_like.tensorflow._pipeline import Pipeline
+from byteps_like.tensorflow._sessions import BroadcastHook, broadcast_globals
+from byteps_like.tensorflow._tape import distribute_tape
+
+Compression = _compression.Compression
+SyncBatchNormalization = _batch_norm.layer_class(HOROVOD)
+
+
+@plain_python
+def broadcast_variables(
+    variables: Iterable[Any],
+    root_rank: int,
+    process_set: ProcessSet = global_process_set,
+    inplace: bool = False,
+) -> Any:
+    """Assigns the root's value to each variable. In a graph it returns the op that does so.
+
+    A variable adopts the buffer that arrives, so `inplace` has nothing to save.
+    """
+    key = exchange_name("", None, eager_name="variables")
+    with preparing(key, process_set):
+        listed = list(variables)
+    return tf.group(_collectives.overwrite(listed, root_rank, key, process_set)[1])
+
+
+def broadcast_global_variables(root_rank: int) -> Any:
+    """Returns the op that gives every rank the root's v1 global variables."""
+    return broadcast_globals(_collectives, root_rank)
+
+
+class BroadcastGlobalVariablesHook(BroadcastHook):
+    """Gives every rank the root's global variables, once the session exists."""
+
+    _collectives = _collectives
+
+
+@plain_python
+def DistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    use_locking: bool = False,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    backward_passes_per_step: int = 1,
+    op: Op = Average,
+    gradient_predivide_factor: float = 1.0,
+    average_aggregated_gradients: bool = False,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """Returns a copy of an optimizer, state included, that applies the ranks' average."""
+    pipeline = Pipeline(
+        HOROVOD,
+        op,
+        compression,
+        device_dense,
+        device_sparse,
+        sparse_as_dense,
+        gradient_predivide_factor,
+        num_groups,
+        groups,
+        process_set,
+        scale_local_gradients,
+    )
+    passes = backward_passes_per_step, average_aggregated_gradients
+    return distribute_optimizer(optimizer, pipeline, name, *passes, use_locking=use_locking)
+
+
+@plain_python
+def DistributedGradientTape(
+    gradtape: Any,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    op: Op = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """Wraps a tape, before or after it records, so that `gradient` returns the ranks' average."""
+    pipeline = Pipeline(
+        HOROVOD,
+        op,
+        compression,
+        device_dense,
+        device_sparse,
+        sparse_as_dense,
+        gradient_predivide_factor,
+        num_groups,
+        groups,
+        process_set,
+        scale_local_gradients,
+    )
+    return distribute_tape(gradtape, pipeline)
+
+
+@plain_python
+def PartialDistributedGradientTape(
+    gradtape: Any,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    op: Op = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    local_layers: Any = None,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """`DistributedGradientTape`, with the gradients of `local_layers` staying on this rank."""
+    pipeline = Pipeline(
+        HOROVOD,
+        op,
+        compression,
+        device_dense,
+        device_sparse,
+        sparse_as_dense,
+        gradient_predivide_factor,
+        num_groups,
+        groups,
+        process_set,
+        scale_local_gradients,
+    )
+    return distribute_tape(gradtape, pipeline, local_layers)

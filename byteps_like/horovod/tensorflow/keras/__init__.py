@@ -1,0 +1,167 @@
+"""The names, the argument order and the behaviour of `horovod.tensorflow.keras`."""
+
+from typing import Any
+
+from byteps_like.horovod.tensorflow import mpi_ops
+
+# isort: split
+import tensorflow as tf
+
+from byteps_like._job import (
+    cross_rank,
+    cross_size,
+    is_initialized,
+    local_rank,
+    local_size,
+    rank,
+    size,
+)
+from byteps_like._lifecycle import shutdown
+from byteps_like._operations import Op, code_of, resolve_average
+from byteps_like._process_sets import ProcessSet, global_process_set
+from byteps_like.horovod._basics import (
+    Average,
+    Sum,
+    add_process_set,
+    ccl_built,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    init,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    remove_process_set,
+    rocm_built,
+)
+from byteps_like.horovod.tensorflow.keras import callbacks
+from byteps_like.tensorflow._dialect import HOROVOD
+from byteps_like.tensorflow._keras_functions import load_distributed, of_value, run_now
+from byteps_like.tensorflow._optimizers import distribute_optimizer
+from byteps_like.tensorflow._pipeline import Pipeline
+from byteps_like.tensorflow._sessions import broadcast_globals
+from byteps_like.tensorflow.compression import Compression
+
+__all__ = [
+    "Average",
+    "Compression",
+    "DistributedOptimizer",
+    "ProcessSet",
+    "Sum",
+    "add_process_set",
+    "allgather",
+    "allreduce",
+    "broadcast",
+    "broadcast_global_variables",
+    "callbacks",
+    "ccl_built",
+    "cross_rank",
+    "cross_size",
+    "cuda_built",
+    "ddl_built",
+    "global_process_set",
+    "gloo_built",
+    "gloo_enabled",
+    "init",
+    "is_initialized",
+    "load_model",
+    "local_rank",
+    "local_size",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
+    "rank",
+    "reducescatter",
+    "remove_process_set",
+    "rocm_built",
+    "shutdown",
+    "size",
+]
+
+
+def DistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: Op = Average,
+    backward_passes_per_step: int = 1,
+    average_aggregated_gradients: bool = False,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """Returns a copy of a Keras optimizer, state included, that applies the ranks' average."""
+    factor = gradient_predivide_factor if code_of(op) == Average else 1
+    pipeline = Pipeline(
+        HOROVOD,
+        op,
+        compression,
+        device_dense,
+        device_sparse,
+        sparse_as_dense,
+        factor,
+        num_groups,
+        groups,
+        process_set,
+        scale_local_gradients,
+    )
+    passes = backward_passes_per_step, average_aggregated_gradients
+    return distribute_optimizer(optimizer, pipeline, name, *passes)
+
+
+def allreduce(
+    value: Any,
+    name: str | None = None,
+    average: bool | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    op: Op | None = None,
+    compression: Any = Compression.none,
+) -> Any:
+    """Returns the reduction of a number, list or array over the ranks; by default the mean."""
+    options = compression, resolve_average(op, average), prescale_factor, postscale_factor, name
+    return of_value(value, lambda tensor: mpi_ops.allreduce(tensor, None, "", "", *options))
+
+
+def allgather(value: Any, name: str | None = None) -> Any:
+    """Joins the ranks' lists or arrays."""
+    return of_value(value, lambda tensor: mpi_ops.allgather(tensor, name))
+
+
+def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
+    """Returns the root's number, list or array."""
+    return of_value(value, lambda tensor: mpi_ops.broadcast(tensor, root_rank, name))
+
+
+def reducescatter(value: Any, name: str | None = None, op: Op = Average) -> Any:
+    """Returns this rank's rows of the mean or the sum of a list or array."""
+    return of_value(value, lambda tensor: mpi_ops.reducescatter(tensor, op=op, name=name))
+
+
+def broadcast_global_variables(root_rank: int) -> None:
+    """Gives every rank the root's v1 global variables, in Keras's session."""
+    run_now(broadcast_globals(mpi_ops._collectives, root_rank))
+
+
+def load_model(
+    filepath: Any,
+    custom_optimizers: Any = None,
+    custom_objects: Any = None,
+    compression: Any = Compression.none,
+    legacy_opts: bool = False,
+) -> Any:
+    """Loads a model with its optimizer wrapped, and that optimizer's saved state.
+
+    The file says whether the optimizer is a legacy one, so `legacy_opts` changes nothing.
+    """
+    return load_distributed(
+        tf.keras, HOROVOD, filepath, custom_optimizers, custom_objects, compression
+    )

@@ -1,0 +1,101 @@
+"""Callbacks that keep the ranks of `fit` together, with the arguments of Horovod's."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from byteps_like.errors import UsageError
+from byteps_like.tensorflow._callbacks import Averaging, Broadcasting
+from byteps_like.tensorflow._dialect import HOROVOD
+from byteps_like.tensorflow._rate_callbacks import Scheduling, WarmingUp
+
+__all__ = [
+    "BestModelCheckpoint",
+    "BroadcastGlobalVariablesCallback",
+    "LearningRateScheduleCallback",
+    "LearningRateWarmupCallback",
+    "MetricAverageCallback",
+]
+
+
+class BroadcastGlobalVariablesCallback(Broadcasting):
+    """Gives every rank the root's weights and optimizer state, but for `local_variables`, once.
+
+    That happens before the first step, or right after it if only that step builds the model.
+    """
+
+    _dialect = HOROVOD
+
+
+class MetricAverageCallback(Averaging):
+    """Replaces each of an epoch's metrics by its unweighted mean over the ranks.
+
+    List it before the callbacks that act on metrics, so that all ranks act alike.
+    """
+
+    _dialect = HOROVOD
+
+
+class LearningRateScheduleCallback(Scheduling):
+    """From `start_epoch` to before `end_epoch`, sets the rate to `initial_lr * multiplier(epoch)`.
+
+    A number as `multiplier` is the factor by which the rate changes in each epoch.
+    """
+
+    def __init__(
+        self,
+        initial_lr: float,
+        multiplier: float | Callable[[float], float],
+        start_epoch: int = 0,
+        end_epoch: int | None = None,
+        staircase: bool = True,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        _expect_rate(initial_lr)
+        function = multiplier if callable(multiplier) else lambda e: multiplier ** (e - start_epoch)
+        super().__init__(
+            initial_lr,
+            function,
+            start_epoch,
+            end_epoch,
+            staircase,
+            momentum_correction,
+            steps_per_epoch,
+        )
+
+
+class LearningRateWarmupCallback(WarmingUp):
+    """Raises the rate batch by batch, from `initial_lr / size()` to `initial_lr`."""
+
+    def __init__(
+        self,
+        initial_lr: float,
+        warmup_epochs: float = 5,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+        verbose: int = 0,
+    ) -> None:
+        _expect_rate(initial_lr)
+        super().__init__(initial_lr, warmup_epochs, momentum_correction, steps_per_epoch, verbose)
+
+
+class BestModelCheckpoint(tf.keras.callbacks.ModelCheckpoint):
+    """A `ModelCheckpoint` that keeps only the best model. Set its `filepath` before `fit`."""
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        verbose: int = 0,
+        save_weights_only: bool = False,
+        mode: str = "auto",
+        save_freq: str | int = "epoch",
+    ) -> None:
+        placeholder = "best.weights.h5" if save_weights_only else "best.keras"  # Keras wants one
+        super().__init__(placeholder, monitor, verbose, True, save_weights_only, mode, save_freq)
+        self.filepath = None
+
+
+def _expect_rate(initial_lr: float | None) -> None:
+    if initial_lr is None:
+        raise UsageError("give initial_lr, the rate that the multiplier applies to")

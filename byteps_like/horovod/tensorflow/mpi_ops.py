@@ -1,0 +1,192 @@
+"""Horovod's collectives, and the raw forms of its reductions, which default to Sum."""
+
+from collections.abc import Sequence
+
+from byteps_like._job import (
+    cross_rank,
+    cross_size,
+    is_homogeneous,
+    is_initialized,
+    local_rank,
+    local_size,
+    rank,
+    size,
+)
+from byteps_like._lifecycle import shutdown
+from byteps_like._operations import Op
+from byteps_like._process_sets import ProcessSet, global_process_set
+from byteps_like.horovod._basics import (
+    Adasum,
+    Average,
+    Max,
+    Min,
+    Product,
+    Sum,
+    add_process_set,
+    ccl_built,
+    check_num_rank_power_of_2,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    handle_average_backwards_compatibility,
+    init,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    remove_process_set,
+    rocm_built,
+)
+from byteps_like.tensorflow._collectives import Collectives
+from byteps_like.tensorflow._dialect import HOROVOD
+from byteps_like.tensorflow._graphs import Tensor, plain_python
+from byteps_like.tensorflow.compression import Compression
+
+__all__ = [
+    "Adasum",
+    "Average",
+    "Max",
+    "Min",
+    "ProcessSet",
+    "Product",
+    "Sum",
+    "add_process_set",
+    "allgather",
+    "allgather_object",
+    "allreduce",
+    "alltoall",
+    "barrier",
+    "broadcast",
+    "broadcast_",
+    "broadcast_object",
+    "broadcast_object_fn",
+    "ccl_built",
+    "check_num_rank_power_of_2",
+    "cross_rank",
+    "cross_size",
+    "cuda_built",
+    "ddl_built",
+    "global_process_set",
+    "gloo_built",
+    "gloo_enabled",
+    "grouped_allgather",
+    "grouped_allreduce",
+    "grouped_reducescatter",
+    "handle_average_backwards_compatibility",
+    "init",
+    "is_homogeneous",
+    "is_initialized",
+    "join",
+    "local_rank",
+    "local_rank_op",
+    "local_size",
+    "local_size_op",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
+    "process_set_included_op",
+    "rank",
+    "rank_op",
+    "reducescatter",
+    "remove_process_set",
+    "rocm_built",
+    "shutdown",
+    "size",
+    "size_op",
+]
+
+_collectives = Collectives(HOROVOD)
+allreduce = _collectives.allreduce
+grouped_allreduce = _collectives.grouped_allreduce
+allgather = _collectives.allgather
+grouped_allgather = _collectives.grouped_allgather
+broadcast = _collectives.broadcast
+broadcast_ = _collectives.broadcast_
+alltoall = _collectives.alltoall
+reducescatter = _collectives.reducescatter
+grouped_reducescatter = _collectives.grouped_reducescatter
+join = _collectives.join
+barrier = _collectives.barrier
+rank_op = _collectives.rank_op
+local_rank_op = _collectives.local_rank_op
+local_size_op = _collectives.local_size_op
+size_op = _collectives.size_op
+process_set_included_op = _collectives.process_set_included_op
+broadcast_object = _collectives.broadcast_object
+broadcast_object_fn = _collectives.broadcast_object_fn
+allgather_object = _collectives.allgather_object
+
+
+@plain_python
+def _allreduce(
+    tensor: Tensor,
+    name: str | None = None,
+    op: Op = Sum,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Tensor:
+    return allreduce(
+        tensor,
+        op=op,
+        prescale_factor=prescale_factor,
+        postscale_factor=postscale_factor,
+        name=name,
+        process_set=process_set,
+        ignore_name_scope=ignore_name_scope,
+    )
+
+
+@plain_python
+def _grouped_allreduce(
+    tensors: Sequence[Tensor],
+    name: str | None = None,
+    op: Op = Sum,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> list[Tensor]:
+    return grouped_allreduce(
+        tensors,
+        op=op,
+        prescale_factor=prescale_factor,
+        postscale_factor=postscale_factor,
+        name=name,
+        process_set=process_set,
+        ignore_name_scope=ignore_name_scope,
+    )
+
+
+@plain_python
+def _reducescatter(
+    tensor: Tensor,
+    name: str | None = None,
+    op: Op = Sum,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Tensor:
+    scales = prescale_factor, postscale_factor
+    return reducescatter(
+        tensor, "", Compression.none, op, name, process_set, ignore_name_scope, *scales
+    )
+
+
+@plain_python
+def _grouped_reducescatter(
+    tensors: Sequence[Tensor],
+    name: str | None = None,
+    op: Op = Sum,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[Tensor]:
+    key = HOROVOD.name(name, ignore_name_scope)
+    options = Compression.none, "", prescale_factor, postscale_factor
+    return _collectives.scatter(list(tensors), key, op, options, process_set, True)

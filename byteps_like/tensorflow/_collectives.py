@@ -1,0 +1,362 @@
+"""Horovod's collectives, which both namespaces offer. They run eagerly and in any graph."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from byteps_like import _job, _objects
+from byteps_like._native import Collective
+from byteps_like._operations import AVERAGE, SUM, Op, code_of, resolve_average
+from byteps_like._process_sets import ProcessSet
+from byteps_like._process_sets import global_process_set as everyone
+from byteps_like.tensorflow._dialect import Dialect, preparing, wrong_dtype
+from byteps_like.tensorflow._exchange import (
+    Query,
+    exchange,
+    exchange_list,
+    exchange_rows,
+    fence,
+    query,
+)
+from byteps_like.tensorflow._graphs import Name, Tensor, exchange_name, on_device, plain_python
+from byteps_like.tensorflow._reductions import Reduction
+from byteps_like.tensorflow._variables import assign, backing, label_of
+from byteps_like.tensorflow.compression import Compression
+
+
+class Collectives:
+    """Each namespace exports the methods of one instance."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+
+    @plain_python
+    def allreduce(
+        self,
+        tensor: Tensor,
+        average: bool | None = None,
+        device_dense: str = "",
+        device_sparse: str = "",
+        compression: Any = Compression.none,
+        op: Op | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        name: str | None = None,
+        process_set: ProcessSet = everyone,
+        ignore_name_scope: bool = False,
+    ) -> Tensor:
+        """Returns postscale * reduce(prescale * tensor), in its own dtype; by default the mean.
+
+        The rows of `tf.IndexedSlices` are gathered, and come back as such.
+        """
+        options = compression, device_dense, device_sparse, prescale_factor, postscale_factor
+        key = self._dialect.name(name, ignore_name_scope)
+        return self._reduce([tensor], key, op, average, options, process_set, False)[0]
+
+    @plain_python
+    def grouped_allreduce(
+        self,
+        tensors: Sequence[Tensor],
+        average: bool | None = None,
+        device_dense: str = "",
+        device_sparse: str = "",
+        compression: Any = Compression.none,
+        op: Op | None = None,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = everyone,
+        ignore_name_scope: bool = False,
+        name: str | None = None,
+    ) -> list[Tensor]:
+        """`allreduce` for a list, whose dense tensors share one op."""
+        if not (members := list(tensors)):
+            return []
+        options = compression, device_dense, device_sparse, prescale_factor, postscale_factor
+        key = self._dialect.name(name, ignore_name_scope)
+        return self._reduce(members, key, op, average, options, process_set, True)
+
+    @plain_python
+    def allgather(
+        self,
+        tensor: Tensor,
+        name: str | None = None,
+        ignore_name_scope: bool = False,
+        process_set: ProcessSet = everyone,
+    ) -> Tensor:
+        """Joins the ranks' tensors along their first axis, whose length may differ between them."""
+        return self._gather([tensor], self._dialect.name(name, ignore_name_scope), process_set, "")[
+            0
+        ]
+
+    @plain_python
+    def grouped_allgather(
+        self,
+        tensors: Sequence[Tensor],
+        name: str | None = None,
+        ignore_name_scope: bool = False,
+        process_set: ProcessSet = everyone,
+    ) -> list[Tensor]:
+        """`allgather` for a list, as one op."""
+        if not (members := list(tensors)):
+            return []
+        key = self._dialect.name(name, ignore_name_scope)
+        return self._gather(members, key, process_set, _one_of(members))
+
+    @plain_python
+    def broadcast(
+        self,
+        tensor: Tensor,
+        root_rank: int,
+        name: str | None = None,
+        ignore_name_scope: bool = False,
+        process_set: ProcessSet = everyone,
+    ) -> Tensor:
+        """Returns the exact bits of the root's tensor. `root_rank` is a rank of the whole job."""
+        key = self._dialect.name(name, ignore_name_scope)
+        with preparing(key, process_set):
+            spec = self._dialect.spec(Collective.BROADCAST, process_set, root=root_rank)
+            value = tf.convert_to_tensor(tensor)
+        return exchange(spec, key, [value])[0]
+
+    @plain_python
+    def broadcast_(
+        self,
+        variables: Iterable[Any],
+        root_rank: int,
+        name: str | None = None,
+        process_set: ProcessSet = everyone,
+    ) -> list[Tensor]:
+        """Overwrites each variable with the root's, and returns their new values."""
+        key, members = self._dialect.name(name), list(variables)
+        with preparing(key, process_set):
+            if len({each.dtype != each.dtype.base_dtype for each in map(backing, members)}) > 1:
+                raise ValueError("broadcast_ takes resource variables or reference ones, not both")
+        values, updates = self.overwrite(members, root_rank, key, process_set)
+        with tf.control_dependencies(updates):
+            return [tf.identity(value) for value in values]
+
+    @plain_python
+    def alltoall(
+        self,
+        tensor: Tensor,
+        splits: Any = None,
+        name: str | None = None,
+        ignore_name_scope: bool = False,
+        process_set: ProcessSet = everyone,
+    ) -> Any:
+        """Sends each rank a block of rows, and joins those that arrive.
+
+        With `splits`, the rows for each rank, it also returns how many came from each.
+        """
+        key = self._dialect.name(name, ignore_name_scope)
+        with preparing(key, process_set):
+            spec = self._dialect.spec(Collective.ALLTOALL, process_set)
+            value = tf.convert_to_tensor(tensor)
+            blocks = None if splits is None else [self._as_splits(splits)]
+        (received,), (counts,) = exchange_rows(spec, key, [value], blocks)
+        return received if splits is None else (received, tf.cast(counts, tf.int32))
+
+    @plain_python
+    def reducescatter(
+        self,
+        tensor: Tensor,
+        device_dense: str = "",
+        compression: Any = Compression.none,
+        op: Op = AVERAGE,
+        name: str | None = None,
+        process_set: ProcessSet = everyone,
+        ignore_name_scope: bool = False,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> Tensor:
+        """Returns this rank's rows of the sum or mean. The first ranks get any left over."""
+        options = compression, device_dense, prescale_factor, postscale_factor
+        key = self._dialect.name(name, ignore_name_scope)
+        return self.scatter([tensor], key, op, options, process_set, False)[0]
+
+    @plain_python
+    def grouped_reducescatter(
+        self,
+        tensors: Sequence[Tensor],
+        device_dense: str = "",
+        compression: Any = Compression.none,
+        op: Op = AVERAGE,
+        process_set: ProcessSet = everyone,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+    ) -> list[Tensor]:
+        """`reducescatter` for a list, as one op."""
+        options = compression, device_dense, prescale_factor, postscale_factor
+        return self.scatter(list(tensors), self._dialect.name(None), op, options, process_set, True)
+
+    @plain_python
+    def join(self) -> Tensor:
+        """Waits until every rank has called it, and returns the last that did.
+
+        Meanwhile this rank gives nothing to the others' reductions. A mean still counts it.
+        """
+        return fence(self._dialect.spec(Collective.JOIN, everyone), Name(""))
+
+    @plain_python
+    def barrier(self, process_set: ProcessSet = everyone) -> Any:
+        """Returns once every rank has called it. In a v1 graph, run what it returns."""
+        spec = self._dialect.spec(Collective.ALLREDUCE, process_set)
+        done = fence(spec, exchange_name("", "barrier"))
+        return None if tf.executing_eagerly() else done
+
+    @plain_python
+    def rank_op(self, name: str | None = None) -> Tensor:
+        """`rank()`, read when the graph runs."""
+        return query(Query.RANK, 0, self._dialect.is_horovod, name)
+
+    @plain_python
+    def local_rank_op(self, name: str | None = None) -> Tensor:
+        """`local_rank()`, read when the graph runs."""
+        return query(Query.LOCAL_RANK, 0, self._dialect.is_horovod, name)
+
+    @plain_python
+    def local_size_op(self, name: str | None = None) -> Tensor:
+        """`local_size()`, read when the graph runs."""
+        return query(Query.LOCAL_SIZE, 0, self._dialect.is_horovod, name)
+
+    @plain_python
+    def size_op(self, process_set_id: int = 0, name: str | None = None) -> Tensor:
+        """A process set's size, read when the graph runs; -3 for an unknown id."""
+        return query(Query.SIZE, process_set_id, self._dialect.is_horovod, name)
+
+    @plain_python
+    def process_set_included_op(self, process_set_id: int = 0, name: str | None = None) -> Tensor:
+        """1 on a process set's members and 0 on the other ranks; -3 for an unknown id."""
+        return query(Query.INCLUDED, process_set_id, self._dialect.is_horovod, name)
+
+    @plain_python
+    def broadcast_object(
+        self,
+        obj: Any,
+        root_rank: int = 0,
+        session: Any = None,
+        name: str | None = None,
+        process_set: ProcessSet = everyone,
+    ) -> Any:
+        """Returns a copy of the root's object, at once and without a session."""
+        with self._dialect.as_tensorflow_errors():
+            return _objects.broadcast_object(obj, root_rank, process_set=process_set)
+
+    def broadcast_object_fn(
+        self,
+        root_rank: int = 0,
+        session: Any = None,
+        name: str | None = None,
+        process_set: ProcessSet = everyone,
+    ) -> Callable[[Any], Any]:
+        """Returns `broadcast_object` as a function of the object alone."""
+        return lambda obj: self.broadcast_object(obj, root_rank, session, name, process_set)
+
+    @plain_python
+    def allgather_object(
+        self,
+        obj: Any,
+        session: Any = None,
+        name: str | None = None,
+        process_set: ProcessSet = everyone,
+    ) -> list[Any]:
+        """Returns every rank's object in rank order, at once and without a session."""
+        with self._dialect.as_tensorflow_errors():
+            return _objects.allgather_object(obj, process_set=process_set)
+
+    def overwrite(
+        self, variables: Sequence[Any], root_rank: int, name: Name, process_set: ProcessSet
+    ) -> tuple[list[Tensor], list[Any]]:
+        """Returns the root's values, and the updates that assign them."""
+        with preparing(name, process_set):
+            detail = f"one of {len(variables)} variables"
+            spec = self._dialect.spec(
+                Collective.BROADCAST, process_set, root=root_rank, detail=detail
+            )
+            own = [tf.convert_to_tensor(backing(variable)) for variable in variables]
+        values = exchange_list(spec, name, own, list(map(label_of, variables)))
+        return values, [assign(*pair) for pair in zip(variables, values, strict=True)]
+
+    def scatter(
+        self,
+        tensors: list[Tensor],
+        name: Name,
+        op: Op,
+        options: tuple[Any, str, float, float],
+        process_set: ProcessSet,
+        grouped: bool,
+    ) -> list[Tensor]:
+        if not tensors:
+            return []
+        compression, device, prescale, postscale = options
+        with preparing(name, process_set), on_device(device):
+            operation = code_of(op)
+            if operation > SUM and self._dialect.is_horovod:
+                raise tf.errors.AbortedError(None, None, "reducescatter takes only Sum and Average")
+            spec = self._dialect.spec(
+                Collective.REDUCESCATTER,
+                process_set,
+                operation=operation,
+                prescale=float(prescale),
+                postscale=float(postscale),
+                detail=_one_of(tensors) if grouped else "",
+            )
+            packed = [compression.compress(each) for each in self._of_one_dtype(tensors)]
+        results, _ = exchange_rows(spec, name, [sent for sent, _ in packed])
+        with on_device(device):
+            pairs = zip(results, packed, strict=True)
+            return [compression.decompress(result, context) for result, (_, context) in pairs]
+
+    def _reduce(
+        self,
+        tensors: list[Tensor],
+        name: Name,
+        op: Op | None,
+        average: bool | None,
+        options: tuple[Any, str, str, float, float],
+        process_set: ProcessSet,
+        grouped: bool,
+    ) -> list[Tensor]:
+        _job.current()  # in Horovod only this op fails before init() with a ValueError
+        with preparing(name, process_set):
+            operation = code_of(resolve_average(op, average, stacklevel=4))
+            reduction = Reduction(self._dialect, operation, *options, process_set)
+            is_sparse = [isinstance(each, tf.IndexedSlices) for each in tensors]
+            if any(is_sparse) and options[3:] != (1, 1):
+                raise NotImplementedError(
+                    "tf.IndexedSlices take no scale factor; scale their values instead"
+                )
+            if grouped:
+                self._of_one_dtype([x for x, s in zip(tensors, is_sparse, strict=True) if not s])
+        together = [sum(not reduction.keeps_sparse(each) for each in tensors)]
+        return reduction.of_list(tensors, name, _one_of(tensors) if grouped else "", (), together)
+
+    def _gather(
+        self, tensors: list[Tensor], name: Name, process_set: ProcessSet, detail: str
+    ) -> list[Tensor]:
+        with preparing(name, process_set):
+            spec = self._dialect.spec(Collective.ALLGATHER, process_set, detail=detail)
+            values = self._of_one_dtype(tensors)
+        return exchange_rows(spec, name, values)[0]
+
+    def _of_one_dtype(self, values: list[Any]) -> list[Tensor]:
+        tensors = [tf.convert_to_tensor(value) for value in values]
+        dtypes = sorted({tensor.dtype.name for tensor in tensors})
+        if len(dtypes) > 1 and self._dialect.is_horovod:
+            raise wrong_dtype(
+                f"a group has one dtype, not {' and '.join(dtypes)}; make one for each"
+            )
+        return tensors
+
+    def _as_splits(self, splits: Any) -> Tensor:
+        tensor = tf.convert_to_tensor(splits)
+        if not (
+            tensor.dtype == tf.int32 or (tensor.dtype.is_integer and not self._dialect.is_horovod)
+        ):
+            raise wrong_dtype(f"splits must be int32, not {tensor.dtype.name}")
+        return tf.cast(tensor, tf.int64)
+
+
+def _one_of(tensors: Sequence[Tensor]) -> str:
+    return f"one of a group of {len(tensors)}"

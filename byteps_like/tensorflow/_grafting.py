@@ -1,0 +1,93 @@
+"""What all wrapped Keras optimizers have in common."""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from byteps_like._process_sets import ProcessSet
+from byteps_like.tensorflow._graphs import Tensor, plain_python
+from byteps_like.tensorflow._updates import Updates
+
+Pairs = list[tuple[Tensor, Any]]
+
+
+class Distributed:
+    """A mixin for the optimizer that the user holds, which may pass the work on to an inner one."""
+
+    _updates: Updates
+
+    @property
+    def process_set(self) -> ProcessSet:
+        return self._updates.pipeline.reduction.process_set
+
+    @property
+    def scale_local_gradients(self) -> bool:
+        return self._updates.pipeline.scale_local_gradients
+
+    @plain_python
+    def register_local_var(self, var: Any) -> None:
+        """Its gradient stays on this rank."""
+        self._updates.pipeline.register_local(var)
+
+
+class Variables(list[Any]):
+    """Keras made this a list; older programs call it."""
+
+    def __call__(self) -> list[Any]:
+        return list(self)
+
+
+def graft(optimizer: Any, mixin: type, updates: Updates) -> None:
+    """Makes the optimizer an instance of a new subclass of its own class.
+
+    `__class__`, by which Keras saves it, stays the stock class, so a saved model loads anywhere.
+    """
+    stock = optimizer.__class__
+    members = {
+        "__module__": stock.__module__,
+        "__class__": property(lambda _: stock),
+        "_updates": updates,
+    }
+    subclass = type(stock)(stock.__name__, (mixin, stock), members)
+    vars(object)["__class__"].__set__(optimizer, subclass)
+
+
+def tape_gradients(
+    loss: Any, var_list: Any, grad_loss: Any, tape: Any, scale: Callable[[Tensor], Tensor]
+) -> Pairs:
+    """A rank's own gradients, from the arguments of Keras 2's `compute_gradients`."""
+    if tape is None and not callable(loss):
+        raise ValueError("give the tape that recorded the loss, or the loss as a function")
+    tape = tf.GradientTape() if tape is None else tape
+    with tape:
+        if callable(loss):
+            if not callable(var_list):
+                tape.watch(var_list)
+            loss = loss()
+        loss = scale(loss)
+    variables = tf.nest.flatten(var_list() if callable(var_list) else var_list)
+    return list(zip(tape.gradient(loss, variables, grad_loss), variables, strict=True))
+
+
+def legacy_keras() -> Any:
+    """tf_keras, if the program uses it."""
+    return sys.modules.get("tf_keras")
+
+
+def layers_of(optimizer: Any) -> Iterator[Any]:
+    """An optimizer, and those inside it."""
+    yield optimizer
+    if isinstance(optimizer, keras.optimizers.MultiOptimizer):
+        for inner in optimizer.optimizers:
+            yield from layers_of(inner)
+    elif (inner := getattr(optimizer, "inner_optimizer", None)) is not None:
+        yield from layers_of(inner)
+
+
+def updates_of(optimizer: Any) -> Updates | None:
+    """None unless it is wrapped, perhaps inside a loss scaler."""
+    wrapped = (each for each in layers_of(optimizer) if isinstance(each, Distributed))
+    return next((each._updates for each in wrapped), None)

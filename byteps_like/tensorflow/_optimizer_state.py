@@ -1,0 +1,63 @@
+"""Finds the state of a Keras optimizer, of any generation."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from byteps_like.tensorflow._grafting import layers_of
+from byteps_like.tensorflow._legacy_optimizer import is_legacy_keras_optimizer, scale_state
+from byteps_like.tensorflow._variables import is_variable
+
+
+def build(optimizer: Any, variables: Sequence[Any]) -> None:
+    """Makes the slots that the first update would."""
+    if isinstance(optimizer, keras.optimizers.Optimizer):
+        if not optimizer.built:
+            optimizer.build(variables)
+    elif hasattr(optimizer, "_create_all_weights"):
+        optimizer._create_all_weights(variables)
+    elif is_legacy_keras_optimizer(optimizer):
+        optimizer.build(variables)
+
+
+def variables_of(optimizer: Any) -> list[Any]:
+    """All that must be equal on every rank: tf_keras lists neither its rates nor its loss scale."""
+    listed = optimizer.variables
+    variables = list(listed() if callable(listed) else listed)
+    if not is_legacy_keras_optimizer(optimizer):
+        return variables
+    inner = vars(list(layers_of(optimizer))[-1])
+    settings = [
+        inner.get("_learning_rate"),
+        *(v for _, v in sorted(inner.get("_hyper", {}).items())),
+    ]
+    return variables + scale_state(optimizer) + [v for v in settings if isinstance(v, tf.Variable)]
+
+
+def slots_of(optimizer: Any, variables: Sequence[Any]) -> list[Any]:
+    slots = [
+        slot for each in layers_of(optimizer) for own in variables for slot in _slots(each, own)
+    ]
+    return list(filter(is_variable, slots))
+
+
+def _slots(optimizer: Any, variable: Any) -> list[Any]:
+    state = vars(optimizer)
+    if "_slots" in state:  # a legacy optimizer
+        found = []
+        for name in optimizer.get_slot_names():
+            with contextlib.suppress(KeyError):
+                found.append(optimizer.get_slot(variable, name))
+        return found
+    # The others keep a list for each kind of slot, with an entry for each variable.
+    places = state.get("_trainable_variables_indices") or state.get("_index_dict") or {}
+    if not places or (place := places.get(optimizer._var_key(variable))) is None:
+        return []
+    lists = [each for name, each in state.items() if not name.endswith(_NO_SLOTS)]
+    return [each[place] for each in lists if isinstance(each, list) and len(each) == len(places)]
+
+
+_NO_SLOTS = ("_variables", "_trackables", "_dependencies")

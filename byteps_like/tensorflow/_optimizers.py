@@ -1,0 +1,69 @@
+"""Picks the wrapper for an optimizer."""
+
+from types import ModuleType
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from byteps_like._operations import ADASUM, SUM
+from byteps_like.errors import UsageError
+from byteps_like.tensorflow import _batch_norm, _keras_optimizer, _legacy_optimizer
+from byteps_like.tensorflow._pipeline import Pipeline
+from byteps_like.tensorflow._session_optimizer import AdasumOptimizer, SessionOptimizer
+from byteps_like.tensorflow._updates import Updates
+from byteps_like.tensorflow._variables import weights_of_layers
+
+
+def distribute_optimizer(
+    optimizer: Any,
+    pipeline: Pipeline,
+    name: str | None,
+    passes: int = 1,
+    average_passes: bool = False,
+    *,
+    local_layers: Any = None,
+    use_locking: bool = False,
+) -> Any:
+    """Returns a new optimizer, and leaves the given one as it is."""
+    updates = Updates(pipeline, passes, average_passes)
+    for weight in weights_of_layers(local_layers):
+        pipeline.register_local(weight)
+    if isinstance(optimizer, tf.compat.v1.train.Optimizer):
+        if pipeline.reduction.operation == ADASUM:
+            if average_passes:
+                raise UsageError(
+                    "Adasum merges changes of weight; drop average_aggregated_gradients"
+                )
+            return AdasumOptimizer(optimizer, updates, name, use_locking)
+        if passes > 1 and tf.executing_eagerly() and pipeline.reduction.dialect.is_horovod:
+            raise UsageError(
+                "with backward_passes_per_step above 1 a tf.compat.v1 optimizer needs a graph; "
+                "use a Keras optimizer"
+            )
+        return SessionOptimizer(optimizer, updates, name, use_locking)
+
+    family = _family_of(optimizer)
+    if pipeline.reduction.operation > SUM:
+        raise UsageError("a Keras optimizer takes only op=Average or op=Sum")
+    result = family.copy_of(optimizer)
+    if name is not None:
+        vars(result)["_name" if "_name" in vars(result) else "name"] = name
+    distribute_in_place(result, updates)
+    return result
+
+
+def distribute_in_place(optimizer: Any, updates: Updates) -> None:
+    _batch_norm.synchronize_stock_layers()  # tf_keras may have been imported since
+    _family_of(optimizer).distribute_in_place(optimizer, updates)
+
+
+def _family_of(optimizer: Any) -> ModuleType:
+    if isinstance(optimizer, keras.optimizers.Optimizer):
+        return _keras_optimizer
+    if _legacy_optimizer.is_legacy_keras_optimizer(optimizer):
+        return _legacy_optimizer
+    raise UsageError(
+        f"optimizer must be a Keras optimizer or a tf.compat.v1.train.Optimizer, not "
+        f"{optimizer!r}; with any other kind, use DistributedGradientTape"
+    )

@@ -1,0 +1,165 @@
+"""The one way from a rank's own gradients to those that it applies, for tapes and optimizers."""
+
+import dataclasses
+import itertools
+import operator
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from byteps_like import _job
+from byteps_like._arrays import summary
+from byteps_like._operations import AVERAGE, Op, code_of
+from byteps_like._process_sets import ProcessSet, global_process_set
+from byteps_like.errors import UsageError
+from byteps_like.tensorflow._dialect import Dialect
+from byteps_like.tensorflow._exchange import live_size
+from byteps_like.tensorflow._graphs import Tensor, current_scope, exchange_name
+from byteps_like.tensorflow._reductions import Reduction
+from byteps_like.tensorflow._variables import identity_of, is_variable, label_of
+from byteps_like.tensorflow.compression import Compression
+
+# What any wrapper was told is local. A tape may know it while the optimizer does not.
+known_local: set[object] = set()
+
+
+class Pipeline:
+    def __init__(
+        self,
+        dialect: Dialect,
+        op: Op = AVERAGE,
+        compression: Any = Compression.none,
+        device_dense: str = "",
+        device_sparse: str = "",
+        sparse_as_dense: bool = False,
+        gradient_predivide_factor: float = 1.0,
+        num_groups: int = 0,
+        groups: Any = None,
+        process_set: ProcessSet = global_process_set,
+        scale_local_gradients: bool = True,
+        *,
+        widens: bool = False,
+    ) -> None:
+        operation, factor = code_of(op), float(gradient_predivide_factor)
+        if factor != 1 and operation != AVERAGE:
+            raise UsageError("gradient_predivide_factor needs op=Average")
+        if not 0 < factor < float("inf"):
+            raise UsageError(f"gradient_predivide_factor must be positive, not {factor}")
+        if not isinstance(process_set, ProcessSet):
+            raise TypeError(f"process_set must be a ProcessSet, not {type(process_set).__name__}")
+        self.reduction = Reduction(
+            dialect, operation, compression, device_dense, device_sparse, 1 / factor, factor
+        )
+        self.reduction = dataclasses.replace(self.reduction, process_set=process_set, widens=widens)
+        self.sparse_as_dense = sparse_as_dense
+        self.scale_local_gradients = scale_local_gradients
+        self._groups = _checked_groups(groups, num_groups)
+        self._local: dict[object, Any] = {}  # it keeps them alive, since a key may be an id()
+
+    def register_local(self, source: Any) -> None:
+        self._local[identity_of(source)] = source
+        if is_variable(source):
+            known_local.add(identity_of(source))
+
+    def is_local(self, source: Any) -> bool:
+        return bool(self._local) and identity_of(source) in self._local
+
+    def has_local(self) -> bool:
+        return bool(self._local)
+
+    def communicates(self) -> bool:
+        """A rank outside the process set keeps its own gradients."""
+        members = self.reduction.process_set
+        _job.current()
+        return members.process_set_id is None or (members.included() and members.size() != 1)
+
+    def reduce(self, gradients: Sequence[Tensor], sources: Sequence[Any]) -> list[Tensor]:
+        """None stays None, and must be on every rank, unless its source is local."""
+        results = list(gradients)
+        if not self.communicates():
+            return results
+        shared = [i for i, source in enumerate(sources) if not self.is_local(source)]
+        for index in set(range(len(results))) - set(shared):
+            results[index] = self._scaled(results[index])
+        if not shared:
+            return results
+
+        absent = [place for place, index in enumerate(shared) if results[index] is None]
+        present = [index for index in shared if results[index] is not None]
+        for index in present if self.sparse_as_dense else ():
+            results[index] = tf.convert_to_tensor(results[index])
+        # A group's members follow its first, and the dense ones among them share an op.
+        leaders = self._leaders(present, sources)
+        order = sorted(present, key=leaders.__getitem__)
+        batches = Counter(leaders[i] for i in order if not self.reduction.keeps_sparse(results[i]))
+        detail = f"one of {len(shared)} gradients, with None at {summary(absent)}"
+        if order != present:
+            detail += f", in the order {summary([shared.index(index) for index in order])}"
+        reduced = self.reduction.of_list(
+            [results[index] for index in order],
+            exchange_name("", None, eager_name="gradients"),
+            detail,
+            [label_of(sources[index]) for index in order],
+            batches.values(),
+        )
+        for index, gradient in zip(order, reduced, strict=True):
+            results[index] = gradient
+        return results
+
+    def _scaled(self, gradient: Tensor) -> Tensor:
+        """Puts a local gradient on the scale of the averaged ones."""
+        if gradient is None or not self.scale_local_gradients:
+            return gradient
+        return divided(gradient, live_size(self.reduction.process_set, gradient))
+
+    def _leaders(self, present: list[int], sources: Sequence[Any]) -> dict[int, int]:
+        """For each gradient, the first of its group."""
+        if isinstance(self._groups, int):
+            size, longer = divmod(len(present), self._groups)
+            lengths = [size + (each < longer) for each in range(min(self._groups, len(present)))]
+            keys: list[object] = [each for each, n in enumerate(lengths) for _ in range(n)]
+        elif self._groups:
+            keys = [self._groups.get(identity_of(sources[i]), ("alone", i)) for i in present]
+        else:
+            keys = list(present)
+        first: dict[object, int] = {}
+        return {i: first.setdefault(key, i) for i, key in zip(present, keys, strict=True)}
+
+
+def divided(gradient: Tensor, divisor: Any) -> Tensor:
+    """A sparse gradient stays sparse."""
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(gradient.values / divisor, gradient.indices, gradient.dense_shape)
+    return gradient / divisor
+
+
+def note_reduced(gradients: Sequence[Tensor], sources: Sequence[Any], by: object) -> None:
+    """Spares the next update of these variables, in this graph, a second reduction."""
+    pairs = zip(gradients, sources, strict=True)
+    noted = [
+        identity_of(each) for gradient, each in pairs if gradient is not None and is_variable(each)
+    ]
+    current_scope().reduced.update(zip(noted, itertools.repeat(by)))
+
+
+def take_notes(variables: Sequence[Any]) -> list[object]:
+    """What has reduced each variable's gradient already, or None. It is asked once an update."""
+    notes = current_scope().reduced
+    return [notes.pop(identity_of(each), None) if notes else None for each in variables]
+
+
+def _checked_groups(groups: Any, num_groups: int) -> int | dict[object, int] | None:
+    if num_groups != 0:
+        warnings.warn("num_groups is deprecated; use groups", DeprecationWarning, stacklevel=4)
+        groups = num_groups if groups is None else groups
+    if groups is None:
+        return None
+    if isinstance(groups, list | tuple) and all(isinstance(g, list | tuple) for g in groups):
+        numbered = reversed(list(enumerate(groups)))
+        return {identity_of(each): number for number, group in numbered for each in group}
+    if not hasattr(groups, "__index__") or operator.index(groups) <= 0:
+        raise UsageError(f"groups must be above 0, or a list of lists of variables, not {groups!r}")
+    return operator.index(groups)

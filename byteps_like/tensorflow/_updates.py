@@ -1,0 +1,186 @@
+"""What every wrapped optimizer does around an update: accumulate, reduce once, and audit."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from byteps_like._operations import AVERAGE
+from byteps_like.errors import UsageError
+from byteps_like.tensorflow import _audit
+from byteps_like.tensorflow._exchange import live_size
+from byteps_like.tensorflow._graphs import Tensor
+from byteps_like.tensorflow._pipeline import Pipeline, divided, note_reduced, take_notes
+from byteps_like.tensorflow._variables import State, identity_of
+from byteps_like.tensorflow.distribute import sums_over_ranks
+
+_Gradients = Sequence[Tensor]
+_Reducer = Callable[[_Gradients], list[Tensor]]
+
+_NO_BROADCAST = (
+    "the ranks' weights differ after the first update, so they train different models. Broadcast "
+    "the initial state, with BroadcastGlobalVariablesCallback or broadcast_variables"
+)
+
+
+class Updates:
+    def __init__(self, pipeline: Pipeline, passes: int = 1, average_passes: bool = False) -> None:
+        if not hasattr(passes, "__index__") or operator.index(passes) < 1:
+            raise UsageError(f"backward_passes_per_step must be 1 or more, not {passes!r}")
+        self.pipeline = pipeline
+        self.passes = operator.index(passes)
+        self._average_passes = average_passes
+        self._states: dict[object, State] = {}
+
+    def after_computing(self, gradients: _Gradients, variables: Sequence[Any]) -> list[Tensor]:
+        """For `compute_gradients`. Between two updates it returns zeros."""
+        if sums_over_ranks():
+            return list(gradients)
+        reduce = self.reducer(variables, [None] * len(variables))
+        results = self._accumulated(gradients, variables, reduce, counts=True)
+        note_reduced(results, variables, by=self)
+        return results
+
+    def before_applying(
+        self, gradients: _Gradients, variables: Sequence[Any], known: Sequence[Any] | None = None
+    ) -> list[Tensor]:
+        """Does whatever has not been done to the gradients since the last update."""
+        notes = take_notes(variables)
+        todo = [index for index, note in enumerate(notes) if note is not self]
+        results = list(gradients)
+        if todo:
+            own = [variables[index] for index in todo]
+            reduce = self.reducer(own, [notes[index] for index in todo], known)
+            counts = len(todo) == len(notes)  # or `after_computing` has counted this pass
+            done = self._accumulated([results[i] for i in todo], own, reduce, counts)
+            for index, gradient in zip(todo, done, strict=True):
+                results[index] = gradient
+        return results
+
+    def reducer(
+        self, variables: Sequence[Any], notes: Sequence[object], known: Sequence[Any] | None = None
+    ) -> _Reducer:
+        """Reduces the gradients that have no note.
+
+        Keras drops the Nones early. Ranks can compare theirs by the places among `known`.
+        """
+        everything = variables if known is None else known
+        places: Sequence[int] = range(len(variables))
+        if known is not None:
+            place_of = {identity_of(variable): place for place, variable in enumerate(known)}
+            places = [place_of[identity_of(variable)] for variable in variables]
+        todo = {index: places[index] for index, note in enumerate(notes) if note is None}
+
+        def reduce(gradients: _Gradients) -> list[Tensor]:
+            if sums_over_ranks():
+                return self._for_strategy(gradients)
+            by_place = {place: gradients[index] for index, place in todo.items()}
+            if any(notes) and all(gradient is None for gradient in by_place.values()):
+                return list(gradients)
+            listed = [by_place.get(place) for place in range(len(everything))]
+            reduced = self.pipeline.reduce(listed, everything)
+            return [reduced[todo[i]] if i in todo else own for i, own in enumerate(gradients)]
+
+        return reduce
+
+    def update(
+        self,
+        gradients: _Gradients,
+        variables: Sequence[Any],
+        apply: Callable[[], Any],
+        skip: Callable[[], Any] = tf.no_op,
+    ) -> Any:
+        """Calls `apply`, or between two updates `skip`."""
+        with tf.control_dependencies(self._audit(variables)):
+            if self.passes == 1:
+                return apply()
+            # In a v1 graph only the gradients tell that this pass has been counted.
+            with tf.control_dependencies([each for each in gradients if each is not None]):
+                is_due = tf.equal(self._state("passes").read(), 0)
+            return tf.cond(is_due, lambda: _completed(apply), lambda: _completed(skip))
+
+    def _accumulated(
+        self, gradients: _Gradients, variables: Sequence[Any], reduce: _Reducer, counts: bool
+    ) -> list[Tensor]:
+        if self.passes == 1:
+            return reduce(gradients)
+        present = [index for index, gradient in enumerate(gradients) if gradient is not None]
+        dense = [self._as_dense(gradients[index]) for index in present]
+        sums = [
+            self._state(identity_of(variables[index]), variables[index].shape, gradient.dtype)
+            for index, gradient in zip(present, dense, strict=True)
+        ]
+        totals = [each.read() + gradient for each, gradient in zip(sums, dense, strict=True)]
+        passes = self._state("passes")
+        with tf.control_dependencies(totals):
+            count = passes.write((passes.read() + 1) % self.passes) if counts else passes.read()
+
+        def spread(values: Sequence[Tensor]) -> list[Tensor]:
+            by_index = dict(zip(present, values, strict=True))
+            return [by_index.get(index) for index in range(len(gradients))]
+
+        def release() -> list[Tensor]:
+            reduced = reduce(spread(totals))
+            cleared = [s.write(tf.zeros_like(t)) for s, t in zip(sums, totals, strict=True)]
+            with tf.control_dependencies(cleared):
+                results = [tf.identity(reduced[index]) for index in present]
+            return [each / self.passes for each in results] if self._average_passes else results
+
+        def keep() -> list[Tensor]:
+            with tf.control_dependencies([s.write(t) for s, t in zip(sums, totals, strict=True)]):
+                return [tf.identity(tf.zeros_like(total)) for total in totals]
+
+        return spread(
+            tf.nest.flatten(tf.cond(tf.equal(count, 0), release, keep)) if present else []
+        )
+
+    def _as_dense(self, gradient: Tensor) -> Tensor:
+        insists = self.pipeline.reduction.dialect.is_horovod and not self.pipeline.sparse_as_dense
+        if isinstance(gradient, tf.IndexedSlices) and insists:
+            raise UsageError(
+                "backward_passes_per_step above 1 makes sparse gradients dense; allow that with "
+                "sparse_as_dense=True"
+            )
+        return tf.convert_to_tensor(gradient)
+
+    def _for_strategy(self, gradients: _Gradients) -> list[Tensor]:
+        """The strategy is about to sum them."""
+        reduction = self.pipeline.reduction
+        if (
+            self.passes > 1
+            or self.pipeline.has_local()
+            or reduction.process_set.process_set_id != 0
+        ):
+            raise UsageError(
+                "MirroredStrategy sums every gradient over all ranks; for "
+                "backward_passes_per_step, local variables or a process set, train without it"
+            )
+        if reduction.operation != AVERAGE:
+            return list(gradients)
+        everyone = reduction.process_set
+        return [None if g is None else divided(g, live_size(everyone, g)) for g in gradients]
+
+    def _audit(self, variables: Sequence[Any]) -> list[Tensor]:
+        """At the second update, since programs may broadcast after the first."""
+        if not self.pipeline.communicates() or tf.distribute.has_strategy():
+            return []
+        updates, members = self._state("updates"), self.pipeline.reduction.process_set
+
+        def audit() -> Tensor:
+            return _audit.compare(variables, _NO_BROADCAST, members)
+
+        count = updates.write(updates.read() + 1)
+        return [tf.cond(tf.equal(count, 2), audit, lambda: tf.constant(0, tf.int64))]
+
+    def _state(self, key: object, shape: Any = (), dtype: Any = tf.int64) -> State:
+        if key not in self._states:
+            self._states[key] = State(shape, dtype)
+        return self._states[key]
+
+
+def _completed(action: Callable[[], Any]) -> Tensor:
+    """A conditional's branches must return alike."""
+    result = action()
+    with tf.control_dependencies([] if result is None else [result]):
+        return tf.identity(True)

@@ -1,0 +1,86 @@
+"""Treats Keras's variables and TensorFlow's alike."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
+from byteps_like.errors import UsageError
+from byteps_like.tensorflow._graphs import Tensor
+
+
+def is_variable(value: Any) -> bool:
+    return isinstance(value, tf.Variable | keras.Variable)
+
+
+def backing(variable: Any) -> Any:
+    """The tf.Variable behind a Keras variable, whose own methods may cast, and return no op."""
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def identity_of(source: Any) -> object:
+    """A key that is the same for a variable and for whatever wraps it."""
+    inner = backing(source)
+    return getattr(inner, "_unique_id", None) or id(inner)
+
+
+def label_of(source: Any) -> str:
+    """What messages call it. Eager tensors have no name."""
+    return str(getattr(source, "path", None) or getattr(source, "name", None) or "")
+
+
+def assign(variable: Any, value: Tensor) -> Any:
+    inner = backing(variable)
+    return inner.assign(tf.cast(value, inner.dtype.base_dtype))
+
+
+def as_variables(given: Any, argument: str) -> list[Any]:
+    """Nothing, one variable, or an iterable of them."""
+    if given is None:
+        return []
+    listed = [given] if is_variable(given) or not isinstance(given, Iterable) else list(given)
+    if not all(map(is_variable, listed)):
+        raise UsageError(f"{argument} must be a variable or a list of variables, not {given!r}")
+    return listed
+
+
+def weights_of_layers(layers: Any) -> list[Any]:
+    """The trainable weights that one layer, or an iterable of them, has now."""
+    if layers is None:
+        return []
+    single = hasattr(layers, "trainable_weights") or not isinstance(layers, Iterable)
+    listed = [layers] if single else list(layers)
+    if not all(hasattr(layer, "trainable_weights") for layer in listed):
+        raise UsageError(f"local_layers must be a layer or a list of layers, not {layers!r}")
+    return [weight for layer in listed for weight in layer.trainable_weights]
+
+
+class State:
+    """A wrapper's own variable, at first zero.
+
+    No checkpoint, broadcast or strategy sees it, and a v1 session need not initialise it.
+    """
+
+    def __init__(self, shape: Any, dtype: Any) -> None:
+        self._shape, self._dtype = shape, dtype
+        with tf.init_scope():
+            self._in_session = not tf.executing_eagerly()
+            self._variable = ResourceVariable(
+                self._zeros, trainable=False, collections=[], name="byteps_like_state"
+            )
+
+    def read(self) -> Tensor:
+        variable = self._variable
+        if not self._in_session:
+            return variable.read_value()
+        return tf.cond(variable.is_initialized(), variable.read_value, self._zeros)
+
+    def write(self, value: Tensor) -> Tensor:
+        """Returns the value, once it is written."""
+        with tf.control_dependencies([self._variable.assign(value, read_value=False)]):
+            return tf.identity(value)
+
+    def _zeros(self) -> Tensor:
+        return tf.zeros(self._shape, self._dtype)

@@ -1,0 +1,94 @@
+#include "wire/descriptor.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace bps {
+namespace {
+
+// The members, the counts, the title and the action follow it.
+struct Prefix {
+  std::uint64_t elements;
+  Collective collective;
+  Operation operation;
+  DType dtype;
+  std::uint8_t allows_absent;
+  std::uint32_t members;
+  std::uint32_t counts;
+  std::uint32_t title_bytes;
+};
+static_assert(sizeof(Prefix) == 24, "a prefix has no padding");
+
+template <typename T>
+void append(std::string& bytes, const T* values, std::size_t count) {
+  if (count > 0) bytes.append(reinterpret_cast<const char*>(values), count * sizeof(T));
+}
+
+std::string_view take(std::string_view& bytes, std::size_t size) {
+  if (size > bytes.size()) throw ProtocolError("a truncated descriptor");
+  const std::string_view taken = bytes.substr(0, size);
+  bytes.remove_prefix(size);
+  return taken;
+}
+
+template <typename T>
+std::vector<T> values_of(std::string_view bytes) {
+  if (bytes.size() % sizeof(T) != 0) throw ProtocolError("a list that ends inside a number");
+  std::vector<T> values(bytes.size() / sizeof(T));
+  if (!bytes.empty()) std::memcpy(values.data(), bytes.data(), bytes.size());
+  return values;
+}
+
+}  // namespace
+
+std::string Descriptor::encode() const {
+  const Prefix prefix{outline.elements,
+                      outline.collective,
+                      outline.operation,
+                      outline.dtype,
+                      static_cast<std::uint8_t>(outline.allows_absent),
+                      static_cast<std::uint32_t>(members.size()),
+                      static_cast<std::uint32_t>(counts.size()),
+                      static_cast<std::uint32_t>(title.size())};
+  std::string bytes;
+  bytes.reserve(sizeof prefix + title.size() + action.size());
+  append(bytes, &prefix, 1);
+  append(bytes, members.data(), members.size());
+  append(bytes, counts.data(), counts.size());
+  bytes.append(title).append(action);
+  return bytes;
+}
+
+Descriptor Descriptor::decode(std::string_view bytes) {
+  Prefix prefix{};
+  std::ranges::copy(take(bytes, sizeof prefix), reinterpret_cast<char*>(&prefix));
+  if (prefix.elements > kMaxElements || prefix.collective > Collective::kJoin ||
+      prefix.operation > Operation::kProduct ||
+      static_cast<std::size_t>(prefix.dtype) >= kDTypes.size()) {
+    throw ProtocolError("a descriptor of an impossible op");
+  }
+  Descriptor descriptor{.outline = {prefix.elements, prefix.collective, prefix.operation,
+                                    prefix.dtype, prefix.allows_absent != 0}};
+  descriptor.members = values_of<PeerId>(take(bytes, prefix.members * sizeof(PeerId)));
+  descriptor.counts = decode_counts(take(bytes, prefix.counts * sizeof(std::int64_t)));
+  descriptor.title = take(bytes, prefix.title_bytes);
+  descriptor.action = bytes;
+  return descriptor;
+}
+
+std::string encode_counts(const std::vector<std::int64_t>& counts) {
+  std::string bytes;
+  append(bytes, counts.data(), counts.size());
+  return bytes;
+}
+
+std::vector<std::int64_t> decode_counts(std::string_view bytes) {
+  auto counts = values_of<std::int64_t>(bytes);
+  const auto is_impossible = [](std::int64_t count) {
+    return static_cast<std::uint64_t>(count) > kMaxElements;
+  };
+  if (std::ranges::any_of(counts, is_impossible)) throw ProtocolError("an impossible row count");
+  return counts;
+}
+
+}  // namespace bps

@@ -1,0 +1,178 @@
+#include "worker/courier.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "wire/hash.h"
+
+namespace bps {
+namespace {
+
+constexpr Courier::Reducing kCopying{DType::kUint8, Reduction::kCopy, false};
+
+std::vector<std::size_t> starts_of(Courier::Blocks blocks) {
+  std::vector<std::size_t> starts(blocks.size());
+  std::exclusive_scan(blocks.begin(), blocks.end(), starts.begin(), std::size_t{0});
+  return starts;
+}
+
+// Visits every block's first piece, then every second one, and so on, beginning after `own`. So
+// all links are busy throughout, and the members do not all send to the same one at once.
+template <typename Visit>
+void interleave(Courier::Blocks blocks, std::size_t own, std::size_t piece_bytes, Visit visit) {
+  std::vector<std::size_t> unfinished(blocks.size());
+  std::iota(unfinished.begin(), unfinished.end(), std::size_t{0});
+  std::ranges::rotate(unfinished, unfinished.begin() + static_cast<std::ptrdiff_t>(own + 1));
+  for (std::uint32_t index = 0; !unfinished.empty(); ++index) {
+    const std::size_t offset = index * piece_bytes;
+    std::erase_if(unfinished, [&](std::size_t member) { return blocks[member] <= offset; });
+    for (const std::size_t member : unfinished) {
+      visit(member, index, offset, std::min(piece_bytes, blocks[member] - offset));
+    }
+  }
+}
+
+}  // namespace
+
+void Courier::reduce(Reducing how, std::size_t bytes, const std::byte* source,
+                     std::byte* destination) {
+  const Header header = header_for(how);
+  const auto first = static_cast<std::uint32_t>(op_.pieces.size());
+  const auto pieces = group_.placement.cut(op_.key.name, bytes, group_.tree.turn());
+  op_.pieces.resize(first + pieces.size());
+  for (Piece piece : pieces) {
+    piece.number += first;
+    op_.pieces[piece.number] = piece;
+    push_through_tree(header, piece,
+                      {.source = lend(source, piece.offset, piece.bytes),
+                       .destination = lend(destination, piece.offset, piece.bytes)});
+  }
+}
+
+void Courier::reduce_scatter(Reducing how, Blocks blocks, const std::byte* source,
+                             std::byte* destination) {
+  const Header header = header_for(how);
+  const auto starts = starts_of(blocks);
+  std::vector<std::size_t> first_piece;
+  for (std::size_t member = 0; member < blocks.size(); ++member) {
+    first_piece.push_back(op_.pieces.size());
+    cut(starts[member], blocks[member], [&](std::size_t) { return group_.members[member]; });
+  }
+  // Siblings go in step, or their node's sums would be complete only at the end.
+  const auto turn =
+      static_cast<std::size_t>(group_.tree.turn() * static_cast<double>(blocks.size()));
+  interleave(blocks, turn, group_.placement.largest_piece(),
+             [&](std::size_t member, std::uint32_t index, std::size_t offset, std::size_t bytes) {
+               const Piece& piece = op_.pieces[first_piece[member] + index];
+               const bool takes = member == group_.position;
+               push_through_tree(
+                   header, piece,
+                   {.source = lend(source, piece.offset, bytes),
+                    .destination = lend(takes ? destination : nullptr, offset, bytes)});
+             });
+}
+
+void Courier::broadcast(PeerId root, std::size_t bytes, const std::byte* source,
+                        std::byte* destination) {
+  const Header header = header_for(kCopying);
+  const std::size_t first = op_.pieces.size();
+  const std::uint64_t start = scramble(op_.key.name) >> 1U;
+  cut(0, bytes, [&](std::size_t index) { return group_.tree.forwarder(root, start + index); });
+  for (const Piece& piece : std::span(op_.pieces).subspan(first)) {
+    const Buffer place = lend(destination, piece.offset, piece.bytes);
+    push_through_tree(header, piece,
+                      root == mesh_.self()
+                          ? Push{.source = lend(source, piece.offset, piece.bytes), .keep = place}
+                          : Push{.destination = place});
+  }
+}
+
+void Courier::gather(Blocks blocks, const std::byte* source, std::byte* destination) {
+  const auto starts = starts_of(blocks);
+  for (std::size_t member = 0; member < blocks.size(); ++member) {
+    broadcast(group_.members[member], blocks[member], source,
+              destination == nullptr ? nullptr : destination + starts[member]);
+  }
+}
+
+void Courier::all_to_all(Blocks given, Blocks taken, const std::byte* source,
+                         std::byte* destination) {
+  const auto given_starts = starts_of(given);
+  const auto taken_starts = starts_of(taken);
+  const std::size_t own = group_.position;
+  const std::size_t piece_bytes = group_.placement.largest_piece();
+  interleave(taken, own, piece_bytes,
+             [&](std::size_t member, std::uint32_t index, std::size_t offset, std::size_t bytes) {
+               if (member == own) return;
+               push_to_pair(
+                   group_.members[member], mesh_.self(), index,
+                   {.destination = lend(destination, taken_starts[member] + offset, bytes)});
+             });
+  interleave(given, own, piece_bytes,
+             [&](std::size_t member, std::uint32_t index, std::size_t offset, std::size_t bytes) {
+               Push push{.source = lend(source, given_starts[member] + offset, bytes)};
+               if (member == own)
+                 push.destination = lend(destination, taken_starts[own] + offset, bytes);
+               push_to_pair(mesh_.self(), group_.members[member], index, std::move(push));
+             });
+}
+
+Header Courier::header_for(Reducing how) const {
+  op_.averages = how.average;
+  return {.kind = Kind::kPush,
+          .dtype = how.dtype,
+          .reduction = how.reduction,
+          .key = op_.key,
+          .signature = op_.signature};
+}
+
+// Even an empty buffer keeps the op alive, as the answer to its push needs.
+Buffer Courier::lend(const std::byte* base, std::size_t offset, std::size_t bytes) const {
+  if (base == nullptr) return {nullptr, 0, op_.shared_from_this()};
+  return {const_cast<std::byte*>(base) + offset, bytes, op_.shared_from_this()};
+}
+
+void Courier::cut(std::size_t offset, std::size_t bytes,
+                  const std::function<PeerId(std::size_t)>& shard) {
+  const std::size_t piece_bytes = group_.placement.largest_piece();
+  for (std::size_t index = 0; index * piece_bytes < bytes; ++index) {
+    const std::size_t done = index * piece_bytes;
+    op_.pieces.push_back({offset + done,
+                          static_cast<std::uint32_t>(std::min(piece_bytes, bytes - done)),
+                          shard(index), static_cast<std::uint32_t>(op_.pieces.size())});
+  }
+}
+
+void Courier::push_through_tree(Header header, const Piece& piece, Push push) {
+  const Tree& tree = group_.tree;
+  const bool via_owner = tree.has_node_level(header, op_.averages);
+  via_owner ? tree.address_node(header, op_.averages) : tree.address_global(header, op_.averages);
+  header.piece = piece.number;
+  header.piece_bytes = piece.bytes;
+  push.to = via_owner ? tree.owner(header, piece) : piece.shard;
+  push.header = header;
+  enqueue(std::move(push));
+}
+
+// On one host the giver is the shard, and so copies straight into the taker's output. Across the
+// network the taker is, so that the bytes travel as pushes, which the window paces.
+void Courier::push_to_pair(PeerId giver, PeerId taker, std::uint32_t number, Push push) {
+  const bool gives = giver == mesh_.self();
+  push.to = mesh_.is_remote(gives ? taker : giver) ? taker : giver;
+  push.header = header_for(kCopying);
+  push.header.signature += scramble((std::uint64_t{giver} << 32U) + taker + 1);
+  push.header.piece = number;
+  push.header.piece_bytes =
+      static_cast<std::uint32_t>((gives ? push.source : push.destination).size);
+  push.header.position = gives ? 0 : 1;
+  push.header.contributors = giver == taker ? 1 : 2;
+  enqueue(std::move(push));
+}
+
+void Courier::enqueue(Push push) {
+  push.on_answer = on_answer_;
+  ++op_.undelivered;
+  sender_.enqueue(op_.urgency, std::move(push));
+}
+
+}  // namespace bps

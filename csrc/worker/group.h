@@ -1,0 +1,89 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+
+#include "transport/mesh.h"
+#include "worker/placement.h"
+#include "worker/tree.h"
+#include "worker/window.h"
+
+namespace bps {
+
+struct Layout {
+  std::vector<std::vector<PeerId>> nodes;
+  Placement placement;
+  WindowLimits window;
+};
+
+// A process set, as one of its members sees it.
+struct Group {
+  // `serial` names it on the wire, and is never used again; 0 is the whole job, in rank order.
+  // Throws Error unless the layout's nodes hold exactly the members, this process among them.
+  Group(std::uint32_t serial, std::vector<PeerId> members, const Layout& layout,
+        const Membership& job);
+
+  const std::uint32_t serial;
+  const std::vector<PeerId> members;
+  const std::size_t position;  // of this process among them
+  const Placement placement;
+  const Tree tree;
+
+  // The rest belongs to whoever has the loop's turn.
+  struct Runs {
+    std::optional<std::int64_t> last_step;
+    std::uint64_t count = 0;
+  };
+
+  void begin_epoch() {
+    ++epoch;
+    rounds.clear();
+    runs.clear();
+  }
+
+  // Which run of `function` in this epoch a step is.
+  std::uint64_t run_of(const std::string& function, std::int64_t step) {
+    Runs& known = runs[function];
+    if (std::exchange(known.last_step, step) != step) ++known.count;
+    return known.count;
+  }
+
+  std::uint32_t epoch = 0;
+  std::unordered_map<std::uint64_t, std::uint64_t> rounds;  // by name
+  std::unordered_map<std::string, Runs> runs;               // by function
+  std::deque<std::pair<std::int64_t, Status>> failed_steps;
+  std::size_t pending = 0;  // ops that a caller asked for
+};
+
+// What a program can ask about its place in the job, when a graph runs.
+enum class Query : std::uint8_t { kRank, kLocalRank, kLocalSize, kSize, kIncluded };
+
+// The process sets, by the ids that programs use. Thread-safe.
+class Directory {
+ public:
+  // `group` is null for a set that this rank is not in.
+  void add(std::int32_t id, std::size_t size, std::shared_ptr<Group> group);
+  void remove(std::int32_t id);
+  // Throws Error if there is no such set, or this rank is not in it.
+  std::shared_ptr<Group> group(std::int32_t id) const;
+  std::vector<std::shared_ptr<Group>> groups() const;
+
+  void set_place(std::int32_t rank, std::int32_t local_rank, std::int32_t local_size);
+  std::int32_t answer(Query query, std::int32_t id) const;
+
+ private:
+  struct Entry {
+    std::size_t size;
+    std::shared_ptr<Group> group;
+  };
+
+  mutable std::mutex mutex_;
+  std::map<std::int32_t, Entry> entries_;
+  std::array<std::int32_t, 3> place_{};  // by Query
+};
+
+}  // namespace bps

@@ -1,0 +1,321 @@
+#include "worker/op_table.h"
+
+#include <algorithm>
+
+#include "common/text.h"
+#include "wire/hash.h"
+#include "worker/auditor.h"
+#include "worker/stages.h"
+
+namespace bps {
+namespace {
+
+// Few steps run at once, and a failed one ends soon.
+constexpr std::size_t kFailedStepsKept = 64;
+// The home knows better who is late, so it gets this head start on a time-out.
+constexpr std::chrono::seconds kHomeHeadStart{3};
+
+// What a rank that has joined asks for, to match the others' op.
+Request stand_in(const Descriptor& descriptor, const Group& group) {
+  const Outline& outline = descriptor.outline;
+  Request request{.collective = outline.collective,
+                  .operation = outline.operation,
+                  .dtype = outline.dtype,
+                  .shape = {static_cast<std::int64_t>(outline.elements)}};
+  if (outline.collective == Collective::kAllgather && outline.allows_absent) {
+    request.shape.insert(request.shape.begin(), 0);
+  } else if (outline.collective != Collective::kAllreduce) {
+    request.objection = {Code::kMismatch,
+                         "it has called join(), and takes part only in reductions"};
+    return request;
+  }
+  request.objection = request.fault(group.members);
+  return request;
+}
+
+}  // namespace
+
+Status caused_by(const Request& request, const Status& cause) {
+  return {cause.code, cat(request.title(), " failed: ", cause.message)};
+}
+
+void OpTable::start(const std::shared_ptr<Op>& op) {
+  const bool joins = op->request.collective == Collective::kJoin && op->request.objection.ok();
+  if (join_ && (joins || join_->group == op->group)) {
+    held_.push_back(op);
+  } else if (Status refusal = reason_to_refuse(*op); !refusal.ok()) {
+    op->status = std::move(refusal);
+  } else if (joins) {
+    join_ = op;
+  } else {
+    begin(op);
+  }
+}
+
+bool OpTable::has_work() const {
+  return join_ ? !join_announced_ && join_->group->pending == 0 : !held_.empty();
+}
+
+bool OpTable::work() {
+  const bool active = has_work();
+  while (has_work()) {
+    if (join_) {
+      announce_join();
+    } else {
+      for (const auto& op : std::exchange(held_, {})) start(op);
+    }
+  }
+  return active;
+}
+
+Status OpTable::reason_to_refuse(const Op& op) const {
+  const Group& group = *op.group;
+  // A rank closes only after all its ops have ended, so no new round can have it.
+  if (std::ranges::any_of(departed_, [&](PeerId rank) { return group.tree.has(rank); })) {
+    return left_behind(op);
+  }
+  if (op.group == absence_.group && !absence_.failure.ok())
+    return caused_by(op.request, absence_.failure);
+  for (const auto& [step, cause] : group.failed_steps) {
+    if (step == op.request.step) return caused_by(op.request, cause);
+  }
+  return {};
+}
+
+void OpTable::begin(const std::shared_ptr<Op>& op) {
+  Request& request = op->request;
+  Group& group = *op->group;
+  const std::uint64_t name = hash_text(request.name);
+  op->key = {group.serial, group.epoch, name, group.rounds[name]++};
+  if (request.collective == Collective::kAudit) {
+    op->status = request.objection;
+    if (op->status.ok()) Auditor::send(mesh_, *op);
+    return;
+  }
+  if (request.step && ops_.contains({group.serial, group.epoch, name, op->key.round - 1})) {
+    request.objection = {
+        Code::kInvalid,
+        "two ops of this name run at once, in no defined order; give each its own name"};
+  }
+  Descriptor descriptor = request.describe(group.members.size());
+  if (request.step && !request.function.empty()) {
+    // If a step fails outside the engine, some ranks may have begun an op that others never will.
+    // This makes its pairing with the next step a mismatch.
+    descriptor.action +=
+        cat(" in run ", group.run_of(request.function, *request.step), " of its function");
+  }
+  op->signature = hash_text(descriptor.action, hash_text(request.name, 1));
+  describe(op, std::move(descriptor));
+  if (request.objection.ok()) advance(*op);
+}
+
+void OpTable::announce_join() {
+  if (Status refusal = reason_to_refuse(*join_); !refusal.ok()) {
+    std::exchange(join_, nullptr)->status = std::move(refusal);
+    return;
+  }
+  const Group& group = *join_->group;
+  const bool again = join_->began != Clock::time_point{};
+  join_announced_ = true;
+  join_->key = {.process_set = group.serial, .epoch = group.epoch};
+  absence_ = {join_->group, join_->key};
+  mesh_.send_to_all({.header = {.kind = Kind::kJoin, .key = join_->key}});
+  describe(join_, join_->request.describe(group.members.size()), !again);
+}
+
+void OpTable::on_others_at_work() {
+  if (join_) join_->began = Clock::now();
+}
+
+void OpTable::on_invite(PeerId from, const Message& message) {
+  const Header& header = message.header;
+  const std::shared_ptr<Group>& group = absence_.group;
+  // Otherwise its epoch has failed, which ends the round.
+  if (!group || !in_one_epoch(header.key, absence_.key) || header.key.epoch != group->epoch ||
+      ops_.contains(header.key)) {
+    return;
+  }
+  if (from != group->placement.home(header.key.name)) {
+    throw ProtocolError("an invitation for a name that has another home");
+  }
+  Descriptor descriptor = Descriptor::decode(message.payload.text());
+  const auto op = std::make_shared<Op>(stand_in(descriptor, *group), group);
+  const Request& request = op->request;
+  op->absent = true;
+  op->key = header.key;
+  op->signature = header.signature;
+  descriptor.counts.assign(needs_counts(request.collective) ? 1 : 0, 0);
+  if (!request.objection.ok()) {
+    descriptor.action = request.describe(0).action;
+    op->signature = hash_text(descriptor.action);
+  }
+  describe(op, std::move(descriptor), false);
+  if (request.objection.ok() && !header.has(kObjection)) advance(*op);
+}
+
+void OpTable::describe(const std::shared_ptr<Op>& op, Descriptor descriptor, bool prompted) {
+  Group& group = *op->group;
+  op->urgency = {op->request.priority, sequence_++};
+  op->home = group.placement.home(op->key.name);
+  op->began = Clock::now();
+  ops_.emplace(op->key, op);
+  if (!op->absent) ++group.pending;
+  busy_.store(true, std::memory_order_relaxed);
+
+  Header header{.kind = Kind::kDescribe, .key = op->key, .signature = op->signature};
+  if (op->request.has_siblings) header.flags |= kNewEpoch;
+  if (!op->request.objection.ok()) header.flags |= kObjection;
+  if (!prompted) header.flags |= kUnprompted;
+  if (group.serial != 0) descriptor.members = group.members;
+  mesh_.send(op->home, text_message(header, descriptor.encode()));
+}
+
+// The first stage's data leaves at once, but nothing follows it before the verdict.
+void OpTable::advance(Op& op) {
+  // A dropped piece leaves the op waiting for the verdict that explains it.
+  const auto on_answer = [this, &op](bool delivered) {
+    if (delivered && --op.undelivered == 0) advance(op);
+  };
+  while (op.undelivered == 0) {
+    if (!op.approved && (op.stage > 0 || needs_counts(op.request.collective))) return;
+    const auto entry = ops_.find(op.key);
+    if (entry == ops_.end() || entry->second.get() != &op) return;  // it has failed meanwhile
+    Courier courier(mesh_, sender_, op, on_answer);
+    if (!run_stage(op, courier)) {
+      speed_log_.add(op.request.output.size, Clock::now());
+      advanced_ = advanced_ || !op.absent;
+      end(entry, {});
+      return;
+    }
+    ++op.stage;
+  }
+}
+
+void OpTable::on_verdict(PeerId from, const Message& message) {
+  const Header& header = message.header;
+  const auto entry = ops_.find(header.key);
+  if (entry == ops_.end()) return;  // it ended with its epoch
+  const std::shared_ptr<Op> op = entry->second;
+  if (from != op->home) throw ProtocolError("a verdict on a name that has another home");
+  if (header.code != Code::kOk) {
+    const Status verdict{header.code, std::string(message.payload.text())};
+    end(entry, verdict);
+    if (header.has(kNewEpoch)) fail_step(*op, verdict);
+    return;
+  }
+  if (op->approved || !op->request.objection.ok()) throw ProtocolError("an impossible approval");
+  op->approved = true;
+  if (!message.payload.empty()) op->counts = decode_counts(message.payload.text());
+  // The ranks have made different numbers of calls, so they start counting afresh.
+  if (op == join_) op->group->begin_epoch();
+  advance(*op);
+}
+
+std::shared_ptr<Op> OpTable::remove(Ops::iterator entry) {
+  std::shared_ptr<Op> op = std::move(ops_.extract(entry).mapped());
+  if (!op->absent) --op->group->pending;
+  if (op == join_) join_announced_ = false;
+  busy_.store(!ops_.empty(), std::memory_order_relaxed);
+  return op;
+}
+
+// The caller hears of it once the peers have let go of the op's buffers.
+void OpTable::end(Ops::iterator entry, Status status) {
+  const std::shared_ptr<Op> op = remove(entry);
+  if (op == join_) {
+    join_.reset();
+    absence_.failure = status;
+  }
+  if (!status.ok()) sender_.cancel(op->urgency, op->key, op->home);
+  if (!op->request.objection.ok()) status.code = op->request.objection.code;
+  op->status = std::move(status);
+}
+
+void OpTable::fail_step(const Op& op, const Status& cause) {
+  const Request& request = op.request;
+  if (request.step) op.group->failed_steps.emplace_back(*request.step, cause);
+  if (op.key.epoch == op.group->epoch) fail_epoch(*op.group, cause);
+  if (!request.step || request.function.empty()) return;
+  // Some ranks may have begun this run's ops in other sets, and others never will. Counting the run
+  // there makes such an op's pairing with the next run a mismatch.
+  for (const auto& other : directory_.groups()) {
+    if (other != op.group) other->run_of(request.function, *request.step);
+  }
+}
+
+// TensorFlow may never start the siblings of a failed op on some ranks, so the counts of their
+// rounds would drift apart. Every member gets this verdict, and starts counting afresh.
+void OpTable::fail_epoch(Group& group, const Status& cause) {
+  auto& steps = group.failed_steps;
+  for (auto entry = ops_.begin(); entry != ops_.end();) {
+    const auto current = entry++;
+    const Op& op = *current->second;
+    if (op.key.process_set != group.serial || op.key.epoch != group.epoch) continue;
+    if (current->second == join_) {  // it is announced again, in the new epoch
+      sender_.cancel(op.urgency, op.key, op.home);
+      remove(current);
+      continue;
+    }
+    const std::optional<std::int64_t> step = op.request.step;
+    if (step && (steps.empty() || steps.back().first != *step)) steps.emplace_back(*step, cause);
+    end(current, cause);
+  }
+  while (steps.size() > kFailedStepsKept) steps.pop_front();
+  group.begin_epoch();
+}
+
+Status OpTable::left_behind(const Op& op) const {
+  const auto is_missed = [&](PeerId rank) {
+    return rank != mesh_.self() && op.group->tree.has(rank);
+  };
+  return {Code::kPeerLost, arbiter_.blame_leavers(op.request.title(), is_missed)};
+}
+
+void OpTable::on_departure(PeerId peer) {
+  departed_.push_back(peer);
+  // Any other round that lacks it gets a verdict from its home.
+  for (auto entry = ops_.begin(); entry != ops_.end();) {
+    const auto current = entry++;
+    const Op& op = *current->second;
+    if (op.home == peer && !op.approved) end(current, left_behind(op));
+  }
+}
+
+void OpTable::tick(Clock::time_point now) {
+  if (std::exchange(advanced_, false)) {
+    const std::shared_ptr<const Group> job = directory_.group(0);
+    for (const PeerId rank : arbiter_.joined({job->serial, job->epoch})) {
+      mesh_.send(rank, {.header = {.kind = Kind::kAtWork}});
+    }
+  }
+  const Milliseconds timeout = mesh_.membership().timeout;
+  for (const auto& [key, op] : ops_) {
+    if (now - op->began < timeout + kHomeHeadStart) continue;
+    mesh_.abort({Code::kTimeout, cat(op->request.title(), " waited ", in_seconds(timeout), " for ",
+                                     awaited_by(*op), ", raise BYTEPS_TIMEOUT")});
+    return;
+  }
+}
+
+std::string OpTable::awaited_by(const Op& op) const {
+  if (&op == join_.get()) {
+    const std::vector<PeerId> joined = arbiter_.joined(op.key);
+    std::vector<PeerId> late = op.group->members;
+    std::erase_if(late, [&](PeerId rank) { return std::ranges::binary_search(joined, rank); });
+    if (!late.empty())
+      return cat(list_ranks(late), " to join or to make a call; if that is only slow");
+  }
+  const std::vector<PeerId> debtors = sender_.debtors(op.key);
+  const PeerId late = op.approved && !debtors.empty() ? debtors.front() : op.home;
+  return cat("an answer from ", mesh_.label(late), "; if the network is that slow");
+}
+
+std::deque<std::shared_ptr<Op>> OpTable::take_all() {
+  auto all = std::exchange(held_, {});
+  if (join_) all.push_back(std::exchange(join_, nullptr));
+  join_announced_ = false;
+  for (auto& [key, op] : std::exchange(ops_, {})) all.push_back(std::move(op));
+  return all;
+}
+
+}  // namespace bps

@@ -1,0 +1,318 @@
+"""The gradient pipeline, through each kind of wrapper. The reference is plain arithmetic."""
+
+import contextlib
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+
+import byteps_like.horovod.keras as hvd_keras
+import byteps_like.horovod.tensorflow as hvd
+import byteps_like.tensorflow as bps
+from support.jobs import on_every_rank
+
+STOCK = {
+    "keras": lambda: keras.optimizers.SGD(1.0),
+    "tf_keras": lambda: tf_keras.optimizers.SGD(1.0),
+    "legacy": lambda: tf_keras.optimizers.legacy.SGD(1.0),
+    "v1": lambda: tf.compat.v1.train.GradientDescentOptimizer(1.0),
+}
+# The kind of optimizer, what computes the gradients, and where the step runs.
+OPTIMIZERS = [
+    ("keras", "tape", "eager"),
+    ("keras", "tape", "function"),
+    ("keras", "optimizer", "function"),
+    ("keras", "tape", "xla"),
+    ("tf_keras", "tape", "function"),
+    ("tf_keras", "optimizer", "eager"),
+    ("legacy", "tape", "eager"),
+    ("legacy", "optimizer", "function"),
+    ("legacy", "optimizer", "session"),
+    ("v1", "optimizer", "session"),
+]
+TAPES = [("keras", "distributed tape", mode) for mode in ("eager", "function", "xla")]
+
+
+def each_of(ways):
+    def decorate(body):
+        @pytest.mark.parametrize("way", ways, ids="-".join)
+        def test(pair, way):
+            pair.run(body, way)
+
+        return test
+
+    return decorate
+
+
+@pytest.fixture
+def job(pair):
+    return pair
+
+
+def train(way, shapes, loss_of, steps=1, local=(), module=hvd, **options):
+    """From zeros, at a rate of 1. Returns the weights after each step, and the step count."""
+    kind, computer, mode = way
+    with tf.Graph().as_default() if mode == "session" else contextlib.nullcontext():
+        make = keras.Variable if kind == "keras" else tf.Variable
+        weights = [make(np.zeros(shape, np.float32), name="same") for shape in shapes]
+        if isinstance(options.get("groups"), list):
+            options["groups"] = [[weights[i] for i in group] for group in options["groups"]]
+        optimizer = STOCK[kind]()
+        if computer != "distributed tape":
+            optimizer = module.DistributedOptimizer(optimizer, **options)
+            for index in local:
+                optimizer.register_local_var(weights[index])
+        count = tf.Variable(0) if kind == "v1" else optimizer.iterations
+
+        def step():
+            if kind == "v1":
+                return optimizer.minimize(loss_of(*weights), count, weights)
+            with tf.GradientTape() as tape:
+                loss = loss_of(*weights)
+            if computer == "optimizer":
+                update = optimizer.minimize(loss, weights, tape=tape)
+                return update if mode == "session" else None
+            if computer == "distributed tape":
+                tape = module.DistributedGradientTape(tape, **options)
+                for index in local:
+                    tape.register_local_source(weights[index])
+            optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+            return None
+
+        if mode != "session":
+            run = step if mode == "eager" else tf.function(step, jit_compile=mode == "xla")
+            return [(run(), [w.numpy() for w in weights])[1] for _ in range(steps)], count.numpy()
+        update = step()
+        with tf.compat.v1.Session() as session:
+            session.run(tf.compat.v1.global_variables_initializer())
+            history = [(session.run(update), session.run(weights))[1] for _ in range(steps)]
+            return history, session.run(count)
+
+
+def assert_moved(weights, expected):
+    for weight, wanted in zip(weights, expected, strict=True):
+        np.testing.assert_allclose(weight, -np.array(wanted), rtol=0, atol=1e-6)
+
+
+def own():
+    return 1.0 + 2 * hvd.rank()
+
+
+def rows_of(table):
+    """2 and 4 rows, with repeats: over both ranks row 0 comes thrice, row 1 once, row 2 twice."""
+    return tf.reduce_sum(tf.gather(table, [[0, 0], [0, 1, 2, 2]][hvd.rank()]))
+
+
+@each_of(OPTIMIZERS + TAPES)
+def test_groups_over_dense_sparse_and_none(way):
+    def loss(dense, small, unused, other, large):
+        return dense * own() + rows_of(small) + tf.reduce_sum(other) + 2 * rows_of(large)
+
+    for groups in (4, [[4, 0], [2], [3, 1]], 99):
+        (weights,), _ = train(way, [(), 3, (), 2, 5], loss, op=hvd.Sum, groups=groups)
+        assert_moved(weights, [4, [3, 1, 2], 0, [2, 2], [6, 2, 4, 0, 0]])
+
+
+@each_of(OPTIMIZERS + TAPES)
+def test_local_variables_may_differ_in_shape(way):
+    def loss(shared, dense, table):
+        return shared * own() + tf.reduce_sum(dense) * own() + rows_of(table)
+
+    shapes, rows = [(), 1 + hvd.rank(), 3], np.array([[2, 0, 0], [1, 1, 2]][hvd.rank()])
+    for scales, divisor in ((True, 2), (False, 1)):
+        options = {"scale_local_gradients": scales, "gradient_predivide_factor": 8}
+        (weights,), _ = train(way, shapes, loss, local=[1, 2], **options)
+        assert_moved(weights, [2, own() / divisor, rows / divisor])
+
+
+@each_of(OPTIMIZERS)
+def test_backward_passes_per_step(way):
+    def loss(unused, shared, table, local):
+        return (shared + local) * own() + rows_of(table)
+
+    for averages, passes in ((False, 2), (True, 1)):
+        options = {"average_aggregated_gradients": averages, "sparse_as_dense": True}
+        history, count = train(
+            way, [(), (), 3, ()], loss, 4, [3], backward_passes_per_step=2, **options
+        )
+        assert count == 4
+        for weights, updates in zip(history, [0, 1, 1, 2], strict=True):
+            once = [0, 2, np.array([1.5, 0.5, 1]), own() / 2]
+            assert_moved(weights, [updates * passes * each for each in once])
+
+
+@each_of(OPTIMIZERS + TAPES)
+def test_a_process_set_and_compression(way):
+    (weights,), _ = train(way, [()], lambda w: w * 1.0001, compression=hvd.Compression.fp16)
+    assert_moved(weights, [1])
+    first = hvd.add_process_set([0])
+    (weights,), _ = train(way, [()], lambda w: w * own(), process_set=first)
+    hvd.remove_process_set(first)
+    assert_moved(weights, [own()])
+
+
+@on_every_rank
+def test_an_infinity_does_not_outlive_its_accumulation():
+    for stock in (keras.optimizers.SGD, tf_keras.optimizers.legacy.SGD):
+        weight = (keras.Variable if stock is keras.optimizers.SGD else tf.Variable)(0.0)
+        optimizer = bps.DistributedOptimizer(stock(1.0), backward_passes_per_step=2)
+        for gradient in (np.inf, 1.0, own(), own()):
+            weight.assign(0.0)
+            optimizer.apply_gradients([(tf.constant(gradient), weight)])
+        assert weight.numpy() == -4
+
+
+@on_every_rank
+def test_sparse_gradients_whose_row_counts_change():
+    table = tf.Variable(tf.zeros([6, 2]))
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.int32)])
+    def gradient(indices):
+        with tf.GradientTape() as tape:
+            loss = tf.gather(table, indices) * 0.1
+        return tf.convert_to_tensor(hvd.DistributedGradientTape(tape).gradient(loss, table))
+
+    for step in range(5):
+        drawn = [np.random.default_rng([step, r]).integers(0, 3, step * 2**r) for r in (0, 1)]
+        mean = np.bincount(np.concatenate(drawn), minlength=6) * 0.05
+        np.testing.assert_allclose(gradient(drawn[hvd.rank()])[:, 0], mean, atol=1e-6)
+
+
+@on_every_rank
+def test_the_partial_wrappers():
+    local, shared = keras.layers.Dense(1 + hvd.rank(), use_bias=False), keras.Variable(0.0)
+    with tf.GradientTape(persistent=True) as tape:
+        loss = (tf.reduce_sum(local(tf.ones([1, 1]))) + shared) * own()
+    sources = [shared, local.kernel]
+    for module in (hvd, bps):
+        partial = module.PartialDistributedGradientTape(tape, local_layers=local)
+        ((_, of_local),), ((source, of_shared),) = partial.get_local_and_global_gradients(
+            loss, sources
+        )
+        assert (of_local[0, 0], of_shared, source is shared) == (own() / 2, 2, True)
+        assert (partial.process_set, partial.scale_local_gradients) == (
+            hvd.global_process_set,
+            True,
+        )
+    # A distributed tape has reduced them, so this optimizer does not scale the local one again.
+    optimizer = hvd_keras.PartialDistributedOptimizer(STOCK["keras"](), local_layers=[local])
+    for gradients in (partial.gradient(loss, sources), tape.gradient(loss, sources)):
+        local.kernel.assign(local.kernel * 0)
+        optimizer.apply(gradients, sources)
+        assert local.kernel.numpy()[0, 0] == -own() / 2
+    assert shared.numpy() == -4
+
+
+@on_every_rank
+def test_two_optimizers_in_one_function_do_not_collide():
+    weights = [keras.Variable(0.0), keras.Variable([0.0, 0.0])]
+    optimizers = [hvd.DistributedOptimizer(STOCK["keras"]()) for _ in weights]
+
+    @tf.function
+    def step():
+        for scale, (optimizer, weight) in enumerate(zip(optimizers, weights, strict=True), 1):
+            optimizer.apply([tf.fill(weight.shape, own() * scale)], [weight])
+
+    for _ in range(3):
+        step()
+    assert_moved([weight.numpy() for weight in weights], [6, [12, 12]])
+
+
+@on_every_rank
+def test_the_v1_adasum_optimizer_merges_changes_of_weight():
+    direction = tf.constant([[1.0, 0.0], [1.0, 1.0]][hvd.rank()]).numpy()
+    history, _ = train(
+        ("v1", "optimizer", "session"),
+        [2],
+        lambda w: w * direction,
+        4,
+        op=hvd.Adasum,
+        backward_passes_per_step=2,
+    )
+    merged = np.array([2.5, 1.5])
+    assert_moved([w for (w,) in history], [direction, merged, merged + direction, 2 * merged])
+
+
+@on_every_rank
+def test_wrapping_keeps_the_class_name_and_the_state():
+    for module in (keras.optimizers, tf_keras.optimizers, tf_keras.optimizers.legacy):
+        weight = (keras.Variable if module is keras.optimizers else tf.Variable)(0.0)
+        original = module.SGD(1.0, momentum=0.5)
+        original.apply_gradients([(tf.constant(2.0), weight)])
+        wrapped = hvd.DistributedOptimizer(hvd.DistributedOptimizer(original, op=hvd.Sum), "new")
+        wrapped.apply_gradients([(tf.constant(own()), weight)])
+        assert (weight.numpy(), wrapped.iterations.numpy(), original.iterations.numpy()) == (
+            -5,
+            2,
+            1,
+        )
+        assert (type(wrapped).__name__, type(wrapped).__bases__[-1]) == ("SGD", module.SGD)
+        assert wrapped.get_config() == original.get_config() | {"name": "new"}
+        assert len(wrapped.variables()) == len(wrapped.variables) > 1
+
+
+@on_every_rank
+def test_tf_kerass_loss_scalers_keep_the_ranks_in_step():
+    for stock in (STOCK["tf_keras"], STOCK["legacy"]):
+        wraps = [
+            hvd.DistributedOptimizer,
+            lambda inner: tf_keras.mixed_precision.LossScaleOptimizer(inner, initial_scale=8),
+        ]
+        for outer, inner in (wraps, wraps[::-1]):
+            optimizer, weight = outer(inner(stock())), tf.Variable(0.0)
+            step = tf.function(
+                lambda x, o=optimizer, w=weight: [o.minimize(lambda: w * x, [w]), x][1]
+            )
+            step(tf.constant(np.inf if hvd.rank() else 1.0))
+            assert (weight.numpy(), optimizer.loss_scale.numpy()) == (0, 4)
+            step(tf.constant(own()))
+            assert weight.numpy() == -2
+
+
+@on_every_rank
+def test_a_skipped_step_leaves_no_note_behind():
+    weight = keras.Variable(0.0)
+    optimizer = keras.optimizers.LossScaleOptimizer(bps.DistributedOptimizer(STOCK["keras"]()), 2.0)
+    with tf.GradientTape() as tape:
+        loss = weight * np.inf
+    optimizer.apply(bps.DistributedGradientTape(tape).gradient(loss, [weight]), [weight])
+    optimizer.apply([tf.constant(own())], [weight])
+    assert weight.numpy() == -2
+
+
+@on_every_rank
+def test_arguments_that_cannot_work():
+    sgd, v1, tape = STOCK["keras"](), STOCK["v1"](), tf.GradientTape()
+    for text, call in (
+        ("only op=Average or op=Sum", lambda: hvd.DistributedOptimizer(sgd, op=hvd.Adasum)),
+        ("no Adasum", lambda: bps.DistributedOptimizer(v1, op=bps.Adasum)),
+        (
+            "needs op=Average",
+            lambda: hvd.DistributedOptimizer(sgd, op=1, gradient_predivide_factor=2),
+        ),
+        ("groups must be above 0", lambda: hvd.DistributedGradientTape(tape, groups=0)),
+        (
+            "local_layers must be",
+            lambda: hvd.PartialDistributedGradientTape(tape, local_layers=[1]),
+        ),
+        ("must be 1 or more", lambda: hvd.DistributedOptimizer(sgd, backward_passes_per_step=0)),
+        ("needs a graph", lambda: hvd.DistributedOptimizer(v1, backward_passes_per_step=2)),
+        (
+            "drop average_agg",
+            lambda: hvd.DistributedOptimizer(v1, op=2, average_aggregated_gradients=True),
+        ),
+        (
+            "sparse_as_dense=True",
+            lambda: train(OPTIMIZERS[0], [3], rows_of, backward_passes_per_step=2),
+        ),
+    ):
+        with pytest.raises(ValueError, match=text):
+            call()
+    hvd_keras.DistributedOptimizer(sgd, op=hvd.Sum, gradient_predivide_factor=2)  # it is ignored
+    with pytest.warns(DeprecationWarning, match="use groups"):
+        hvd.DistributedGradientTape(tape, num_groups=2)
+    assert bps.DistributedOptimizer(v1).get_name() == "DistributedGradientDescentOptimizer"
+    history, _ = train(OPTIMIZERS[0], [3], rows_of, 2, module=bps, backward_passes_per_step=2)
+    assert_moved(history[1], [[3, 1, 2]])
