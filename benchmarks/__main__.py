@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import host, network, scaling, testnet
+from benchmarks import beside_horovod, host, network, scaling, testnet
 from benchmarks.report import Report
 
 ON_CLUSTER = [
@@ -14,11 +14,21 @@ ON_CLUSTER = [
     network.unshaped,
     network.overlap,
     network.priority,
+    beside_horovod.collectives_on_network,
+    beside_horovod.collective_traffic,
     scaling.memory,
     scaling.growth,
     scaling.crowd,
 ]
-ON_HOST = [host.numpy_api, host.tf_function, host.kernels, scaling.idle, scaling.balance]
+ON_HOST = [
+    host.numpy_api,
+    host.tf_function,
+    beside_horovod.collectives_on_host,
+    beside_horovod.parity,
+    host.kernels,
+    scaling.idle,
+    scaling.balance,
+]
 PARTS = {part.__name__: part for part in ON_CLUSTER + ON_HOST}
 
 

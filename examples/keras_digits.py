@@ -49,7 +49,6 @@ def main() -> int:
         optimizer=bps.DistributedOptimizer(keras.optimizers.Adam(rate)),
         loss="sparse_categorical_crossentropy",
         metrics=["accuracy"],
-        jit_compile=False,  # on a GPU Keras would choose XLA, which cannot run the exchange
     )
     model.fit(
         x_train[shard],

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.ranks import exchange, resources, training
+from benchmarks.ranks import collectives, exchange, parity, resources, training
 from benchmarks.ranks.systems import SYSTEMS
 
 TASKS: dict[str, Callable[..., Any]] = {
     "exchange": exchange.time_lists,
+    "collectives": collectives.time_collectives,
+    "parity": parity.run_all,
     "training": training.time_steps,
     "priority": training.time_first_layer,
     "memory": resources.memory,

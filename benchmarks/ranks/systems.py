@@ -1,6 +1,7 @@
 """Each system's own way to sum float32 arrays. Libraries are imported only when chosen."""
 
 import functools
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -160,6 +161,15 @@ class Horovod(TensorFlowSystem):
         return self.hvd.DistributedGradientTape(tape)
 
 
+class OursAsHorovod(Horovod):
+    def __init__(self, legacy_keras: bool = False) -> None:
+        import byteps_like
+
+        os.environ["TF_USE_LEGACY_KERAS"] = str(int(legacy_keras))
+        byteps_like.alias("horovod")
+        super().__init__()
+
+
 class TfDistribute(TensorFlowSystem):
     def __init__(self) -> None:
         import tensorflow as tf
@@ -187,6 +197,8 @@ SYSTEMS: dict[str, Callable[[], System]] = {
     "byteps_like": OursInNumpy,
     "byteps_like out=": functools.partial(OursInNumpy, own_output=True),
     "byteps_like tf": OursInTensorFlow,
+    "byteps_like as Horovod": OursAsHorovod,
+    "byteps_like as Horovod on tf_keras": functools.partial(OursAsHorovod, legacy_keras=True),
     "Open MPI": OpenMpi,
     "Gloo": Gloo,
     "Horovod": Horovod,

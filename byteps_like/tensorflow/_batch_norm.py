@@ -36,6 +36,9 @@ def layer_class(dialect: Dialect) -> type:
                 kwargs["name"] = _numbered_name(stock)
             super().__init__(**kwargs | {"synchronized": True})
 
+        def get_config(self) -> dict[str, Any]:
+            return {**super().get_config(), "synchronized": True}  # tf_keras leaves it out
+
         @property  # type: ignore[misc]
         def __class__(self) -> Any:
             return stock

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from byteps_like.tensorflow import _xla
+from byteps_like.tensorflow import _optimizer_state, _xla
 from byteps_like.tensorflow._dialect import Dialect
 from byteps_like.tensorflow._grafting import legacy_keras, updates_of
 from byteps_like.tensorflow._graphs import Tensor
@@ -47,6 +47,11 @@ def load_distributed(
     model = package.models.load_model(filepath, custom_objects=objects)
     optimizer = getattr(model, "optimizer", None)
     if optimizer is not None and updates_of(optimizer) is None:
+        checkpoint = f"{filepath}/variables/variables"
+        if tf.io.gfile.exists(f"{checkpoint}.index"):
+            # From a SavedModel tf_keras makes a new optimizer, though it has the old one's state.
+            _optimizer_state.build(optimizer, model.trainable_variables)
+            model.load_weights(checkpoint).expect_partial()
         distribute_in_place(optimizer, Updates(Pipeline(dialect, compression=compression)))
         if model.jit_compile and not _xla.fall_back(True):
             model.jit_compile = False

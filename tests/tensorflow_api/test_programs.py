@@ -76,3 +76,20 @@ def test_fit_ends_in_an_error_when_a_peer_is_gone(sandbox, fate, reason):
     output = workers[0].expect(1)
     assert "InternalError" in output
     assert re.search(reason, output), output
+
+
+def test_the_model_parallel_example(sandbox):
+    output = sandbox.launch("-np", 2, PYTHON, ROOT / "examples/sharded_embedding.py").expect(0)
+    assert output.count("1500 of 3000 rows are here") == 2
+    assert "weights differ" not in output
+
+
+@pytest.mark.parametrize("alias", ["byteps", "horovod"])
+def test_scripts_in_the_old_idioms_run_unchanged(sandbox, alias):
+    options = ["--alias", alias, "--legacy-keras", "-np", 2]
+    job = sandbox.launch(*options, PYTHON, ROOT / "tests/old_scripts/all.py")
+    output = job.expect(0, 200)
+    results = re.findall(r"result (\S+) (\w+)", output)
+    assert (len(results), len(set(results))) == (14, 7), output
+    assert "weights differ" not in output
+    assert "not wrapped" not in output
