@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from byteps_like import SettingsError
@@ -42,6 +44,13 @@ def test_an_index_must_lie_within_its_count():
         SettingsError, match=r"RANK is 2, but must be below BYTEPS_LOCAL_SIZE \(2\)"
     ):
         read_settings({"BYTEPS_LOCAL_SIZE": "2", "BYTEPS_LOCAL_RANK": "2"})
+
+
+def test_no_variable_that_is_listed_as_without_effect_has_one():
+    table = (ROOT / "docs/settings.md").read_text().partition("## Variables without effect")[2]
+    listed = re.findall(r"`([A-Z_]+)`", " ".join(re.findall(r"(?m)^\| (.*?) \|", table)))
+    assert len(listed) > 40
+    assert read_settings(dict.fromkeys(listed, "anything")) == read_settings({})
 
 
 def test_the_reference_page_is_current():

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from byteps_like import _job, _objects
+from byteps_like._collectives import join as join_now
 from byteps_like._native import Collective
 from byteps_like._operations import AVERAGE, SUM, Op, code_of, resolve_average
 from byteps_like._process_sets import ProcessSet
@@ -196,6 +197,9 @@ class Collectives:
 
         Meanwhile this rank gives nothing to the others' reductions. A mean still counts it.
         """
+        if tf.executing_eagerly():  # an op and its casts would cost ten times the join itself
+            with self._dialect.as_tensorflow_errors():
+                return tf.constant(join_now(), tf.int32)
         return fence(self._dialect.spec(Collective.JOIN, everyone), Name(""))
 
     @plain_python

@@ -56,13 +56,17 @@ class Reduction:
 
         labels = labels or [name.label] * len(values)
         sent = [tensor for tensor, _ in packed]
-        received = exchange_list(spec, name, sent, [labels[i] for i in dense], batches)
+        received = []
+        if dense or not sparse:
+            received = exchange_list(spec, name, sent, [labels[i] for i in dense], batches)
         with on_device(self.device_dense):
             for index, result, (_, context) in zip(dense, received, packed, strict=True):
                 values[index] = self._unpack(result, context)
         # In a graph each is an op of its own, as the dense ones are.
         for part in [sparse] if tf.executing_eagerly() and sparse else [[i] for i in sparse]:
-            own = Name(f"{name.text}/sparse/{part[0]}", name.function, name.priority + part[0])
+            # Some op must have the list's own name, for ranks whose lists differ to find out.
+            text = f"{name.text}/sparse/{part[0]}" if dense or part[0] else name.text
+            own = Name(text, name.function, name.priority + part[0])
             gathered = self._gather(spec, own, [values[i] for i in part], [labels[i] for i in part])
             for index, result in zip(part, gathered, strict=True):
                 values[index] = result
@@ -122,7 +126,7 @@ class Reduction:
             process_set=spec.process_set,
             allows_absent=True,
             for_horovod=spec.for_horovod,
-            detail=f"for a sparse {'mean' if self.operation == AVERAGE else 'sum'}",
+            detail=f"for a {'mean' if self.operation == AVERAGE else 'sum'}: {spec.detail}",
         )
         parts = [tf.convert_to_tensor(p) for each in slices for p in (each.values, each.indices)]
         twice = [label for label in labels for _ in range(2)]

@@ -14,7 +14,7 @@ import byteps_like.horovod.tensorflow as hvd_tensorflow
 import byteps_like.keras as bpk
 import byteps_like.tensorflow as bps
 from support.jobs import on_every_rank
-from support.processes import python, wait_until
+from support.processes import ROOT, python, wait_until
 from tensorflow_api.test_wrappers import is_equal_everywhere, own_data
 
 FAMILIES = {
@@ -331,3 +331,12 @@ def test_xla_falls_back_where_it_cannot_run_the_op(sandbox):
     flags = {"TF_XLA_FLAGS": "--tf_xla_enable_xla_devices", "CUDA_VISIBLE_DEVICES": -1}
     output = sandbox.launch("-np", 2, *python(BESIDE_AN_ACCELERATOR), env=flags).expect(0)
     assert output.count("so Keras does without") == 1
+
+
+@on_every_rank
+def test_the_program_on_the_migration_page():
+    program = (ROOT / "docs/migrating.md").read_text().split("```")[1].removeprefix("python")
+    names = {}
+    exec(program, names)
+    assert is_equal_everywhere(names["model"].weights)
+    assert names["opt"].learning_rate.numpy() == pytest.approx(0.02)
