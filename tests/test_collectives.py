@@ -327,7 +327,9 @@ def test_lists_and_objects():
             assert own[0].tolist() == [ranks[-1]] * size
 
             rank = bps.rank()
-            sent = (lambda: rank) if rank == ranks[-1] else threading.Lock()  # which has no pickle
+            sent = (
+                (lambda rank=rank: rank) if rank == ranks[-1] else threading.Lock()
+            )  # which has no pickle
             assert bps.broadcast_object(sent, ranks[-1], **among)() == ranks[-1]
             assert bps.allgather_object({"r": "x" * rank}, **among) == [
                 {"r": "x" * r} for r in ranks

@@ -30,7 +30,7 @@ class _Programs:
 
     def all(self) -> Iterator[tuple[str, Callable[[], _Numbers]]]:
         hvd, fit, tape, optimizers = self.hvd, self.fit, self.tape, self.tf.keras.optimizers
-        accumulating = {"backward_passes_per_step": 2, "sparse_as_dense": True}
+        accumulating: dict[str, Any] = {"backward_passes_per_step": 2, "sparse_as_dense": True}
         yield "fit, momentum", lambda: fit(optimizers.SGD(0.1, momentum=0.9))
         yield "fit, Adam", lambda: fit(optimizers.Adam(0.01, epsilon=1e-3), sparse_as_dense=True)
         yield "fit, clipping", lambda: fit(optimizers.SGD(0.1, global_clipnorm=0.1), op=hvd.Sum)

@@ -197,10 +197,9 @@ def test_join_and_barrier(job, mode):
             with tf.control_dependencies(tf.nest.flatten(sums) if mode == "session" else []):
                 last = hvd.join()
             with tf.control_dependencies([last] if mode == "session" else []):
-                with tf.control_dependencies(
-                    [each for each in [hvd.barrier()] if each is not None]
-                ):
-                    return sums, last, hvd.allreduce(1, op=hvd.Sum, name="after")
+                met = hvd.barrier()
+            with tf.control_dependencies([met] if mode == "session" else []):
+                return sums, last, hvd.allreduce(1, op=hvd.Sum, name="after")
 
         sums, last, after = evaluate(mode, steps)
         present = [hvd.size() - 1 - step for step in range(hvd.rank())]
