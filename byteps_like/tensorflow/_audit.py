@@ -9,7 +9,7 @@ from byteps_like._native import Collective
 from byteps_like._process_sets import ProcessSet, id_of
 from byteps_like.tensorflow._exchange import exchange
 from byteps_like.tensorflow._graphs import Tensor, exchange_name
-from byteps_like.tensorflow._pipeline import known_local
+from byteps_like.tensorflow._notes import known_local
 from byteps_like.tensorflow._spec import Spec
 from byteps_like.tensorflow._variables import backing, identity_of
 
@@ -28,4 +28,4 @@ def compare(variables: Sequence[Any], warning: str, process_set: ProcessSet) -> 
         checksum += tf.cast(tf.reduce_sum(bits), tf.int64)
     detail = f"byteps_like: warning: {warning}."
     spec = Spec(Collective.AUDIT, process_set=id_of(process_set), detail=detail)
-    return exchange(spec, exchange_name("", "weights' checksum"), [checksum])[0]
+    return exchange(spec, exchange_name("weights' checksum", process_set), [checksum])[0]

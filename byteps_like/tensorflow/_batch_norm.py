@@ -1,7 +1,10 @@
 """Batch normalisation whose statistics span all ranks."""
 
 import functools
-from typing import Any
+import sys
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any, cast
 
 import keras
 import tensorflow as tf
@@ -41,7 +44,7 @@ def layer_class(dialect: Dialect) -> type:
 
         @property  # type: ignore[misc]
         def __class__(self) -> Any:
-            return stock
+            return stock if type(self) is SyncBatchNormalization else type(self)
 
     return SyncBatchNormalization
 
@@ -49,8 +52,27 @@ def layer_class(dialect: Dialect) -> type:
 def synchronize_stock_layers() -> None:
     """Keras's `synchronized=True` knows only of tf.distribute, and would silently do nothing."""
     _patch_keras()
-    if legacy_keras() is not None:
+    if legacy_keras() is None:
+        sys.meta_path.insert(0, _AwaitsLegacyKeras())
+    else:
         _patch_legacy_keras()
+
+
+class _AwaitsLegacyKeras(MetaPathFinder):
+    """The program may import tf_keras later."""
+
+    def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        spec: Any = PathFinder.find_spec(fullname, path) if fullname == "tf_keras" else None
+        if spec is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_patch(module: Any) -> None:
+            execute(module)
+            _patch_legacy_keras()
+
+        spec.loader.exec_module = execute_and_patch
+        return cast(ModuleSpec, spec)
 
 
 def _numbered_name(stock: type) -> str:
@@ -80,7 +102,9 @@ def _moments(layer: Any, inputs: Tensor, axes: Any, mask: Tensor) -> tuple[Tenso
     if getattr(layer, "_ranks_count_alike", False):
         own = tf.math.divide_no_nan(own, count)
     reduction = Reduction(getattr(layer, "_dialect", BYTEPS), SUM)
-    total, squares, count = tf.unstack(reduction.of_list([own], exchange_name("", None))[0], 3)
+    total, squares, count = tf.unstack(
+        reduction.of_list([own], exchange_name(None, reduction.process_set))[0], 3
+    )
     mean = tf.math.divide_no_nan(total, count)
     variance = tf.maximum(tf.math.divide_no_nan(squares, count) - tf.square(mean), 0)
     return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)

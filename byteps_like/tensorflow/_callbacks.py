@@ -17,7 +17,7 @@ from byteps_like.tensorflow._dialect import Dialect
 from byteps_like.tensorflow._grafting import updates_of
 from byteps_like.tensorflow._graphs import exchange_name, on_device
 from byteps_like.tensorflow._keras_functions import run_now
-from byteps_like.tensorflow._pipeline import known_local
+from byteps_like.tensorflow._notes import known_local
 from byteps_like.tensorflow._variables import as_variables, identity_of
 
 Logs = dict[str, Any] | None
@@ -60,12 +60,12 @@ class _Guarding(Callback):
         model = self.model
         if updates_of(model.optimizer) is not None or tf.distribute.has_strategy():
             return
-        if getattr(model.train_step, "__module__", "").startswith(("keras.", "tf_keras.")):
+        if _has_stock_step(model):
             warnings.warn(f"{_NOT_WRAPPED[0].upper()}{_NOT_WRAPPED[1:]}.", stacklevel=1)
         else:
             self._batches_to_audit = 2  # its own step may reduce in some other way
 
-    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._batches_to_audit -= 1
         if self._batches_to_audit == 0 and tf.executing_eagerly():
             warning = f"the ranks' weights differ. Unless its train_step reduces, {_NOT_WRAPPED}"
@@ -87,21 +87,23 @@ class Broadcasting(_Guarding):
         self._local.append(var)
         known_local.add(identity_of(var))
 
-    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+    def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
         # Not in on_train_begin, where a callback later in the list may yet restore a backup.
         if not self.broadcast_done and self._all_ranks_are_built():
             self._broadcast()
 
-    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         if not self.broadcast_done:
             self._broadcast()
-        super().on_train_batch_end(batch, logs)
+        super().on_batch_end(batch, logs)
 
     def _all_ranks_are_built(self) -> bool:
         """A rank that loaded its model has it built, while the others may not."""
-        built = all(layer.built for layer in self.model._flatten_layers())
+        return self._share_of_ranks(all(each.built for each in self.model._flatten_layers())) == 1
+
+    def _share_of_ranks(self, condition: bool) -> float:
         with self._dialect.as_tensorflow_errors():
-            return bool(mean_of_named({"built": built}, "model built")["built"] == 1)
+            return float(mean_of_named({"built": condition}, "model built")["built"])
 
     def _broadcast(self) -> None:
         model, optimizer = self.model, self.model.optimizer
@@ -109,13 +111,16 @@ class Broadcasting(_Guarding):
         state, local = list(model.weights), list(self._local)
         if optimizer is not None:
             # A rank that restored a backup has its slots already; the others need theirs to match.
-            _optimizer_state.build(optimizer, model.trainable_variables)
+            # Otherwise a custom step may yet build it for other variables, on every rank alike.
+            has_slots = _optimizer_state.is_built(optimizer)
+            if self._share_of_ranks(has_slots or _has_stock_step(model)) > 0:
+                _optimizer_state.build(optimizer, model.trainable_variables)
             state += _optimizer_state.variables_of(optimizer)
             local += _optimizer_state.slots_of(optimizer, self._local)
         spared = set(map(identity_of, local))
         shared = [variable for variable in state if identity_of(variable) not in spared]
         with on_device(self.device):
-            name = exchange_name("", "initial state")
+            name = exchange_name("initial state", global_process_set)
             collectives = Collectives(self._dialect)
             run_now(collectives.overwrite(shared, self.root_rank, name, global_process_set)[1])
         self.broadcast_done = True
@@ -135,6 +140,10 @@ class Averaging(_Guarding):
         for key, mean in means.items():
             rounded = mean.astype(np.float32) if self._dialect.is_horovod else mean
             logs[key] = float(rounded) if rounded.ndim == 0 else rounded
+
+
+def _has_stock_step(model: Any) -> bool:
+    return str(getattr(model.train_step, "__module__", "")).startswith(("keras.", "tf_keras."))
 
 
 def _callbacks_beside(callback: Any) -> list[Any]:

@@ -52,7 +52,7 @@ class Collectives:
         The rows of `tf.IndexedSlices` are gathered, and come back as such.
         """
         options = compression, device_dense, device_sparse, prescale_factor, postscale_factor
-        key = self._dialect.name(name, ignore_name_scope)
+        key = self._dialect.name(name, process_set, ignore_name_scope)
         return self._reduce([tensor], key, op, average, options, process_set, False)[0]
 
     @plain_python
@@ -74,7 +74,7 @@ class Collectives:
         if not (members := list(tensors)):
             return []
         options = compression, device_dense, device_sparse, prescale_factor, postscale_factor
-        key = self._dialect.name(name, ignore_name_scope)
+        key = self._dialect.name(name, process_set, ignore_name_scope)
         return self._reduce(members, key, op, average, options, process_set, True)
 
     @plain_python
@@ -86,9 +86,8 @@ class Collectives:
         process_set: ProcessSet = everyone,
     ) -> Tensor:
         """Joins the ranks' tensors along their first axis, whose length may differ between them."""
-        return self._gather([tensor], self._dialect.name(name, ignore_name_scope), process_set, "")[
-            0
-        ]
+        key = self._dialect.name(name, process_set, ignore_name_scope)
+        return self._gather([tensor], key, process_set, "")[0]
 
     @plain_python
     def grouped_allgather(
@@ -101,7 +100,7 @@ class Collectives:
         """`allgather` for a list, as one op."""
         if not (members := list(tensors)):
             return []
-        key = self._dialect.name(name, ignore_name_scope)
+        key = self._dialect.name(name, process_set, ignore_name_scope)
         return self._gather(members, key, process_set, _one_of(members))
 
     @plain_python
@@ -114,7 +113,7 @@ class Collectives:
         process_set: ProcessSet = everyone,
     ) -> Tensor:
         """Returns the exact bits of the root's tensor. `root_rank` is a rank of the whole job."""
-        key = self._dialect.name(name, ignore_name_scope)
+        key = self._dialect.name(name, process_set, ignore_name_scope)
         with preparing(key, process_set):
             spec = self._dialect.spec(Collective.BROADCAST, process_set, root=root_rank)
             value = tf.convert_to_tensor(tensor)
@@ -129,7 +128,7 @@ class Collectives:
         process_set: ProcessSet = everyone,
     ) -> list[Tensor]:
         """Overwrites each variable with the root's, and returns their new values."""
-        key, members = self._dialect.name(name), list(variables)
+        key, members = self._dialect.name(name, process_set), list(variables)
         with preparing(key, process_set):
             if len({each.dtype != each.dtype.base_dtype for each in map(backing, members)}) > 1:
                 raise ValueError("broadcast_ takes resource variables or reference ones, not both")
@@ -150,7 +149,7 @@ class Collectives:
 
         With `splits`, the rows for each rank, it also returns how many came from each.
         """
-        key = self._dialect.name(name, ignore_name_scope)
+        key = self._dialect.name(name, process_set, ignore_name_scope)
         with preparing(key, process_set):
             spec = self._dialect.spec(Collective.ALLTOALL, process_set)
             value = tf.convert_to_tensor(tensor)
@@ -173,7 +172,7 @@ class Collectives:
     ) -> Tensor:
         """Returns this rank's rows of the sum or mean. The first ranks get any left over."""
         options = compression, device_dense, prescale_factor, postscale_factor
-        key = self._dialect.name(name, ignore_name_scope)
+        key = self._dialect.name(name, process_set, ignore_name_scope)
         return self.scatter([tensor], key, op, options, process_set, False)[0]
 
     @plain_python
@@ -189,7 +188,9 @@ class Collectives:
     ) -> list[Tensor]:
         """`reducescatter` for a list, as one op."""
         options = compression, device_dense, prescale_factor, postscale_factor
-        return self.scatter(list(tensors), self._dialect.name(None), op, options, process_set, True)
+        return self.scatter(
+            list(tensors), self._dialect.name(None, process_set), op, options, process_set, True
+        )
 
     @plain_python
     def join(self) -> Tensor:
@@ -206,7 +207,7 @@ class Collectives:
     def barrier(self, process_set: ProcessSet = everyone) -> Any:
         """Returns once every rank has called it. In a v1 graph, run what it returns."""
         spec = self._dialect.spec(Collective.ALLREDUCE, process_set)
-        done = fence(spec, exchange_name("", "barrier"))
+        done = fence(spec, exchange_name("barrier", process_set))
         return None if tf.executing_eagerly() else done
 
     @plain_python

@@ -27,7 +27,7 @@ def _of_rows(op: Any, *upstream: Tensor) -> list[Tensor]:
     counts = [op.outputs[count + index] for index in incoming]
 
     def send_back(backward: Spec, splits: list[Tensor] | None) -> list[Tensor]:
-        name = exchange_name("", f"{text}/gradient")
+        name = exchange_name(f"{text}/gradient", spec.process_set)
         return exchange_rows(backward, name, list(incoming.values()), splits)[0]
 
     bare = Spec(spec.collective, process_set=spec.process_set, for_horovod=spec.for_horovod)

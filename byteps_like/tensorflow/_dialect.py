@@ -24,13 +24,15 @@ _eager_labels: set[str] = set()
 class Dialect:
     is_horovod: bool
 
-    def name(self, name: str | None, ignore_name_scope: bool = False) -> Name:
+    def name(
+        self, name: str | None, process_set: ProcessSet, ignore_name_scope: bool = False
+    ) -> Name:
         """Name scopes never count, since Keras numbers them by what else a process has built."""
         text = _arrays.checked_name(name)
         if ignore_name_scope:
             text = text.rpartition("/")[2]
         if not (self.is_horovod and tf.executing_eagerly()):
-            return exchange_name("", text)
+            return exchange_name(text, process_set)
         # Horovod pairs eager calls by their order alone.
         if len(_eager_labels) < _MOST_EAGER_LABELS:
             _eager_labels.add(text)

@@ -14,6 +14,7 @@ from byteps_like._native import Collective
 from byteps_like._operations import AVERAGE, SUM
 from byteps_like.tensorflow import _library, _xla
 from byteps_like.tensorflow._graphs import Name, Tensor, exchange_name, on_host, own_scope
+from byteps_like.tensorflow._ordering import let_overlap, run_independently
 from byteps_like.tensorflow._spec import Spec, decode
 
 
@@ -34,7 +35,7 @@ def exchange(
         return _xla.exchange(attribute, tensors, functools.partial(derivative, attribute))
     with on_host(), _after_last_join():
         results = _library.ops.byteps_like_exchange(tensors, spec=attribute)
-    return _overlapping(results)
+    return _overlapping(results, name)
 
 
 def exchange_list(
@@ -79,7 +80,9 @@ def exchange_rows(
         for tensor, result, count in zip(tensors, results, counts, strict=True):
             result.set_shape(tf.TensorShape([None]).concatenate(tensor.shape[1:]))
             count.set_shape([None])
-    return list(results) if spec.collective is Collective.JOIN else _overlapping(results), counts
+    return list(results) if spec.collective is Collective.JOIN else _overlapping(
+        results, name
+    ), counts
 
 
 def fence(spec: Spec, name: Name) -> Tensor:
@@ -110,7 +113,7 @@ def query(question: Query, process_set: int, for_horovod: bool, name: str | None
         )
     if not tf.executing_eagerly():
         answer.set_shape([])
-        _run_independently(answer.op)
+        run_independently(answer.op)
     return answer
 
 
@@ -121,7 +124,7 @@ def live_size(process_set: _process_sets.ProcessSet, like: Tensor) -> Tensor:
 def derivative(attribute: bytes, upstream: Sequence[Tensor]) -> list[Tensor]:
     """Of `exchange`: the same reduction, or for a broadcast one that only the root keeps."""
     spec, text = decode(attribute)
-    name = exchange_name("", f"{text}/gradient")
+    name = exchange_name(f"{text}/gradient", spec.process_set)
     if spec.collective is not Collective.BROADCAST:
         return exchange(spec, name, upstream)
     operation = AVERAGE if spec.for_horovod else SUM
@@ -156,15 +159,7 @@ def _after_last_join() -> contextlib.AbstractContextManager[Any]:
     return scope
 
 
-def _overlapping(results: Sequence[Tensor]) -> list[Tensor]:
-    if not tf.executing_eagerly() and _run_independently(results[0].op):
-        own_scope().overlapping.append(results[0].op)
+def _overlapping(results: Sequence[Tensor], name: Name) -> list[Tensor]:
+    if not tf.executing_eagerly():
+        let_overlap(results[0].op, name.text)
     return list(results)
-
-
-def _run_independently(op: Any) -> bool:
-    """Or tf.function would chain the stateful ops, starting with the one that is ready last."""
-    manager = op.graph.experimental_acd_manager
-    if manager is not None:
-        manager.run_independently(op)
-    return manager is not None

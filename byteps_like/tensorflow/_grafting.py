@@ -10,6 +10,7 @@ import tensorflow as tf
 from byteps_like._process_sets import ProcessSet
 from byteps_like.tensorflow._graphs import Tensor, plain_python
 from byteps_like.tensorflow._updates import Updates
+from byteps_like.tensorflow._variables import backing
 
 Pairs = list[tuple[Tensor, Any]]
 
@@ -31,6 +32,12 @@ class Distributed:
     def register_local_var(self, var: Any) -> None:
         """Its gradient stays on this rank."""
         self._updates.pipeline.register_local(var)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Like a saved optimizer, a pickled or copied one is of the stock class."""
+        stock = object.__new__(self.__class__)
+        vars(stock).update(vars(self))
+        return stock.__reduce_ex__(protocol)
 
 
 class Variables(list[Any]):
@@ -65,7 +72,7 @@ def tape_gradients(
     with tape:
         if callable(loss):
             if not callable(var_list):
-                tape.watch(var_list)
+                tape.watch(tf.nest.map_structure(backing, var_list))
             loss = loss()
         loss = scale(loss)
     variables = tf.nest.flatten(var_list() if callable(var_list) else var_list)

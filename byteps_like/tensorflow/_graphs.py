@@ -30,14 +30,15 @@ class Name:
 @dataclass
 class Scope:
     exchanges: int = 0
-    unnamed_exchanges: int = 0
-    name_uses: Counter[str] = field(default_factory=Counter)
-    # The variables whose gradients were reduced since their last update, and by what.
-    reduced: dict[object, object] = field(default_factory=dict)
+    # By process set, since a rank does not trace the ops of a set that it is not in.
+    name_uses: Counter[tuple[object, str]] = field(default_factory=Counter)
+    reduced: dict[object, Any] = field(default_factory=dict)  # see _notes.py
     # Of one graph alone: the exchanges since the last join or barrier, and that one.
     overlapping: list[Any] = field(default_factory=list)
     fences: list[Tensor] = field(default_factory=list)
     xla_token: Tensor = None
+    ops_by_name: dict[str, list[Any]] = field(default_factory=dict)
+    awaits_its_end: bool = False
 
 
 _eager_scope = Scope()
@@ -59,37 +60,48 @@ def on_host() -> Any:
 
 def current_scope() -> Scope:
     """That of the function being traced, which its conditionals and loops share."""
-    return _eager_scope if tf.executing_eagerly() else _scope_of(list(_open_graphs())[-1])
+    return _eager_scope if tf.executing_eagerly() else scope_of(list(_open_graphs())[-1])
 
 
 def own_scope() -> Scope:
     """That of the innermost graph alone."""
-    return _scope_of(tf.compat.v1.get_default_graph())
+    return scope_of(tf.compat.v1.get_default_graph())
 
 
 def open_scopes() -> list[Scope]:
     """From the innermost graph's to the function's."""
-    return list(map(_scope_of, _open_graphs()))
+    return list(map(scope_of, _open_graphs()))
 
 
-def exchange_name(scope: str, name: str | None, eager_name: str = "") -> Name:
-    """Eager calls happen in order, so they can share `eager_name`. A graph's ops run at once."""
+def exchange_name(text: str | None, process_set: Any, scope: str = "", eager: str = "") -> Name:
+    """Eager calls happen in order, so they can share the name `eager`. A graph's ops run at once.
+
+    `process_set` is a set or its id.
+    """
     if tf.executing_eagerly():
-        return Name(scope + (name or eager_name))
-    graphs = list(_open_graphs())
-    shared = _scope_of(graphs[-1])
+        return Name(scope + (text or eager))
+    graphs, members = list(_open_graphs()), getattr(process_set, "process_set_id", process_set)
+    shared, function = scope_of(graphs[-1]), getattr(graphs[-1], "name", "")
     shared.exchanges += 1
-    if not name:
+    if not text:
         # With the function's name, since a nested function's ops overlap with its caller's.
-        shared.unnamed_exchanges += 1
-        function = getattr(graphs[-1], "name", "")
-        text = f"{scope}{function or 'graph'}:{shared.unnamed_exchanges}"
-        return Name(text, function, shared.exchanges)
-    # The two branches of a conditional may use one name, and are then paired.
-    name = scope + name
-    earlier = sum(_scope_of(graph).name_uses[name] for graph in graphs)
-    _scope_of(graphs[0]).name_uses[name] += 1
-    return Name(f"{name}:{earlier + 1}" if earlier else name, priority=shared.exchanges)
+        shared.name_uses[members, ""] += 1
+        number = shared.name_uses[members, ""]
+        return Name(f"{scope}{function or 'graph'}:{number}", function, shared.exchanges)
+    # The two branches of a conditional may use one name, and are then paired. But nothing would
+    # order them with its other uses in a v1 graph.
+    text = scope + text
+    earlier = sum(scope_of(graph).name_uses[members, text] for graph in graphs)
+    scope_of(graphs[0 if function else -1]).name_uses[members, text] += 1
+    return Name(f"{text}:{earlier + 1}" if earlier else text, priority=shared.exchanges)
+
+
+def may_have_run(graph: Any) -> bool:
+    """Before what is being traced: false for another branch of a conditional that is still open."""
+    opened, branch = list(_open_graphs()), None
+    while graph not in opened:
+        graph, branch = graph.outer_graph, graph
+    return branch is None or bool(graph._is_function(branch.name))
 
 
 def _open_graphs() -> Iterator[Any]:
@@ -101,7 +113,7 @@ def _open_graphs() -> Iterator[Any]:
         yield graph
 
 
-def _scope_of(graph: Any) -> Scope:
+def scope_of(graph: Any) -> Scope:
     # On the graph itself, since a scope refers to its ops.
     if not hasattr(graph, "_byteps_like_scope"):
         graph._byteps_like_scope = Scope()

@@ -7,7 +7,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from byteps_like._operations import MAX
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._grafting import (
     Distributed,
@@ -17,9 +16,8 @@ from byteps_like.tensorflow._grafting import (
     tape_gradients,
     updates_of,
 )
-from byteps_like.tensorflow._graphs import Tensor, exchange_name, plain_python
-from byteps_like.tensorflow._pipeline import take_notes
-from byteps_like.tensorflow._reductions import Reduction
+from byteps_like.tensorflow._graphs import Tensor, plain_python
+from byteps_like.tensorflow._notes import note_reduced, take_notes
 from byteps_like.tensorflow._updates import Updates
 from byteps_like.tensorflow._variables import backing
 
@@ -68,7 +66,7 @@ class _Outer(Distributed, _Optimizer):
     ) -> Pairs:
         pairs = tape_gradients(loss, var_list, grad_loss, tape, self.scale_loss)
         variables = [variable for _, variable in pairs]
-        reduced = self._updates.after_computing([own for own, _ in pairs], variables)
+        reduced = self._updates.after_computing([own for own, _ in pairs], variables, tape)
         return list(zip(reduced, variables, strict=True))
 
     @plain_python
@@ -161,20 +159,31 @@ def _keep_loss_scalers_in_step() -> None:
     `compile` and users put stock scalers around a distributed optimizer, where no wrapper can reach
     them, so the class itself is changed. Around any other optimizer it acts as before.
     """
-    check_locally = keras.optimizers.LossScaleOptimizer.check_finite
+    scalers = keras.optimizers.LossScaleOptimizer
+    check_locally, apply_locally = scalers.check_finite, scalers.apply
 
     @plain_python
     def check_finite(scaler: Any, grads: Sequence[Tensor]) -> Tensor:
         finite, updates = check_locally(scaler, grads), updates_of(scaler)
         if updates is None:
             return finite
-        if updates.pipeline.communicates():
-            reduction = updates.pipeline.reduction
-            vote = Reduction(reduction.dialect, MAX, process_set=reduction.process_set)
-            name = exchange_name("", None, eager_name="loss scale")
-            finite = tf.equal(vote.of_list([tf.cast(~finite, tf.int32)], name)[0], 0)
+        finite = tf.logical_not(updates.pipeline.any_rank(tf.logical_not(finite)))
         if tf.executing_eagerly() and not finite:
             take_notes(scaler._trainable_variables)  # the update that would have taken them is off
         return finite
 
-    keras.optimizers.LossScaleOptimizer.check_finite = check_finite
+    @plain_python
+    def apply(scaler: Any, grads: Sequence[Tensor], trainable_variables: Any = None) -> Any:
+        """Reduces while the gradients are scaled, which is what keeps them within float16."""
+        updates, inner = updates_of(scaler), scaler.inner_optimizer
+        variables = list(trainable_variables or scaler._trainable_variables)
+        # A sum over several steps must not span a change of the scale.
+        accumulates = updates is not None and (
+            updates.passes > 1 or inner.gradient_accumulation_steps
+        )
+        if updates is not None and not accumulates and len(variables) == len(grads):
+            grads = updates.before_applying(grads, variables)
+            note_reduced(grads, variables, by=updates)
+        return apply_locally(scaler, grads, trainable_variables)
+
+    scalers.check_finite, scalers.apply = check_finite, apply

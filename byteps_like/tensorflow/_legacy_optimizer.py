@@ -14,8 +14,10 @@ from byteps_like.tensorflow._grafting import (
     tape_gradients,
 )
 from byteps_like.tensorflow._graphs import Tensor, plain_python
-from byteps_like.tensorflow._pipeline import note_reduced, take_notes
+from byteps_like.tensorflow._notes import known_local, note_reduced, take_notes
 from byteps_like.tensorflow._updates import Updates
+from byteps_like.tensorflow._variables import identity_of
+from byteps_like.tensorflow.distribute import within_rank
 
 _Base: Any = object  # the stock class follows these in the order of lookup
 
@@ -44,7 +46,12 @@ def copy_of(optimizer: Any) -> Any:
         result = copy.copy(optimizer)  # a graph's variables have no value to copy, so are shared
     else:
         result = optimizer.__class__.from_config(optimizer.get_config())
-    vars(result).pop("_is_wrapped_by_loss_scale_optimizer", None)
+    # What a loss scaler around the original has left in it.
+    if vars(result).pop("_is_wrapped_by_loss_scale_optimizer", False):
+        for name in ("loss_scale", "base_optimizer"):
+            result._self_unconditional_dependency_names.pop(name, None)
+        tracked = result._self_unconditional_checkpoint_dependencies
+        tracked[:] = [e for e in tracked if e.name in result._self_unconditional_dependency_names]
     return result
 
 
@@ -72,18 +79,27 @@ def _is_new(optimizer: Any) -> bool:
 
 
 class _Outer(Distributed, _Base):
-    def _reduced(self, pairs: Pairs) -> Pairs:
+    def _reduced(self, pairs: Pairs, tape: Any) -> Pairs:
         gradients, variables = _unzipped(pairs)
-        return list(
-            zip(self._updates.after_computing(gradients, variables), variables, strict=True)
-        )
+        reduced = self._updates.after_computing(gradients, variables, tape)
+        return list(zip(reduced, variables, strict=True))
 
     def _prepared(self, pairs: Any) -> Pairs:
-        """A loss scaler gets here before its check, and so all ranks check the same numbers."""
         gradients, variables = _unzipped(pairs)
-        return list(
-            zip(self._updates.before_applying(gradients, variables), variables, strict=True)
-        )
+        reduced = self._updates.before_applying(gradients, variables)
+        return list(zip(reduced, variables, strict=True))
+
+    def _aggregate(self, pairs: Any, stock: Any) -> Any:
+        """A loss scaler gets here before its check, and so all ranks check the same numbers."""
+        pairs, pipeline = self._prepared(pairs), self._updates.pipeline
+        local = [g for g, v in pairs if g is not None and identity_of(v) in known_local]
+        may_differ = pipeline.has_local() or local
+        if may_differ and vars(self).get("_is_wrapped_by_loss_scale_optimizer"):
+            finite = [tf.reduce_all(tf.math.is_finite(getattr(g, "values", g))) for g in local]
+            overflows = pipeline.any_rank(tf.logical_not(tf.reduce_all([True, *finite])))
+            pairs[0] = (_spoilt_if(overflows, pairs[0][0]), pairs[0][1])
+        with within_rank():
+            return stock(pairs)
 
     def _apply(self, pairs: Any, aggregates: bool, *arguments: Any, **options: Any) -> Any:
         pairs = self._prepared(pairs) if aggregates else list(pairs)
@@ -106,13 +122,15 @@ class _Outer(Distributed, _Base):
 class _New(_Outer):
     @plain_python
     def compute_gradients(self, loss: Any, var_list: Any, tape: Any = None) -> Pairs:
-        return self._reduced(super().compute_gradients(loss, var_list, tape))
+        return self._reduced(super().compute_gradients(loss, var_list, tape), tape)
 
     @plain_python
     def _compute_gradients(
         self, loss: Any, var_list: Any, grad_loss: Any = None, tape: Any = None
     ) -> Pairs:
-        return self._reduced(tape_gradients(loss, var_list, grad_loss, tape, lambda same: same))
+        return self._reduced(
+            tape_gradients(loss, var_list, grad_loss, tape, lambda same: same), tape
+        )
 
     @plain_python
     def get_gradients(self, loss: Any, params: Any) -> list[Tensor]:
@@ -121,7 +139,7 @@ class _New(_Outer):
 
     @plain_python
     def aggregate_gradients(self, grads_and_vars: Any) -> Any:
-        return super().aggregate_gradients(self._prepared(grads_and_vars))
+        return self._aggregate(grads_and_vars, super().aggregate_gradients)
 
     @plain_python
     def apply_gradients(
@@ -152,7 +170,7 @@ class _Old(_OldOuter):
     def _compute_gradients(
         self, loss: Any, var_list: Any, grad_loss: Any = None, tape: Any = None
     ) -> Pairs:
-        return self._reduced(super()._compute_gradients(loss, var_list, grad_loss, tape))
+        return self._reduced(super()._compute_gradients(loss, var_list, grad_loss, tape), tape)
 
     @plain_python
     def get_gradients(self, loss: Any, params: Any) -> list[Tensor]:
@@ -162,7 +180,7 @@ class _Old(_OldOuter):
 
     @plain_python
     def _aggregate_gradients(self, grads_and_vars: Any) -> Any:
-        return super()._aggregate_gradients(self._prepared(grads_and_vars))
+        return self._aggregate(grads_and_vars, super()._aggregate_gradients)
 
     @plain_python
     def apply_gradients(
@@ -173,6 +191,13 @@ class _Old(_OldOuter):
     ) -> Any:
         aggregates = experimental_aggregate_gradients
         return self._apply(grads_and_vars, aggregates, name, aggregates)
+
+
+def _spoilt_if(condition: Tensor, gradient: Tensor) -> Tensor:
+    if isinstance(gradient, tf.IndexedSlices):
+        values = _spoilt_if(condition, gradient.values)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return tf.where(condition, tf.constant(float("nan"), gradient.dtype), gradient)
 
 
 def _unzipped(pairs: Any) -> tuple[list[Tensor], list[Any]]:

@@ -11,15 +11,21 @@ from byteps_like.tensorflow._grafting import layers_of
 from byteps_like.tensorflow._legacy_optimizer import is_legacy_keras_optimizer, scale_state
 from byteps_like.tensorflow._variables import is_variable
 
+_NO_SLOTS = ("_variables", "_trackables", "_dependencies")
+
+
+def is_built(optimizer: Any) -> bool:
+    state = vars(
+        optimizer if isinstance(optimizer, keras.optimizers.Optimizer) else _innermost(optimizer)
+    )
+    return any(state.get(name) for name in ("built", "_built", "_hypers_created"))
+
 
 def build(optimizer: Any, variables: Sequence[Any]) -> None:
     """Makes the slots that the first update would."""
-    if isinstance(optimizer, keras.optimizers.Optimizer):
-        if not optimizer.built:
-            optimizer.build(variables)
-    elif hasattr(optimizer, "_create_all_weights"):
+    if hasattr(optimizer, "_create_all_weights"):  # a legacy one, which makes them one by one
         optimizer._create_all_weights(variables)
-    elif is_legacy_keras_optimizer(optimizer):
+    elif not is_built(optimizer):
         optimizer.build(variables)
 
 
@@ -29,7 +35,7 @@ def variables_of(optimizer: Any) -> list[Any]:
     variables = list(listed() if callable(listed) else listed)
     if not is_legacy_keras_optimizer(optimizer):
         return variables
-    inner = vars(list(layers_of(optimizer))[-1])
+    inner = vars(_innermost(optimizer))
     settings = [
         inner.get("_learning_rate"),
         *(v for _, v in sorted(inner.get("_hyper", {}).items())),
@@ -42,6 +48,10 @@ def slots_of(optimizer: Any, variables: Sequence[Any]) -> list[Any]:
         slot for each in layers_of(optimizer) for own in variables for slot in _slots(each, own)
     ]
     return list(filter(is_variable, slots))
+
+
+def _innermost(optimizer: Any) -> Any:
+    return list(layers_of(optimizer))[-1]
 
 
 def _slots(optimizer: Any, variable: Any) -> list[Any]:
@@ -58,6 +68,3 @@ def _slots(optimizer: Any, variable: Any) -> list[Any]:
         return []
     lists = [each for name, each in state.items() if not name.endswith(_NO_SLOTS)]
     return [each[place] for each in lists if isinstance(each, list) and len(each) == len(places)]
-
-
-_NO_SLOTS = ("_variables", "_trackables", "_dependencies")

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from byteps_like._operations import ADASUM, SUM
 from byteps_like.errors import UsageError
-from byteps_like.tensorflow import _batch_norm, _keras_optimizer, _legacy_optimizer
+from byteps_like.tensorflow import _keras_optimizer, _legacy_optimizer
 from byteps_like.tensorflow._pipeline import Pipeline
 from byteps_like.tensorflow._session_optimizer import AdasumOptimizer, SessionOptimizer
 from byteps_like.tensorflow._updates import Updates
@@ -54,7 +54,6 @@ def distribute_optimizer(
 
 
 def distribute_in_place(optimizer: Any, updates: Updates) -> None:
-    _batch_norm.synchronize_stock_layers()  # tf_keras may have been imported since
     _family_of(optimizer).distribute_in_place(optimizer, updates)
 
 

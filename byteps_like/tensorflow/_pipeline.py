@@ -1,7 +1,6 @@
 """The one way from a rank's own gradients to those that it applies, for tapes and optimizers."""
 
 import dataclasses
-import itertools
 import operator
 import warnings
 from collections import Counter
@@ -12,18 +11,16 @@ import tensorflow as tf
 
 from byteps_like import _job
 from byteps_like._arrays import summary
-from byteps_like._operations import AVERAGE, Op, code_of
+from byteps_like._operations import AVERAGE, MAX, Op, code_of
 from byteps_like._process_sets import ProcessSet, global_process_set
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._dialect import Dialect
 from byteps_like.tensorflow._exchange import live_size
-from byteps_like.tensorflow._graphs import Tensor, current_scope, exchange_name
+from byteps_like.tensorflow._graphs import Tensor, exchange_name
+from byteps_like.tensorflow._notes import known_local
 from byteps_like.tensorflow._reductions import Reduction
 from byteps_like.tensorflow._variables import identity_of, is_variable, label_of
 from byteps_like.tensorflow.compression import Compression
-
-# What any wrapper was told is local. A tape may know it while the optimizer does not.
-known_local: set[object] = set()
 
 
 class Pipeline:
@@ -100,7 +97,7 @@ class Pipeline:
             detail += f", in the order {summary([shared.index(index) for index in order])}"
         reduced = self.reduction.of_list(
             [results[index] for index in order],
-            exchange_name("", None, eager_name="gradients"),
+            exchange_name(None, self.reduction.process_set, eager="gradients"),
             detail,
             [label_of(sources[index]) for index in order],
             batches.values(),
@@ -109,11 +106,20 @@ class Pipeline:
             results[index] = gradient
         return results
 
+    def any_rank(self, condition: Tensor) -> Tensor:
+        """Whether it holds on any member."""
+        if not self.communicates():
+            return condition
+        members = self.reduction.process_set
+        vote = Reduction(self.reduction.dialect, MAX, process_set=members)
+        name = exchange_name(None, members, eager="loss scale")
+        return tf.equal(vote.of_list([tf.cast(condition, tf.int32)], name)[0], 1)
+
     def _scaled(self, gradient: Tensor) -> Tensor:
         """Puts a local gradient on the scale of the averaged ones."""
         if gradient is None or not self.scale_local_gradients:
             return gradient
-        return divided(gradient, live_size(self.reduction.process_set, gradient))
+        return _divided(gradient, live_size(self.reduction.process_set, gradient))
 
     def _leaders(self, present: list[int], sources: Sequence[Any]) -> dict[int, int]:
         """For each gradient, the first of its group."""
@@ -129,26 +135,11 @@ class Pipeline:
         return {i: first.setdefault(key, i) for i, key in zip(present, keys, strict=True)}
 
 
-def divided(gradient: Tensor, divisor: Any) -> Tensor:
+def _divided(gradient: Tensor, divisor: Any) -> Tensor:
     """A sparse gradient stays sparse."""
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(gradient.values / divisor, gradient.indices, gradient.dense_shape)
     return gradient / divisor
-
-
-def note_reduced(gradients: Sequence[Tensor], sources: Sequence[Any], by: object) -> None:
-    """Spares the next update of these variables, in this graph, a second reduction."""
-    pairs = zip(gradients, sources, strict=True)
-    noted = [
-        identity_of(each) for gradient, each in pairs if gradient is not None and is_variable(each)
-    ]
-    current_scope().reduced.update(zip(noted, itertools.repeat(by)))
-
-
-def take_notes(variables: Sequence[Any]) -> list[object]:
-    """What has reduced each variable's gradient already, or None. It is asked once an update."""
-    notes = current_scope().reduced
-    return [notes.pop(identity_of(each), None) if notes else None for each in variables]
 
 
 def _checked_groups(groups: Any, num_groups: int) -> int | dict[object, int] | None:

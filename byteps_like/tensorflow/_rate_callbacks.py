@@ -51,7 +51,7 @@ class Scheduling(Callback):
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self.current_epoch = epoch
 
-    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+    def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
         epoch = self.current_epoch
         if epoch < self.start_epoch or (self.end_epoch is not None and epoch >= self.end_epoch):
             return
@@ -60,7 +60,7 @@ class Scheduling(Callback):
         elif batch == 0:
             self._set_rate(self.multiplier(epoch))
 
-    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         if self._momentum_to_restore is not None:
             _write(self._optimizer().momentum, self._momentum_to_restore)
             self._momentum_to_restore = None

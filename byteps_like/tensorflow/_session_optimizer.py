@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from byteps_like.tensorflow._grafting import Distributed, Pairs
 from byteps_like.tensorflow._graphs import Tensor, plain_python
-from byteps_like.tensorflow._pipeline import take_notes
+from byteps_like.tensorflow._notes import take_notes
 from byteps_like.tensorflow._updates import Updates
 from byteps_like.tensorflow._variables import State, assign, identity_of
 

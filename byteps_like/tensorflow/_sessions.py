@@ -16,7 +16,10 @@ def broadcast_globals(collectives: Collectives, root_rank: int) -> Any:
             "broadcast_variables(model.variables + optimizer.variables, root_rank)"
         )
     # By a name, since ranks that build their graphs differently count their ops differently.
-    name, variables = exchange_name("", "global variables"), tf.compat.v1.global_variables()
+    name, variables = (
+        exchange_name("global variables", global_process_set),
+        tf.compat.v1.global_variables(),
+    )
     return tf.group(collectives.overwrite(variables, root_rank, name, global_process_set)[1])
 
 

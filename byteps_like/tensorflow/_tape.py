@@ -7,8 +7,9 @@ import tensorflow as tf
 
 from byteps_like._process_sets import ProcessSet
 from byteps_like.tensorflow._graphs import Tensor, plain_python
-from byteps_like.tensorflow._pipeline import Pipeline, note_reduced
-from byteps_like.tensorflow._variables import weights_of_layers
+from byteps_like.tensorflow._notes import BY_TAPE, local_to_a_tape, note_reduced
+from byteps_like.tensorflow._pipeline import Pipeline
+from byteps_like.tensorflow._variables import identity_of, is_variable, weights_of_layers
 
 _Pairs = list[tuple[Any, Tensor]]
 
@@ -16,14 +17,18 @@ _Pairs = list[tuple[Any, Tensor]]
 def distribute_tape(gradtape: Any, pipeline: Pipeline, local_layers: Any = None) -> Any:
     if not isinstance(gradtape, tf.GradientTape):
         raise TypeError(f"gradtape must be a tf.GradientTape, not {type(gradtape).__name__}")
-    for weight in weights_of_layers(local_layers):
-        pipeline.register_local(weight)
     local = getattr(gradtape, "_local_tape", gradtape)
     tape: Any = object.__new__(_distributed_class(local.__class__))
     tape.__dict__ = local.__dict__  # one recording, two views of it
     tape._local_tape = local
     tape._pipeline = pipeline
+    for weight in weights_of_layers(local_layers):
+        tape.register_local_source(weight)
     return tape
+
+
+def is_distributed(tape: Any) -> bool:
+    return hasattr(tape, "_local_tape")
 
 
 @functools.cache
@@ -43,6 +48,8 @@ def _distributed_class(base: type) -> type:
         def register_local_source(self, source: Any) -> None:
             """Its gradient stays on this rank."""
             self._pipeline.register_local(source)
+            if is_variable(source):
+                local_to_a_tape.add(identity_of(source))
 
         @plain_python
         def gradient(
@@ -59,7 +66,7 @@ def _distributed_class(base: type) -> type:
             flat = tf.nest.flatten(sources)
             local = self._local_tape.gradient(target, flat, output_gradients, unconnected_gradients)
             reduced = self._pipeline.reduce(local, flat)
-            note_reduced(reduced, flat, by=True)
+            note_reduced(reduced, flat, by=BY_TAPE)
             return tf.nest.pack_sequence_as(sources, reduced)
 
         @plain_python

@@ -6,14 +6,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from byteps_like._operations import AVERAGE
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow import _audit
-from byteps_like.tensorflow._exchange import live_size
 from byteps_like.tensorflow._graphs import Tensor
-from byteps_like.tensorflow._pipeline import Pipeline, divided, note_reduced, take_notes
+from byteps_like.tensorflow._notes import BY_TAPE, local_to_a_tape, note_reduced, take_notes
+from byteps_like.tensorflow._pipeline import Pipeline
+from byteps_like.tensorflow._tape import is_distributed
 from byteps_like.tensorflow._variables import State, identity_of
-from byteps_like.tensorflow.distribute import sums_over_ranks
+from byteps_like.tensorflow.distribute import within_rank
 
 _Gradients = Sequence[Tensor]
 _Reducer = Callable[[_Gradients], list[Tensor]]
@@ -33,11 +33,13 @@ class Updates:
         self._average_passes = average_passes
         self._states: dict[object, State] = {}
 
-    def after_computing(self, gradients: _Gradients, variables: Sequence[Any]) -> list[Tensor]:
+    def after_computing(
+        self, gradients: _Gradients, variables: Sequence[Any], tape: Any = None
+    ) -> list[Tensor]:
         """For `compute_gradients`. Between two updates it returns zeros."""
-        if sums_over_ranks():
-            return list(gradients)
-        reduce = self.reducer(variables, [None] * len(variables))
+        reduce = self.reducer(
+            variables, [BY_TAPE if is_distributed(tape) else None] * len(variables)
+        )
         results = self._accumulated(gradients, variables, reduce, counts=True)
         note_reduced(results, variables, by=self)
         return results
@@ -70,13 +72,17 @@ class Updates:
         if known is not None:
             place_of = {identity_of(variable): place for place, variable in enumerate(known)}
             places = [place_of[identity_of(variable)] for variable in variables]
-        todo = {index: places[index] for index, note in enumerate(notes) if note is None}
+        todo = {
+            index: places[index]
+            for index, (note, variable) in enumerate(zip(notes, variables, strict=True))
+            # A tape in another graph has scaled such a gradient.
+            if note is None
+            and (identity_of(variable) not in local_to_a_tape or self.pipeline.is_local(variable))
+        }
 
         def reduce(gradients: _Gradients) -> list[Tensor]:
-            if sums_over_ranks():
-                return self._for_strategy(gradients)
             by_place = {place: gradients[index] for index, place in todo.items()}
-            if any(notes) and all(gradient is None for gradient in by_place.values()):
+            if len(todo) < len(notes) and all(gradient is None for gradient in by_place.values()):
                 return list(gradients)
             listed = [by_place.get(place) for place in range(len(everything))]
             reduced = self.pipeline.reduce(listed, everything)
@@ -92,7 +98,7 @@ class Updates:
         skip: Callable[[], Any] = tf.no_op,
     ) -> Any:
         """Calls `apply`, or between two updates `skip`."""
-        with tf.control_dependencies(self._audit(variables)):
+        with tf.control_dependencies(self._audit(variables)), within_rank():
             if self.passes == 1:
                 return apply()
             # In a v1 graph only the gradients tell that this pass has been counted.
@@ -105,6 +111,8 @@ class Updates:
     ) -> list[Tensor]:
         if self.passes == 1:
             return reduce(gradients)
+        if tf.distribute.has_strategy():
+            raise UsageError("backward_passes_per_step must be 1 under a tf.distribute strategy")
         present = [index for index, gradient in enumerate(gradients) if gradient is not None]
         dense = [self._as_dense(gradients[index]) for index in present]
         sums = [
@@ -143,23 +151,6 @@ class Updates:
                 "sparse_as_dense=True"
             )
         return tf.convert_to_tensor(gradient)
-
-    def _for_strategy(self, gradients: _Gradients) -> list[Tensor]:
-        """The strategy is about to sum them."""
-        reduction = self.pipeline.reduction
-        if (
-            self.passes > 1
-            or self.pipeline.has_local()
-            or reduction.process_set.process_set_id != 0
-        ):
-            raise UsageError(
-                "MirroredStrategy sums every gradient over all ranks; for "
-                "backward_passes_per_step, local variables or a process set, train without it"
-            )
-        if reduction.operation != AVERAGE:
-            return list(gradients)
-        everyone = reduction.process_set
-        return [None if g is None else divided(g, live_size(everyone, g)) for g in gradients]
 
     def _audit(self, variables: Sequence[Any]) -> list[Tensor]:
         """At the second update, since programs may broadcast after the first."""

@@ -1,5 +1,7 @@
 """BytePS's `MirroredStrategy`."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -26,25 +28,36 @@ class MirroredStrategy(tf.distribute.MirroredStrategy):
         self.extended.__class__ = _Extended
 
 
-def sums_over_ranks() -> bool:
-    """Whether the current strategy does."""
-    return isinstance(tf.distribute.get_strategy(), MirroredStrategy)
+@contextlib.contextmanager
+def within_rank() -> Iterator[None]:
+    """Keeps the strategy from summing over the ranks what a wrapped optimizer has reduced."""
+    extended = tf.distribute.get_strategy().extended
+    if not isinstance(extended, _Extended):
+        yield
+        return
+    extended.replicas_within_rank += 1  # they take turns, and meet inside for each reduction
+    try:
+        yield
+    finally:
+        extended.replicas_within_rank -= 1
 
 
 class _Extended(mirrored_strategy.MirroredExtended):
+    replicas_within_rank = 0
+
     def _use_merge_call(self) -> bool:
         return True  # or replicas on GPUs would reduce among themselves, past the methods below
 
     def _reduce_to(self, reduce_op: Any, value: Any, destinations: Any, options: Any) -> Any:
         local = super()._reduce_to(reduce_op, value, destinations, options)
         # Reading a metric reduces its variable, and one rank may do that alone.
-        if isinstance(value, tf.Variable):
+        if isinstance(value, tf.Variable) or self.replicas_within_rank:
             return local
         return _over_ranks(reduce_op, [local])[0]
 
     def _batch_reduce_to(self, reduce_op: Any, value_destination_pairs: Any, options: Any) -> Any:
         local = super()._batch_reduce_to(reduce_op, value_destination_pairs, options)
-        return _over_ranks(reduce_op, local)
+        return local if self.replicas_within_rank else _over_ranks(reduce_op, local)
 
 
 def _over_ranks(reduce_op: Any, reduced: list[Any]) -> list[Any]:
@@ -52,7 +65,10 @@ def _over_ranks(reduce_op: Any, reduced: list[Any]) -> list[Any]:
         return reduced
     copies = [each.values if isinstance(each, values.Mirrored) else (each,) for each in reduced]
     reduction = Reduction(BYTEPS, AVERAGE if reduce_op == tf.distribute.ReduceOp.MEAN else SUM)
-    name, detail = exchange_name("", None, "strategy"), f"one of {len(reduced)} values"
+    name, detail = (
+        exchange_name(None, reduction.process_set, eager="strategy"),
+        f"one of {len(reduced)} values",
+    )
     results = reduction.of_list([each[0] for each in copies], name, detail)
     return [_mirrored(*pair) for pair in zip(results, copies, strict=True)]
 

@@ -112,7 +112,7 @@ def push_pull(
     The average of integers is float64, and `tf.IndexedSlices` come back dense. The gradient is the
     same reduction of the incoming gradient.
     """
-    key = exchange_name(scope, name)
+    key = exchange_name(name, process_set, scope)
     with preparing(key, process_set):
         if enable_async:
             raise NotImplementedError("asynchronous training is not available; drop enable_async")
@@ -142,7 +142,7 @@ def broadcast(
     As in BytePS, a variable is left zeroed on the other ranks unless `is_variable` is false. The
     gradient is the sum of the incoming gradients on the root, and zero elsewhere.
     """
-    key = exchange_name(scope, name)
+    key = exchange_name(name, process_set, scope)
     with preparing(key, process_set):
         spec = BYTEPS.spec(Collective.BROADCAST, process_set, root=root_rank)
         value = tf.convert_to_tensor(tensor)
@@ -162,7 +162,7 @@ def broadcast_variables(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Assigns the root's value to each variable. In a graph it returns the op that does so."""
-    key = exchange_name(scope, None, eager_name="variables")
+    key = exchange_name(None, process_set, scope, eager="variables")
     with preparing(key, process_set):
         listed = list(variables) if _job.size() > 1 else []
     return tf.group(_collectives.overwrite(listed, root_rank, key, process_set)[1])

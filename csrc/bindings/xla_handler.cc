@@ -111,10 +111,10 @@ bool register_handler() {
   resolve(tf::framework_library(), "TensorFlow", "XLA_FFI_GetApi", get_api);
   const Api& api = *get_api();
   if (api.version.major != kMajorVersion || api.version.minor < kMinorVersion) return false;
-  constexpr std::string_view kName = "byteps_like_exchange";
-  constexpr std::string_view kPlatform = "Host";
-  auto registration = sized(Registration{.name = {kName.data(), kName.size()},
-                                         .platform = {kPlatform.data(), kPlatform.size()},
+  const std::string name = "byteps_like_exchange";
+  const std::string platform = "Host";
+  auto registration = sized(Registration{.name = {name.data(), name.size()},
+                                         .platform = {platform.data(), platform.size()},
                                          .execute = execute});
   return api.register_handler(&registration) == nullptr;
 }

@@ -93,9 +93,9 @@ void OpTable::begin(const std::shared_ptr<Op>& op) {
     return;
   }
   if (request.step && ops_.contains({group.serial, group.epoch, name, op->key.round - 1})) {
-    request.objection = {
-        Code::kInvalid,
-        "two ops of this name run at once, in no defined order; give each its own name"};
+    request.objection = {Code::kInvalid,
+                         "two ops of this name run at once, in no defined order; give each its own "
+                         "name, and a v1 loop parallel_iterations=1"};
   }
   Descriptor descriptor = request.describe(group.members.size());
   if (request.step && !request.function.empty()) {

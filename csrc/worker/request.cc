@@ -159,7 +159,7 @@ Descriptor Request::describe(std::size_t members) const {
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
     action += axis > 0 ? cat(", ", shape[axis]) : ragged ? "any" : cat(shape[axis]);
   }
-  action += "]";
+  action += ']';
   if (prescale != 1 || postscale != 1) {
     action += cat(" scaled by ", exactly(prescale), " before and ", exactly(postscale), " after");
   }

@@ -7,7 +7,7 @@ namespace {
 
 using Values = std::vector<std::int32_t>;
 
-auto as(Collective collective, std::vector<std::int64_t> splits = {}) {
+auto as(Collective collective, const std::vector<std::int64_t>& splits = {}) {
   return [=](Request& request) {
     request.collective = collective;
     request.splits = splits;

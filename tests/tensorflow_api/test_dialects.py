@@ -195,6 +195,10 @@ hvd.init()
 with pytest.raises(ValueError, match="dynamic"):
     hvd.add_process_set([0])
 assert bps.add_process_set([0]).process_set_id == 1
+import tf_keras  # only now
+layer = tf_keras.layers.BatchNormalization(synchronized=True, momentum=0.0)
+layer(tf.fill([1, 1], 2.0 * hvd.rank()), training=True)
+assert layer.moving_mean.numpy() == 1
 if hvd.rank() == 0:
     for call in (lambda: hvd.allreduce(1.0), lambda: hvd.broadcast_object(1)):
         with pytest.raises(tf.errors.UnknownError, match="Horovod has been shut down.*rank 1"):

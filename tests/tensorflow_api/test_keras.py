@@ -1,5 +1,6 @@
 """The callbacks, `load_model`, batch normalisation, the strategy and XLA, under both Kerases."""
 
+import pickle
 import sys
 import warnings
 
@@ -340,3 +341,40 @@ def test_the_program_on_the_migration_page():
     exec(program, names)
     assert is_equal_everywhere(names["model"].weights)
     assert names["opt"].learning_rate.numpy() == pytest.approx(0.02)
+
+
+@on_every_rank
+def test_a_wrapped_optimizer_under_the_strategy_clips_the_average():
+    strategy = bps.distribute.MirroredStrategy(["/cpu:0"])
+    with strategy.scope():
+        weight = keras.Variable([0.0, 0.0])
+        optimizer = bps.DistributedOptimizer(keras.optimizers.SGD(1.0, global_clipnorm=1))
+        optimizer.build([weight])
+    strategy.run(lambda: optimizer.apply([tf.constant([[6.0, 0.0], [0.0, 8.0]][hvd.rank()])], [weight]))
+    assert weight.numpy() == pytest.approx([-0.6, -0.8])
+
+
+@on_every_rank
+def test_subclasses_and_a_step_that_trains_more_than_the_model():
+    extra, batches = keras.Variable(0.0), []
+
+    class Custom(keras.Sequential):
+        def train_step(self, data):
+            variables = [*self.trainable_variables, extra]
+            self.optimizer.apply([tf.ones(each.shape) for each in variables], variables)
+            return {}
+
+    class Counting(hvd.callbacks.BroadcastGlobalVariablesCallback):
+        def on_batch_end(self, batch, logs=None):
+            batches.append(batch)
+
+    class Normalising(bps.SyncBatchNormalization):
+        pass
+
+    model = Custom([keras.Input((2,)), keras.layers.Dense(1)])
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(1.0, 0.5)))
+    fit(model, Counting(0))
+    assert (extra.numpy(), batches) == (-2.5, [0, 1])
+    assert is_equal_everywhere(model.weights)
+    assert Normalising().__class__ is Normalising
+    assert type(pickle.loads(pickle.dumps(model.optimizer))) is keras.optimizers.SGD

@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -254,3 +256,40 @@ def test_a_call_that_is_wrong_on_one_rank_fails_on_all_and_shifts_no_round():
             call()
         bps.broadcast_variables(variables, 1)
         assert bps.push_pull(variables[2] + 1) == 2
+
+
+@on_every_rank
+def test_namesakes_in_nested_functions_and_conditionals_are_not_crossed():
+    def summed(value, late_rank, name):
+        def delayed(x):
+            time.sleep(0.1 * (bps.rank() == late_rank))
+            return x
+
+        late = tf.numpy_function(delayed, [value], tf.float32, stateful=False)
+        return bps.push_pull(late, op=bps.Sum, name=name)
+
+    for name in (None, "loss"):
+        inner = tf.function(lambda x, name=name: summed(x, 0, name))
+        nested = tf.function(lambda a, b, f=inner, name=name: (summed(a, 1, name), f(b)))
+        branched = tf.function(
+            lambda a, b, name=name: (
+                tf.cond(a > 0, lambda: summed(a, 1, name), lambda: a),
+                summed(b, 0, name),
+            )
+        )
+        for outer in (nested, branched):
+            assert outer(tf.constant(1.0), tf.constant(100.0)) == (bps.size(), 100 * bps.size())
+
+
+@on_every_rank
+def test_ops_that_only_a_process_set_traces_do_not_shift_the_others_names():
+    first = bps.add_process_set([0])
+
+    @tf.function
+    def step(x):
+        if first.included():
+            x = bps.push_pull(x, process_set=first)
+        return bps.push_pull(x), bps.push_pull(x * 2)
+
+    assert step(tf.constant(1.0)) == (1, 2)
+    bps.remove_process_set(first)

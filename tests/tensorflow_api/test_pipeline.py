@@ -316,3 +316,69 @@ def test_arguments_that_cannot_work():
     assert bps.DistributedOptimizer(v1).get_name() == "DistributedGradientDescentOptimizer"
     history, _ = train(OPTIMIZERS[0], [3], rows_of, 2, module=bps, backward_passes_per_step=2)
     assert_moved(history[1], [[3, 1, 2]])
+
+
+@on_every_rank
+def test_what_a_tape_has_reduced_is_not_reduced_again():
+    def recorded(weight):
+        with tf.GradientTape() as tape:
+            loss = weight * own()
+        return loss, hvd.DistributedGradientTape(tape, op=hvd.Sum)
+
+    for kind in ("keras", "tf_keras", "legacy"):
+        weight = (keras.Variable if kind == "keras" else tf.Variable)(0.0)
+        optimizer = hvd.DistributedOptimizer(STOCK[kind](), op=hvd.Sum)
+        loss, tape = recorded(weight)
+        optimizer.minimize(loss, [weight], tape=tape)
+        optimizer.minimize(lambda w=weight: w * own(), [weight])
+        assert weight.numpy() == -8
+
+        @tf.function
+        def in_either_branch(clips, weight=weight, optimizer=optimizer):
+            loss, tape = recorded(weight)
+            gradient = tape.gradient(loss, weight)
+
+            def update(applied):
+                optimizer.apply_gradients([(applied, weight)])
+
+            tf.cond(clips, lambda: update(tf.minimum(gradient, 9)), lambda: update(gradient))
+            update(tf.constant(own()))  # but this one is
+
+        for clips in (True, False):
+            weight.assign(0)
+            in_either_branch(tf.constant(clips))
+            assert weight.numpy() == -8
+
+
+@on_every_rank
+def test_a_tapes_local_variable_stays_local_in_another_graph():
+    weight, optimizer = keras.Variable(0.0), hvd.DistributedOptimizer(STOCK["keras"]())
+    with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+        loss = weight * own()
+    tape.register_local_source(weight)
+    tf.function(lambda gradient: optimizer.apply([gradient], [weight]))(tape.gradient(loss, weight))
+    assert weight.numpy() == -own() / 2
+
+
+@on_every_rank
+def test_loss_scaling_keeps_gradients_within_fp16():
+    scaler = keras.optimizers.LossScaleOptimizer(STOCK["keras"]())
+    weight, optimizer = (
+        keras.Variable(0.0),
+        bps.DistributedOptimizer(scaler, compression=bps.Compression.fp16),
+    )
+    for gradient in (1e-8, 1e5):  # the second overflows on its way, and is skipped
+        optimizer.apply([optimizer.scale_loss(tf.constant(gradient))], [weight])
+        assert weight.numpy() == pytest.approx(-1e-8, rel=1e-3)
+
+
+@on_every_rank
+def test_an_overflow_in_a_local_gradient_stops_every_rank():
+    for kind, package in (("keras", keras), ("tf_keras", tf_keras), ("legacy", tf_keras)):
+        weights = [(keras.Variable if kind == "keras" else tf.Variable)(0.0) for _ in range(2)]
+        wrapped = hvd.DistributedOptimizer(STOCK[kind]())
+        wrapped.register_local_var(weights[1])
+        optimizer = package.mixed_precision.LossScaleOptimizer(wrapped)
+        gradients = [tf.constant(1.0), tf.constant(np.inf if hvd.rank() else 1.0)]
+        optimizer.apply_gradients(zip(gradients, weights, strict=True))
+        assert [weight.numpy() for weight in weights] == [0, 0]

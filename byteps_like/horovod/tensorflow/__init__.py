@@ -37,7 +37,7 @@ def broadcast_variables(
 
     A variable adopts the buffer that arrives, so `inplace` has nothing to save.
     """
-    key = exchange_name("", None, eager_name="variables")
+    key = exchange_name(None, process_set, eager="variables")
     with preparing(key, process_set):
         listed = list(variables)
     return tf.group(_collectives.overwrite(listed, root_rank, key, process_set)[1])

@@ -187,6 +187,6 @@ def _grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[Tensor]:
-    key = HOROVOD.name(name, ignore_name_scope)
+    key = HOROVOD.name(name, process_set, ignore_name_scope)
     options = Compression.none, "", prescale_factor, postscale_factor
     return _collectives.scatter(list(tensors), key, op, options, process_set, True)
