@@ -1,11 +1,12 @@
 """A worker's or a server's connection to the scheduler."""
 
-import logging
+import contextlib
 import time
 from typing import TypeVar
 
 import zmq
 
+from byteps_like._log import logger
 from byteps_like._messages import (
     MAX_MESSAGE_BYTES,
     Done,
@@ -16,9 +17,9 @@ from byteps_like._messages import (
     encode,
 )
 from byteps_like._settings import Settings
+from byteps_like._trust import Handshakes
 from byteps_like.errors import DeadlineError, JobError, PeerLostError, SettingsError
 
-_log = logging.getLogger("byteps_like")
 _M = TypeVar("_M", bound=Message)
 
 _REFUSALS = {error.__name__: error for error in (SettingsError, DeadlineError, PeerLostError)}
@@ -40,10 +41,12 @@ class ControlClient:
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.setsockopt(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
+        self._handshakes = Handshakes(self._socket, endpoint, settings)
         self._socket.connect(endpoint)
 
     def send(self, message: Message) -> None:
-        self._socket.send(encode(message))
+        with contextlib.suppress(zmq.Again):  # after a refused handshake there is nowhere to send
+            self._socket.send(encode(message), zmq.NOBLOCK)
 
     def expect(self, kind: type[_M]) -> _M:
         while True:
@@ -78,6 +81,12 @@ class ControlClient:
         silence = max(self._settings.heartbeat_timeout, _SHORTEST_SILENCE)
         if self._heard_at is not None and now - self._heard_at > silence:
             raise PeerLostError(f"{self._where} has been silent for {silence:g} s during start-up")
+        if self._heard_at is None and self._handshakes.are_refused():
+            own = "unset" if self._settings.secret is None else "not its job's"
+            raise SettingsError(
+                f"{self._where} turned this process away: BYTEPS_SECRET is {own}. Give every role "
+                "the same one"
+            )
         if self._heard_at is None:
             state = f"{self._where} does not answer (see DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT)"
         elif self._settings.role == "server":
@@ -89,4 +98,4 @@ class ControlClient:
             raise DeadlineError(f"no job after {timeout:g} s (BYTEPS_START_TIMEOUT): {state}")
         if now > self._next_notice:
             self._next_notice = now + _NOTICE_INTERVAL
-            _log.warning("byteps_like: %s", state)
+            logger.warning("%s", state)

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from byteps_like import _job, _log, _native, _process_sets, _rendezvous
+from byteps_like._other_variables import doubts
 from byteps_like._process_sets import ProcessSet
 from byteps_like._rank_lists import check_ranks, refuse_communicator, whole_numbers
 from byteps_like._settings import Settings, read_settings
@@ -89,6 +90,9 @@ def _start(comm: Any, static: list[ProcessSet]) -> None:
     if _has_left:
         raise UsageError("this rank has left its job, and cannot call init() again")
     settings = read_settings()
+    _log.set_level(settings.log_level)
+    for doubt in doubts() if settings.local_rank == 0 else ():
+        _log.logger.warning("%s", doubt)
     _check_settings(settings)
     launched = _checked_comm(comm, settings)
     _process_sets.check_new(static, len(launched))
@@ -112,7 +116,6 @@ def _start(comm: Any, static: list[ProcessSet]) -> None:
     atexit.register(shutdown)
     member.engine.set_place(job.rank, job.local_rank, job.local_size)
     _process_sets.register_all(static)
-    _log.set_level(settings.log_level)
     _log.logger.info("rank %d of %d, in %d nodes", job.rank, len(launched), len(member.plan.nodes))
 
 

@@ -64,7 +64,7 @@ def join(
     control = ControlClient(endpoint, settings)
     engine = None
     try:
-        given = dict(settings.given)
+        given = settings.public()
         host, pid = socket.gethostname(), os.getpid()
         control.send(Register(__version__, host, pid, shm_address, given, _PROCESS, threads))
         roster = control.expect(Roster)

@@ -41,7 +41,7 @@ _count = _values.integer(1, MAX_PROCESSES)
 _index = _values.integer(0, MAX_PROCESSES - 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)  # it holds the secret
 class Settings:
     role: str | None = _setting(
         "DMLC_ROLE",
@@ -59,6 +59,12 @@ class Settings:
     )
     scheduler_port: int | None = _setting(
         "DMLC_PS_ROOT_PORT", _values.integer(1, 65535), None, "The scheduler's port."
+    )
+    secret: str | None = _setting(
+        "BYTEPS_SECRET",
+        str,
+        None,
+        "Lets only the processes that have it join the job. `bpslaunch -np` makes one.",
     )
     interface: str | None = _setting(
         "DMLC_INTERFACE",
@@ -201,6 +207,9 @@ class Settings:
     def distributed(self) -> bool:
         """Whether the job uses the scheduler at DMLC_PS_ROOT_URI, and servers."""
         return self.machines > 1 or self.force_distributed
+
+    def public(self) -> dict[str, str]:
+        return {name: text for name, text in self.given.items() if name != "BYTEPS_SECRET"}
 
     def agreed(self) -> dict[str, str]:
         return {name: text for name, text in self.given.items() if VARIABLES[name].agreed}

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,6 +31,7 @@ def run_local_job(command: Sequence[str], workers: int, servers: int, transport:
         "BYTEPS_LOCAL_RANK": "0",
         "BYTEPS_LOCAL_SIZE": str(workers),
         "BYTEPS_FORCE_DISTRIBUTED": "1",
+        "BYTEPS_SECRET": secrets.token_hex(16),
     }
     for cluster_setting in ("DMLC_INTERFACE", "DMLC_NODE_HOST"):  # this job stays on loopback
         job.pop(cluster_setting, None)

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from byteps_like import _native, _rendezvous
 from byteps_like._cores import server_threads, usable_cores
+from byteps_like._log import logger
+from byteps_like._other_variables import doubts
 from byteps_like._settings import Settings, read_settings
 from byteps_like.errors import JobError, SettingsError, UsageError
 from byteps_like.server.scheduler import Scheduler
@@ -19,6 +21,8 @@ def serve(settings: Settings) -> None:
     """Returns when the job has ended well."""
     if settings.role not in ("server", "scheduler"):
         raise SettingsError("DMLC_ROLE must be 'server' or 'scheduler'")
+    for doubt in doubts():
+        logger.warning("%s", doubt)
     if not settings.distributed:
         print(
             f"byteps_like: one worker machine needs no {settings.role}, unless "
@@ -74,4 +78,6 @@ def _listening_endpoint(settings: Settings) -> str:
         is_local = ipaddress.ip_address(host).is_loopback
     except ValueError:
         is_local = False
+    if not is_local and settings.secret is None:
+        logger.warning("anyone who can reach the scheduler can join this job; set BYTEPS_SECRET")
     return f"tcp://{host if is_local else '0.0.0.0'}:{settings.scheduler_port}"

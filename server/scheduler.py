@@ -9,6 +9,7 @@ import zmq
 
 from byteps_like._messages import MAX_MESSAGE_BYTES, Message, Waiting, decode, encode
 from byteps_like._settings import Settings
+from byteps_like._trust import protect_scheduler
 from byteps_like.errors import DeadlineError, JobError, SettingsError
 from byteps_like.server.assembly import Assembly
 
@@ -33,6 +34,7 @@ class Scheduler:
             (zmq.HEARTBEAT_TIMEOUT, int(min(max(settings.heartbeat_timeout, 10), 3600) * 1000)),
         ):
             self._socket.setsockopt(option, value)
+        protect_scheduler(self._socket, settings)
         self._disconnections = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         try:
             self._socket.bind(endpoint)

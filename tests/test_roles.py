@@ -6,7 +6,9 @@ import time
 import pytest
 import zmq
 
-from support.processes import python, wait_until
+from benchmarks import testnet
+from support.jobs import require
+from support.processes import BPSLAUNCH, DEADLINE, python, wait_until
 
 REPORT = python("""
 import byteps_like as bps
@@ -93,6 +95,46 @@ def test_a_misfit_is_turned_away_and_the_job_goes_on(sandbox):
     for worker in (sandbox.start(REPORT, {**settings, **same}), *twins):
         assert "sum 2" in worker.expect(0)
     scheduler.expect(0)
+
+
+def test_a_process_without_the_secret_is_turned_away_and_the_job_goes_on(sandbox):
+    settings = sandbox.cluster_settings(2, 1, BYTEPS_SECRET="correct horse")
+    job = [sandbox.role(settings, role) for role in ("scheduler", "server")]
+    job.append(sandbox.role(settings, "worker", *REPORT, DMLC_WORKER_ID=0))
+    for secret, complaint in (("wrong horse", "not its job's"), ("", "unset")):
+        stranger = sandbox.start(REPORT, settings | {"DMLC_WORKER_ID": 1, "BYTEPS_SECRET": secret})
+        assert f"turned this process away: BYTEPS_SECRET is {complaint}" in stranger.expect(1)
+    assert not any("horse" in " ".join(process.cmdline()) for process in sandbox.alive())
+    job.append(sandbox.role(settings, "worker", *REPORT, DMLC_WORKER_ID=1))
+    assert "".join(process.expect(0) for process in job).count("sum 2") == 2
+    assert "horse" not in sandbox.logs()
+
+
+def test_a_proxy_that_drops_connections_is_no_refusal(sandbox):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        proxy.settimeout(DEADLINE)
+        port = proxy.getsockname()[1]
+        settings = sandbox.cluster_settings(1, 0, DMLC_PS_ROOT_PORT=port, BYTEPS_SECRET="s")
+        settings["BYTEPS_FORCE_DISTRIBUTED"] = 1
+        worker = sandbox.start(REPORT, settings)
+        for _ in range(9):
+            proxy.accept()[0].close()
+    sandbox.role(settings, "scheduler")
+    assert "sum 1" in worker.expect(0)
+
+
+def test_an_open_scheduler_warns_and_a_launched_job_has_a_secret(sandbox):
+    require(testnet.obstacle() is None, testnet.obstacle())
+    with testnet.EmulatedCluster([None]) as cluster:
+        settings = sandbox.cluster_settings(2, 0, DMLC_PS_ROOT_URI=cluster.address(0))
+        settings |= {"DMLC_ROLE": "scheduler", "BYTEPS_START_TIMEOUT": 0.1}
+        for secret, warnings in (("", 1), ("s", 0)):
+            scheduler = sandbox.start(
+                cluster.on(0, [BPSLAUNCH]), settings | {"BYTEPS_SECRET": secret}
+            )
+            assert scheduler.expect(1).count("set BYTEPS_SECRET") == warnings
+    script = "import os, byteps_like as bps; del os.environ['BYTEPS_SECRET']; bps.init()"
+    assert "BYTEPS_SECRET is unset" in sandbox.launch("-np", 2, *python(script)).expect(1)
 
 
 def test_a_worker_that_never_starts_is_named_and_every_role_fails(sandbox):

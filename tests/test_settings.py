@@ -1,11 +1,9 @@
-import re
-
 import pytest
 
-from byteps_like import SettingsError
+from byteps_like import SettingsError, _other_variables
 from byteps_like._network import nominal_speed
 from byteps_like._settings import read_settings, reference_table
-from support.processes import ROOT
+from support.processes import ROOT, python
 
 
 @pytest.mark.parametrize(
@@ -46,15 +44,22 @@ def test_an_index_must_lie_within_its_count():
         read_settings({"BYTEPS_LOCAL_SIZE": "2", "BYTEPS_LOCAL_RANK": "2"})
 
 
-def test_no_variable_that_is_listed_as_without_effect_has_one():
-    table = (ROOT / "docs/settings.md").read_text().partition("## Variables without effect")[2]
-    listed = re.findall(r"`([A-Z_]+)`", " ".join(re.findall(r"(?m)^\| (.*?) \|", table)))
-    assert len(listed) > 40
-    assert read_settings(dict.fromkeys(listed, "anything")) == read_settings({})
+def test_a_misspelt_name_gets_a_suggestion(sandbox):
+    names = ["BYTEPS_TIMOUT", "byteps_transport", "BYTEPS_UCX_LIBARY", "BYTEPS_ZEBRA"]
+    accepted = ["BYTEPS_NUMA_ON", "BYTEPS_RDMA_RX_DEPTH", "DMLC_ENABLE_UCX"]
+    script = python("import byteps_like; byteps_like.init()")
+    assert sandbox.start(script, dict.fromkeys(names + accepted, "x")).expect(0).splitlines() == [
+        "byteps_like: 'BYTEPS_TIMOUT' is not a setting; did you mean BYTEPS_TIMEOUT?",
+        "byteps_like: 'BYTEPS_UCX_LIBARY' is not a setting; did you mean BYTEPS_UCX_LIBRARY?",
+        "byteps_like: 'BYTEPS_ZEBRA' is not a setting; `bpslaunch --help` lists them",
+        "byteps_like: 'byteps_transport' is not a setting; did you mean BYTEPS_TRANSPORT?",
+    ]
 
 
 def test_the_reference_page_is_current():
-    assert reference_table() in (ROOT / "docs/settings.md").read_text()
+    page = (ROOT / "docs/settings.md").read_text()
+    assert reference_table() in page
+    assert _other_variables.reference_table() in page
 
 
 @pytest.mark.parametrize(

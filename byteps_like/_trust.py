@@ -1,0 +1,72 @@
+"""Keeps strangers out of the control plane, with ZeroMQ's CURVE and keys made from the secret.
+
+CURVE never sends the scheduler's public key, and a client's first message is sealed for it. So only
+a process that has the secret can finish a handshake, or read the token that data links ask for.
+"""
+
+import functools
+import hashlib
+import os
+import socket
+from urllib.parse import urlsplit
+
+import zmq
+from zmq.utils import z85
+from zmq.utils.monitor import recv_monitor_message
+
+from byteps_like._settings import Settings
+
+_Socket = zmq.Socket[bytes]
+_FAILURES_BEFORE_DOUBT = 3
+_GREETING_START = b"\xff"  # of ZeroMQ's wire protocol
+
+
+def protect_scheduler(listener: _Socket, settings: Settings) -> None:
+    if settings.secret is not None:
+        listener.curve_secretkey = _scheduler_key(settings.secret)
+        listener.curve_server = True
+
+
+class Handshakes:
+    """Sets a client's keys, and finds out whether the scheduler silently refuses them."""
+
+    def __init__(self, client: _Socket, endpoint: str, settings: Settings) -> None:
+        if settings.secret is not None:
+            client.curve_serverkey = zmq.curve_public(_scheduler_key(settings.secret))
+            client.curve_publickey, client.curve_secretkey = zmq.curve_keypair()
+        self._endpoint = endpoint
+        self._failures = 0
+        self._events = client.get_monitor_socket(
+            zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+        )
+
+    def are_refused(self) -> bool:
+        while self._events.poll(0):
+            # After a fault in the protocol ZeroMQ does not try again.
+            final = (
+                recv_monitor_message(self._events)["event"] == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+            )
+            self._failures += _FAILURES_BEFORE_DOUBT if final else 1
+        if self._failures < _FAILURES_BEFORE_DOUBT:
+            return False
+        self._failures = 0
+        return self._scheduler_is_there()
+
+    def _scheduler_is_there(self) -> bool:
+        """A proxy whose scheduler has yet to start also accepts connections and drops them."""
+        address = urlsplit(self._endpoint)
+        if address.scheme != "tcp":
+            return True
+        try:
+            with socket.create_connection((address.hostname, address.port or 0), 2) as probe:
+                return probe.recv(1) == _GREETING_START
+        except OSError:
+            return False
+
+
+@functools.cache
+def _scheduler_key(secret: str) -> bytes:
+    """Slow to compute, since a secret that a person chose may be short."""
+    return z85.encode(
+        hashlib.scrypt(os.fsencode(secret), salt=b"byteps_like", n=2**13, r=8, p=1, dklen=32)
+    )
