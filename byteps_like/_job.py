@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from byteps_like import _native
+from byteps_like._monitor import Monitor
 from byteps_like._rendezvous import Member
 from byteps_like._settings import Settings
 from byteps_like.errors import UsageError
@@ -17,6 +18,9 @@ class Job:
         self.settings = settings
         self.member = member
         self.pid = os.getpid()
+        self.monitor = Monitor(
+            member.engine, settings.rank, member.labels, member.agreed.stall_time
+        )
         # By rank, the rank that the launcher gave it. They differ after init(comm=...).
         self.launched = list(launched)
         self.index = self.launched.index(settings.rank)

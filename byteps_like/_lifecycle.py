@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import hashlib
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -59,6 +60,7 @@ def shutdown() -> None:
         _has_left = job.member.control is not None
         _process_sets.forget_all()
         _leave(job.member)
+        job.monitor.wait_until_ended()
 
 
 def suspend() -> None:
@@ -114,6 +116,8 @@ def _start(comm: Any, static: list[ProcessSet]) -> None:
         launched.sort(key=claimed.__getitem__)  # so that a root is the rank that says it is
     job = _job.running = _job.Job(settings, member, launched)
     atexit.register(shutdown)
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        _native.count_interrupts()
     member.engine.set_place(job.rank, job.local_rank, job.local_size)
     _process_sets.register_all(static)
     _log.logger.info("rank %d of %d, in %d nodes", job.rank, len(launched), len(member.plan.nodes))

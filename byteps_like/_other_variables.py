@@ -53,11 +53,6 @@ _WITHOUT_EFFECT = [
         "There is no timeline.",
     ),
     (
-        "HOROVOD_STALL_CHECK_TIME_SECONDS HOROVOD_STALL_SHUTDOWN_TIME_SECONDS "
-        "HOROVOD_STALL_CHECK_DISABLE",
-        "`BYTEPS_TIMEOUT` ends a wait.",
-    ),
-    (
         "HOROVOD_FUSION_THRESHOLD HOROVOD_CYCLE_TIME HOROVOD_CACHE_CAPACITY HOROVOD_AUTOTUNE "
         "HOROVOD_HIERARCHICAL_ALLREDUCE HOROVOD_ENABLE_XLA_OPS",
         "There is no negotiation cycle; batching, the node level and XLA need no switch.",

@@ -30,6 +30,7 @@ class Member(Generic[_E]):
 
     engine: _E
     control: ControlClient | None
+    labels: list[str]  # the workers'
     plan: Plan
     agreed: Settings  # the process's own, and those of the whole job
 
@@ -52,7 +53,7 @@ def alone(settings: Settings) -> Member[_native.Worker]:
     plan = Plan([0], [b""], [[0]], [1], [0.0], machines=[0], wishes=[""], claimed_ranks=[0])
     membership, layout = _membership(roster, plan, settings), _tuning.layout(plan, settings)
     engine = _native.start_worker(_native.Transports(), membership, layout)
-    return Member(engine, None, plan, settings)
+    return Member(engine, None, roster.labels, plan, settings)
 
 
 def join(
@@ -84,7 +85,7 @@ def join(
             engine.abort(f"could not start: {reason}")
         control.close(Done(reason, time.monotonic()))
         raise
-    return Member(engine, control, plan, settings)
+    return Member(engine, control, roster.labels[: roster.workers], plan, settings)
 
 
 def scheduler_endpoint(settings: Settings) -> str:

@@ -149,6 +149,14 @@ class Settings:
         shown="30min",
         agreed=True,
     )
+    stall_time: float = _setting(
+        "BYTEPS_STALL_TIME",
+        _values.seconds,
+        60.0,
+        "How long a tensor waits before a report says for whom.",
+        shown="60s",
+        agreed=True,
+    )
     heartbeat_timeout: float = _setting(
         "BYTEPS_HEARTBEAT_TIMEOUT",
         _values.seconds,
@@ -189,6 +197,25 @@ class Settings:
         _values.flag,
         False,
         "Lets Horovod's `add_process_set` and `remove_process_set` work.",
+        shown="0",
+    )
+    horovod_stall_time: float | None = _setting(
+        "HOROVOD_STALL_CHECK_TIME_SECONDS",
+        _values.seconds,
+        None,
+        "Stands in for `BYTEPS_STALL_TIME`.",
+    )
+    horovod_timeout: int = _setting(
+        "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
+        _values.integer(0, 10**7),
+        0,
+        "Stands in for `BYTEPS_TIMEOUT`, unless it is shorter than the time until a report.",
+    )
+    horovod_ignores_stalls: bool = _setting(
+        "HOROVOD_STALL_CHECK_DISABLE",
+        _values.flag,
+        False,
+        "Turns off the report, and the variable above. `BYTEPS_TIMEOUT` still ends a wait.",
         shown="0",
     )
 
@@ -232,7 +259,19 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
     problems += _missing(settings) + ([] if problems else _contradictions(settings))
     if problems:
         raise SettingsError("; ".join(problems))
-    return settings
+    implied = _implied_by_horovods(settings)
+    return settings if implied.keys() <= given.keys() else read_settings(implied | given)
+
+
+def _implied_by_horovods(settings: Settings) -> dict[str, str]:
+    if settings.horovod_ignores_stalls:
+        return {"BYTEPS_STALL_TIME": "8760h"}
+    implied = {}
+    if settings.horovod_stall_time is not None:
+        implied["BYTEPS_STALL_TIME"] = settings.given["HOROVOD_STALL_CHECK_TIME_SECONDS"]
+    if settings.horovod_timeout >= (settings.horovod_stall_time or settings.stall_time):
+        implied["BYTEPS_TIMEOUT"] = str(settings.horovod_timeout)
+    return implied
 
 
 def _missing(settings: Settings) -> list[str]:

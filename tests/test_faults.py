@@ -1,6 +1,7 @@
 """Deaths, early exits and time-outs, with no launcher to clean up after them."""
 
 import os
+import re
 import signal
 
 import psutil
@@ -72,8 +73,9 @@ def test_a_frozen_worker_is_named(sandbox, transport):
 
 
 def test_a_rank_that_holds_the_gil_is_not_taken_for_dead(sandbox, transport):
-    body = "import ctypes\nif bps.rank(): ctypes.PyDLL(None).sleep(5)\nexchange()"
-    job = BareJob(sandbox, transport, body, BYTEPS_HEARTBEAT_TIMEOUT=3)
+    body = "import ctypes\nif bps.rank(): ctypes.PyDLL(None).sleep(7)\nexchange()"
+    job = BareJob(sandbox, transport, body, BYTEPS_HEARTBEAT_TIMEOUT=3, BYTEPS_STALL_TIME=1)
+    job.workers[0].wait_for_output("does not answer; some call of its holds the GIL")
     for process in [*job.workers, *job.servers, job.scheduler]:
         process.expect(0)
 
@@ -111,6 +113,22 @@ def test_ranks_that_wait_on_different_names_time_out(sandbox, transport):
         assert (
             "'only0' waited 1 s for rank 1" in output or "'only1' waited 1 s for rank 0" in output
         )
+
+
+def test_one_stall_report_says_who_waits_for_what_and_where(sandbox, transport):
+    body = """
+def dawdle():
+    time.sleep(100)
+exchange(f"only{bps.rank()}\\n") if bps.rank() < 2 else dawdle()
+"""
+    stalls = {"HOROVOD_STALL_CHECK_TIME_SECONDS": 2, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 7}
+    job = BareJob(sandbox, transport, body, workers=3, **stalls)
+    output = "".join(worker.expect(1) for worker in job.workers[:2])
+    (own,) = map(int, re.findall(r"byteps_like: rank (\d) has waited", output))
+    assert f"tensor 'only{own}\\x0a' waits for rank {1 - own}, rank 2\n" in output
+    assert re.search(rf"rank {1 - own} \(pid .* waits for tensor 'only{1 - own}.*is at:", output)
+    assert re.search(r"rank 2 \(pid .*\) is at:\n(  .*\n)*.* in dawdle", output)
+    assert "waited 7 s" in output
 
 
 def test_ctrl_c_ends_a_blocked_call_and_the_job(sandbox, transport):

@@ -131,11 +131,14 @@ class Averaging(_Guarding):
         super().__init__()
         self.device = device
 
+    def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        _job.current().monitor.count_steps(batch + 1)
+
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if logs is None or _job.size() == 1:
             return
         numbers = {key: each for key, each in logs.items() if np.asarray(each).dtype.kind in "biuf"}
-        with self._dialect.as_tensorflow_errors():
+        with self._dialect.as_tensorflow_errors(), _job.current().monitor.ending_epoch():
             means = mean_of_named(numbers, "metrics")
         for key, mean in means.items():
             rounded = mean.astype(np.float32) if self._dialect.is_horovod else mean

@@ -32,7 +32,7 @@ std::string_view take_field(std::string_view& text) {
 
 OpSpec::OpSpec(std::string_view text) {
   const auto integer = [&text] { return parse<std::int32_t>(take_field(text)); };
-  Request request;
+  Request request{.interruptible = true};
   request.collective = static_cast<Collective>(integer());
   request.operation = static_cast<Operation>(integer());
   if (request.collective > Collective::kJoin || request.operation > Operation::kProduct) refuse();

@@ -33,17 +33,19 @@ const char* exception_name(Code code) {
   }
 }
 
+// The text may come from a peer, or have been cut inside a character.
+nb::object as_text(std::string_view text) {
+  return nb::steal(
+      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
+}
+
 void translate(const std::exception_ptr& thrown, void* /*unused*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
     const auto type =
         nb::module_::import_("byteps_like.errors").attr(exception_name(error.status().code));
-    // The text may come from a peer, or have been cut inside a character.
-    const std::string_view text = error.what();
-    const auto message = nb::steal(
-        PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
-    PyErr_SetObject(type.ptr(), message.ptr());
+    PyErr_SetObject(type.ptr(), as_text(error.what()).ptr());
   }
 }
 
@@ -198,7 +200,29 @@ void bind_engines(nb::module_& module) {
              if (!sample) return nb::none();
              return nb::make_tuple(sample->unix_milliseconds, sample->megabytes_per_second);
            })
+      .def("waits",
+           [](Worker& self) {
+             nb::list waits;
+             for (const auto& [key, title, seconds, approved, members] : self.lookout().waits()) {
+               waits.append(nb::make_tuple(key, as_text(title), seconds, approved, members));
+             }
+             return waits;
+           })
+      .def("send_note",
+           [](Worker& self, PeerId rank, const nb::bytes& text) {
+             self.send_note(rank, {text.c_str(), text.size()});
+           })
+      .def("next_note",
+           [](Worker& self) -> nb::object {
+             const auto note = [&self] {
+               const nb::gil_scoped_release released;
+               return self.lookout().next_note();
+             }();
+             if (!note) return nb::none();
+             return nb::make_tuple(note->peer, nb::bytes(note->text.data(), note->text.size()));
+           })
       .def("leave", &Worker::leave);
+  module.def("count_interrupts", count_interrupts);
   module.def("start_worker",
              [](Transports& transports, const Membership& membership, const Layout& layout) {
                auto worker = make_engine<Worker>(transports, membership, layout);

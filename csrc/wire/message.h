@@ -18,7 +18,6 @@ inline constexpr std::uint8_t kWireVersion = 1;
 inline constexpr std::size_t kMaxPieceBytes = std::size_t{64} << 20U;
 inline constexpr std::size_t kMaxTextBytes = std::size_t{60} << 10U;
 
-// Numbers from kAbort + 1 on are free for stall queries.
 enum class Kind : std::uint8_t {
   kPush = 1,   // a member's part of one piece, or none; answered by exactly one kResult
   kResult,     // the payload is absent if it was not taken, or was written in place
@@ -30,6 +29,7 @@ enum class Kind : std::uint8_t {
   kCancel,     // take back all that I sent for this key
   kJoin,       // in this key's set and epoch, invite me to whatever the others do
   kInvite,     // from the home: a descriptor that waits for you
+  kNote,       // between workers: text for the programs, about a long wait
   kLeaving,    // I shall start no further op
   kClose,      // my last message; answered in kind
   kAbort,      // my last message: the job has failed, with `code` and a reason

@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "common/interrupts.h"
 #include "transport/transport.h"
 #include "worker/group.h"
 #include "worker/request.h"
@@ -36,6 +37,7 @@ struct Op : std::enable_shared_from_this<Op> {
   Urgency urgency;
   PeerId home = 0;
   Clock::time_point began;
+  const unsigned earlier_interrupts = interrupts();
   bool approved = false;
   std::vector<std::int64_t> counts;
 

@@ -14,6 +14,8 @@ namespace {
 constexpr std::size_t kFailedStepsKept = 64;
 // The home knows better who is late, so it gets this head start on a time-out.
 constexpr std::chrono::seconds kHomeHeadStart{3};
+// An op that ends this soon lets the program handle an interrupt itself, and perhaps go on.
+constexpr std::chrono::seconds kInterruptGrace{2};
 
 // What a rank that has joined asks for, to match the others' op.
 Request stand_in(const Descriptor& descriptor, const Group& group) {
@@ -290,6 +292,11 @@ void OpTable::tick(Clock::time_point now) {
   }
   const Milliseconds timeout = mesh_.membership().timeout;
   for (const auto& [key, op] : ops_) {
+    if (op->request.interruptible && op->earlier_interrupts != interrupts() &&
+        now - op->began > kInterruptGrace) {
+      mesh_.abort({Code::kPeerLost, mesh_.label(mesh_.self()) + " was interrupted"});
+      return;
+    }
     if (now - op->began < timeout + kHomeHeadStart) continue;
     mesh_.abort({Code::kTimeout, cat(op->request.title(), " waited ", in_seconds(timeout), " for ",
                                      awaited_by(*op), ", raise BYTEPS_TIMEOUT")});

@@ -51,6 +51,8 @@ struct Request {
   std::optional<std::int64_t> step;
   // The function that its name was made from, if any. The ranks must be in the same run of it.
   std::string function;
+  // Set if its caller cannot see a SIGINT while it waits: one then ends a long wait, and the job.
+  bool interruptible = false;
   // If not ok, why this rank cannot take part. All ranks then fail, and this one with that code.
   Status objection;
 

@@ -81,12 +81,25 @@ void Worker::leave() {
   wake();
 }
 
+void Worker::send_note(PeerId rank, std::string text) {
+  if (rank >= membership().workers) throw Error(Code::kInvalid, "no such rank");
+  lookout_.post({rank, std::move(text)});
+  notes_ = true;
+  wake();
+}
+
 bool Worker::work() {
   if (Process::work()) return true;
   if (mesh_.is_closing()) return false;
   bool active = ops_.work();  // first: what a join has held back is older than the mail
   active = (mail_ && read_mail()) || active;
   active = sender_.pump() || active;
+  if (notes_ && notes_.exchange(false)) {
+    for (auto& [rank, text] : lookout_.take_outgoing()) {
+      mesh_.send(rank, text_message({.kind = Kind::kNote}, std::move(text)));
+    }
+    active = true;
+  }
   if (can_leave()) {
     phase_ = Phase::kLeaving;
     mesh_.send_to_all({.header = {.kind = Kind::kLeaving}});
@@ -100,7 +113,8 @@ bool Worker::work() {
 }
 
 bool Worker::has_work() const {
-  const bool own = mail_ || sender_.ready() || ops_.has_work() || can_leave() || can_close();
+  const bool own =
+      mail_ || notes_ || sender_.ready() || ops_.has_work() || can_leave() || can_close();
   return (own && !mesh_.is_closing()) || Process::has_work();
 }
 
@@ -128,6 +142,9 @@ void Worker::on_message(PeerId from, Message&& message) {
     case Kind::kVerdict: return ops_.on_verdict(from, message);
     case Kind::kInvite: return ops_.on_invite(from, message);
     case Kind::kAtWork: return ops_.on_others_at_work();
+    case Kind::kNote:
+      if (from >= membership().workers) throw ProtocolError("a note, and is no worker");
+      return lookout_.receive({from, std::string(message.payload.text())});
     case Kind::kChecksum: return auditor_.on_checksum(message);
     case Kind::kCancel: node_shard_.cancel(from, header.key); break;
     case Kind::kPush:
@@ -148,6 +165,7 @@ void Worker::on_departure(PeerId peer) {
 void Worker::tick(Clock::time_point now) {
   service_.tick(now);
   ops_.tick(now);
+  lookout_.observe(ops_.running(), now, mesh_.self());
 }
 
 void Worker::on_closed(const Status& status) {
@@ -162,6 +180,7 @@ void Worker::on_closed(const Status& status) {
   node_shard_.clear();
   service_.on_closed();
   unfinished.clear();
+  lookout_.close();
   Process::on_closed(status);
 }
 

@@ -5,6 +5,7 @@
 #include "sum/service.h"
 #include "transport/process.h"
 #include "worker/auditor.h"
+#include "worker/lookout.h"
 #include "worker/op_table.h"
 #include "worker/relay.h"
 
@@ -31,6 +32,8 @@ class Worker final : public Process {
 
   // Set 0 is at first the whole job.
   Directory& directory() { return directory_; }
+  Lookout& lookout() { return lookout_; }
+  void send_note(PeerId rank, std::string text);
   SpeedLog& speed_log() { return speed_log_; }
 
  private:
@@ -59,12 +62,14 @@ class Worker final : public Process {
   Relay relay_{mesh_, sender_, ops_.running()};
   Shard node_shard_{mesh_, relay_};
   Auditor auditor_;
+  Lookout lookout_;
   Phase phase_ = Phase::kWorking;
 
   std::mutex mailbox_mutex_;  // guards the next two
   std::deque<std::shared_ptr<Op>> mailbox_;
   Status refusal_;  // not ok once no more requests are taken
   std::atomic<bool> mail_ = false;
+  std::atomic<bool> notes_ = false;
 };
 
 // The worker that this process's framework ops use: none before init() and after shutdown().

@@ -1,6 +1,7 @@
 """Whole programs: the examples, and what happens at import, at init and at a peer's end."""
 
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -93,3 +94,26 @@ def test_scripts_in_the_old_idioms_run_unchanged(sandbox, alias):
     assert (len(results), len(set(results))) == (14, 7), output
     assert "weights differ" not in output
     assert "not wrapped" not in output
+
+
+def test_ranks_whose_epochs_differ_in_length_are_told_both_counts(sandbox):
+    script = UNEVEN_FIT.replace("verbose=0", "callbacks=[bps.callbacks.MetricAverageCallback()]")
+    output = sandbox.launch("-np", 2, *python(script), "exits").expect(1)
+    assert re.search(r"rank 1 .* ended its epoch after 2 steps, but rank 0 .* is in step 3", output)
+
+
+BLOCKED = """
+import byteps_like.tensorflow as bps, tensorflow as tf
+bps.init()
+tf.function(lambda: bps.push_pull(1.0, name="lonely"), autograph=False)()
+"""
+
+
+def test_ctrl_c_interrupts_a_blocked_op(sandbox):
+    pair = {"BYTEPS_LOCAL_SIZE": 2, "BYTEPS_STALL_TIME": 1}
+    blocked = sandbox.start(python(BLOCKED), pair | {"BYTEPS_LOCAL_RANK": 0})
+    waiting = "import byteps_like as bps; bps.init(); import time; time.sleep(200)"
+    sandbox.start(python(waiting), pair | {"BYTEPS_LOCAL_RANK": 1})
+    blocked.wait_for_output("'lonely' waits for rank 1")
+    blocked.popen.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in blocked.expect(-signal.SIGINT)
