@@ -325,16 +325,16 @@ def test_what_a_tape_has_reduced_is_not_reduced_again():
             loss = weight * own()
         return loss, hvd.DistributedGradientTape(tape, op=hvd.Sum)
 
-    for kind in ("keras", "tf_keras", "legacy"):
+    def check(kind):
         weight = (keras.Variable if kind == "keras" else tf.Variable)(0.0)
         optimizer = hvd.DistributedOptimizer(STOCK[kind](), op=hvd.Sum)
         loss, tape = recorded(weight)
         optimizer.minimize(loss, [weight], tape=tape)
-        optimizer.minimize(lambda w=weight: w * own(), [weight])
+        optimizer.minimize(lambda: weight * own(), [weight])
         assert weight.numpy() == -8
 
         @tf.function
-        def in_either_branch(clips, weight=weight, optimizer=optimizer):
+        def in_either_branch(clips):
             loss, tape = recorded(weight)
             gradient = tape.gradient(loss, weight)
 
@@ -348,6 +348,9 @@ def test_what_a_tape_has_reduced_is_not_reduced_again():
             weight.assign(0)
             in_either_branch(tf.constant(clips))
             assert weight.numpy() == -8
+
+    for kind in ("keras", "tf_keras", "legacy"):
+        check(kind)
 
 
 @on_every_rank

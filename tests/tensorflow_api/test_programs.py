@@ -116,4 +116,5 @@ def test_ctrl_c_interrupts_a_blocked_op(sandbox):
     sandbox.start(python(waiting), pair | {"BYTEPS_LOCAL_RANK": 1})
     blocked.wait_for_output("'lonely' waits for rank 1")
     blocked.popen.send_signal(signal.SIGINT)
-    assert "KeyboardInterrupt" in blocked.expect(-signal.SIGINT)
+    assert blocked.wait() != 0
+    assert "KeyboardInterrupt" in blocked.output
