@@ -43,8 +43,8 @@ class Monitor:
         # In `fit`: the epochs that have ended, and the steps begun in this one.
         self._epochs = self._steps = 0
         self._is_averaging = False
-        self._announced = (0, 0)
-        self._furthest_stuck = (0, 0, 0)  # another rank's epochs and steps, and that rank
+        self._announced = -1  # the last epoch whose end this rank has told the others of
+        self._ended: dict[int, tuple[int, int]] = {}  # what they have told it: epoch and steps
         self._thread = threading.Thread(target=self._run, name="bps-monitor", daemon=True)
         self._thread.start()
 
@@ -80,9 +80,8 @@ class Monitor:
         self._engine.send_note(rank, json.dumps(note).encode())
 
     def _on_note(self, sender: int, note: dict[str, Any], waits: list[_Wait]) -> None:
-        if "stuck" in note:
-            epochs, steps = map(int, note["stuck"])
-            self._furthest_stuck = max(self._furthest_stuck, (epochs, steps, sender))
+        if "epoch" in note:
+            self._ended[sender] = int(note["epoch"]), int(note["steps"])
         elif "question" in note:
             asked, own = set(note["question"]), {wait.key for wait in waits}
             # Of two ranks that ask at once, the lower one reports.
@@ -101,18 +100,20 @@ class Monitor:
 
     def _compare_steps(self, oldest: _Wait) -> None:
         """A rank in a step that another has ended its epoch without would wait for ever."""
-        own = self._epochs, self._steps
+        epoch, steps = self._epochs, self._steps
         if self._is_averaging:
-            epochs, steps, rank = self._furthest_stuck
-            if epochs == own[0] and steps > own[1]:
+            if self._announced != epoch:
+                self._announced = epoch
+                for rank in set(oldest.members) - {self._rank}:
+                    self._send(rank, epoch=epoch, steps=steps)
+            return
+        for rank, (their_epoch, their_steps) in self._ended.items():
+            needed = rank in oldest.members and not oldest.approved
+            if needed and their_epoch == epoch and their_steps < steps:
                 self._engine.abort(
-                    f"ended its epoch after {own[1]} steps, but {self._labels[rank]} is in step "
-                    f"{steps}. Give every rank the same number of batches"
+                    f"is in step {steps}, but {self._labels[rank]} ended the epoch after "
+                    f"{their_steps}. Give every rank the same number of batches"
                 )
-        elif self._steps and not oldest.approved and own != self._announced:
-            self._announced = own
-            for rank in set(oldest.members) - {self._rank}:
-                self._send(rank, stuck=own)
 
     def _inquire(self, waits: list[_Wait]) -> None:
         inquiry = self._inquiry

@@ -99,7 +99,7 @@ def test_scripts_in_the_old_idioms_run_unchanged(sandbox, alias):
 def test_ranks_whose_epochs_differ_in_length_are_told_both_counts(sandbox):
     script = UNEVEN_FIT.replace("verbose=0", "callbacks=[bps.callbacks.MetricAverageCallback()]")
     output = sandbox.launch("-np", 2, *python(script), "exits").expect(1)
-    assert re.search(r"rank 1 .* ended its epoch after 2 steps, but rank 0 .* is in step 3", output)
+    assert re.search(r"rank 0 .* is in step 3, but rank 1 .* ended the epoch after 2", output)
 
 
 BLOCKED = """
