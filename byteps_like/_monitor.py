@@ -91,10 +91,9 @@ class Monitor:
             titles = [wait.title for wait in waits[:_MOST_TENSORS]]
             self._send(sender, lacks=lacks, waits=titles, stack=_main_stack() if lacks else "")
         elif self._inquiry is not None:
-            lacks, titles = set(note["lacks"]), list(map(str, note["waits"]))
             self._inquiry.answers[sender] = {
-                "lacks": lacks,
-                "waits": titles,
+                "lacks": set(note["lacks"]),
+                "waits": list(map(str, note["waits"])),
                 "stack": str(note["stack"]),
             }
 

@@ -350,7 +350,9 @@ def test_a_wrapped_optimizer_under_the_strategy_clips_the_average():
         weight = keras.Variable([0.0, 0.0])
         optimizer = bps.DistributedOptimizer(keras.optimizers.SGD(1.0, global_clipnorm=1))
         optimizer.build([weight])
-    strategy.run(lambda: optimizer.apply([tf.constant([[6.0, 0.0], [0.0, 8.0]][hvd.rank()])], [weight]))
+    strategy.run(
+        lambda: optimizer.apply([tf.constant([[6.0, 0.0], [0.0, 8.0]][hvd.rank()])], [weight])
+    )
     assert weight.numpy() == pytest.approx([-0.6, -0.8])
 
 
