@@ -1,6 +1,11 @@
+import signal
+
 import pytest
 
 from support.processes import Sandbox
+
+# A shell starts background commands with SIGINT ignored, which the tests' processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
