@@ -53,7 +53,8 @@ if(BPS_BINDINGS)
   find_python_package(nanobind NANOBIND_PACKAGE)
   find_package(nanobind CONFIG REQUIRED PATHS "${NANOBIND_PACKAGE}/cmake" NO_DEFAULT_PATH)
   nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
-                      csrc/bindings/python.cc csrc/bindings/python_wait.cc)
+                      csrc/bindings/python.cc csrc/bindings/python_insight.cc
+                      csrc/bindings/python_wait.cc)
   add_library(byteps_like_tensorflow MODULE
               csrc/bindings/op_spec.cc csrc/bindings/tensorflow_api.cc
               csrc/bindings/tensorflow_op.cc csrc/bindings/xla_handler.cc)

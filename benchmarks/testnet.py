@@ -66,6 +66,16 @@ class EmulatedCluster:
         counter = "/sys/class/net/eth0/statistics/tx_bytes"
         return int(_run(f"ip netns exec {self._namespace(host)} cat {counter}"))
 
+    def cut_off(self, host: int) -> None:
+        """Silently drops all that the host sends or should receive."""
+        chains = [
+            f"chain {hook} {{ type filter hook {hook} priority 0; {side} eth0 drop; }}"
+            for hook, side in (("input", "iifname"), ("output", "oifname"))
+        ]
+        rules = "\n".join(["table ip partition {", *chains, "}"])
+        command = ["ip", "netns", "exec", self._namespace(host), "nft", "-f", "-"]
+        subprocess.run(command, input=rules, check=True, text=True)
+
     def _namespace(self, host: int | str) -> str:
         return f"{self._prefix}-{host}"
 

@@ -25,6 +25,8 @@ from byteps_like._job import (
     local_size,
     rank,
     size,
+    start_timeline,
+    stop_timeline,
 )
 from byteps_like._lifecycle import init, resume, shutdown, suspend
 from byteps_like._native import Handle
@@ -95,5 +97,7 @@ __all__ = [
     "resume",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
     "suspend",
 ]

@@ -1,15 +1,19 @@
-"""A worker's or a server's connection to the scheduler."""
+"""A process's connection to the scheduler."""
 
 import contextlib
+import socket
 import time
+from ipaddress import IPv4Address
 from typing import TypeVar
+from urllib.parse import urlsplit
 
 import zmq
 
+from byteps_like import _native
 from byteps_like._log import logger
 from byteps_like._messages import (
     MAX_MESSAGE_BYTES,
-    Done,
+    Goodbye,
     Message,
     Refusal,
     Waiting,
@@ -26,35 +30,57 @@ _REFUSALS = {error.__name__: error for error in (SettingsError, DeadlineError, P
 _FIRST_NOTICE = 10.0
 _NOTICE_INTERVAL = 60.0
 # The scheduler speaks every second or so while a job starts.
-_SHORTEST_SILENCE = 10.0
+_SHORTEST_SILENCE = 3.0
 _FAREWELL_MS = 1000
 
 
 class ControlClient:
+    """It outlasts a generation: the scheduler knows a process by its connection."""
+
     def __init__(self, endpoint: str, settings: Settings) -> None:
+        self.endpoint = endpoint
+        self.generation = 0
         self._where = f"the scheduler at {endpoint.removeprefix('tcp://')}"
-        self._settings = settings
-        self._began = time.monotonic()
-        self._next_notice = self._began + min(_FIRST_NOTICE, settings.start_timeout / 2)
         self._heard_at: float | None = None
-        self._missing = ""
+        self._kept_from_children = _native.JobSockets()
+        self._start_clock(settings)
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.DEALER)
         self._socket.setsockopt(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
+        self._socket.setsockopt(zmq.RCVHWM, 0)  # with a full queue it would answer no heartbeat
         self._handshakes = Handshakes(self._socket, endpoint, settings)
         self._socket.connect(endpoint)
+
+    def begin_generation(self, settings: Settings) -> None:
+        self.generation += 1
+        self._start_clock(settings)
+
+    def _start_clock(self, settings: Settings) -> None:
+        self._settings = settings
+        self._began = time.monotonic()
+        self._next_notice = self._began + min(_FIRST_NOTICE, settings.start_timeout / 2)
+        self._missing = ""
+
+    def has_lost_scheduler(self) -> bool:
+        return self._handshakes.was_dropped()
 
     def send(self, message: Message) -> None:
         with contextlib.suppress(zmq.Again):  # after a refused handshake there is nowhere to send
             self._socket.send(encode(message), zmq.NOBLOCK)
 
-    def expect(self, kind: type[_M]) -> _M:
+    def ask(self, question: Message, kind: type[_M]) -> _M:
+        self.send(question)
+        if self._heard_at is not None:
+            self._heard_at = time.monotonic()  # until now it had no reason to speak
         while True:
-            message = self.poll(0.1)
+            is_lost = self.has_lost_scheduler()  # before reading its last words
+            message = self.poll(0 if is_lost else 0.1)
             if isinstance(message, kind):
                 return message
             if message is not None:
                 raise JobError(f"{self._where} sent {type(message).__name__} out of turn")
+            if is_lost:
+                raise PeerLostError(f"lost {self._where}; it has exited, or dropped this process")
             self._check_patience()
 
     def poll(self, seconds: float) -> Message | None:
@@ -64,6 +90,8 @@ class ControlClient:
                 message = decode(self._socket.recv())
             except ValueError as error:
                 raise JobError(f"{self._where} is not one of this version: {error}") from error
+            if self._heard_at is None:
+                self._keep_from_children()
             self._heard_at = time.monotonic()
             if isinstance(message, Refusal):
                 raise _REFUSALS.get(message.error, JobError)(f"{self._where}: {message.reason}")
@@ -72,15 +100,27 @@ class ControlClient:
             self._missing, seconds = message.missing or self._missing, 0
         return None
 
-    def close(self, done: Done) -> None:
-        self.send(done)
-        self._context.destroy(linger=_FAREWELL_MS if self._heard_at is not None else 0)
+    def close(self) -> None:
+        self.send(Goodbye())
+        is_heard = self._heard_at is not None and not self.has_lost_scheduler()
+        self._socket.disable_monitor()
+        self._context.destroy(linger=_FAREWELL_MS if is_heard else 0)
+
+    def _keep_from_children(self) -> None:
+        address = urlsplit(self.endpoint)
+        if address.scheme != "tcp":
+            return
+        with contextlib.suppress(OSError):  # then a heartbeat tells it of this process's death
+            for host in socket.gethostbyname_ex(address.hostname or "")[2]:
+                self._kept_from_children.add_peer(
+                    int(IPv4Address(host)) << 16 | (address.port or 0)
+                )
 
     def _check_patience(self) -> None:
         now = time.monotonic()
-        silence = max(self._settings.heartbeat_timeout, _SHORTEST_SILENCE)
+        silence = max(self._settings.heartbeat_timeout * 3 / 4, _SHORTEST_SILENCE)
         if self._heard_at is not None and now - self._heard_at > silence:
-            raise PeerLostError(f"{self._where} has been silent for {silence:g} s during start-up")
+            raise PeerLostError(f"{self._where} has been silent for {silence:g} s")
         if self._heard_at is None and self._handshakes.are_refused():
             own = "unset" if self._settings.secret is None else "not its job's"
             raise SettingsError(

@@ -3,11 +3,13 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 from byteps_like import _native
 from byteps_like._monitor import Monitor
 from byteps_like._rendezvous import Member
 from byteps_like._settings import Settings
+from byteps_like._timeline import Recording, Timeline
 from byteps_like.errors import UsageError
 
 
@@ -17,10 +19,9 @@ class Job:
     ) -> None:
         self.settings = settings
         self.member = member
-        self.pid = os.getpid()
-        self.monitor = Monitor(
-            member.engine, settings.rank, member.labels, member.agreed.stall_time
-        )
+        workers = member.labels[: settings.size]
+        self.monitor = Monitor(member.engine, settings.rank, workers, member.agreed.stall_time)
+        self.timeline = Timeline(member.engine, member.labels, writes=settings.rank == 0)
         # By rank, the rank that the launcher gave it. They differ after init(comm=...).
         self.launched = list(launched)
         self.index = self.launched.index(settings.rank)
@@ -100,3 +101,21 @@ def get_pushpull_speed() -> tuple[int, float]:
     """
     job = current()
     return (job.settings.telemetry and job.member.engine.take_speed_sample()) or (0, -5.0)
+
+
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """Records a timeline of the whole job from now on, which rank 0 writes to `file_path`.
+
+    Call it on every rank, or on rank 0 alone. There are no cycles, so `mark_cycles` does nothing.
+    """
+    try:
+        current().timeline.start(Recording(Path(file_path)))
+    except OSError as error:
+        raise UsageError(
+            f"cannot write the timeline to {os.fspath(file_path)!r}: {error.strerror}"
+        ) from error
+
+
+def stop_timeline() -> None:
+    """Ends the recording. When it returns on rank 0, the file is complete."""
+    current().timeline.stop()

@@ -13,16 +13,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from byteps_like import _job, _log, _native, _process_sets, _rendezvous
+from byteps_like._control import ControlClient
 from byteps_like._other_variables import doubts
 from byteps_like._process_sets import ProcessSet
 from byteps_like._rank_lists import check_ranks, refuse_communicator, whole_numbers
 from byteps_like._settings import Settings, read_settings
+from byteps_like._timeline import Recording
 from byteps_like.errors import JobError, SettingsError, UsageError
 
 _Member = _rendezvous.Member[_native.Worker]
 
 _lock = threading.RLock()
-_has_left = False
+# From the first `init` until exit, so that the scheduler and the servers stay for another.
+_control: ControlClient | None = None
+_joined_as: int | None = None  # a process id
+_jobs_left = 0
 
 
 def init(
@@ -37,6 +42,10 @@ def init(
     `lazy`, which is there for programs written for BytePS. `comm` lists the launcher's ranks that
     make up this rank's job, in their new order. All of them give the same `process_sets`.
     """
+    if _is_forked_child():
+        if _job.running is not None:
+            return
+        raise UsageError("a forked child cannot join its parent's job; call init() in the parent")
     with _lock:
         static = _process_sets.static_sets(process_sets)
         if _job.running is None:
@@ -47,28 +56,36 @@ def init(
 def shutdown() -> None:
     """Leaves the job, once the exchanges that this rank has begun have ended.
 
-    It runs at exit by itself, and is safe to repeat. Results stay valid.
+    It runs at exit by itself, and is safe to repeat. Results stay valid. Once every rank has shut
+    down, they may all call `init` again.
     """
-    global _has_left
-    if _job.running is not None and _job.running.pid != os.getpid():
-        return  # a forked child's exit is no business of the job's
+    if _is_forked_child():
+        return  # its exit is no business of the job's
     with _lock:
         job, _job.running = _job.running, None
         if job is None:
             return
-        atexit.unregister(shutdown)
-        _has_left = job.member.control is not None
         _process_sets.forget_all()
-        _leave(job.member)
+        try:
+            if job.settings.rank == 0:
+                job.timeline.stop()
+        finally:
+            _leave(job.member)
         job.monitor.wait_until_ended()
+        job.timeline.wait_until_ended()
 
 
 def suspend() -> None:
     """Leaves the job as `shutdown` does, to `resume` in another. Its servers and scheduler exit."""
-    global _has_left
+    global _jobs_left
+    if _is_forked_child():
+        return
     with _lock:
-        shutdown()
-        _has_left = False
+        _jobs_left += _control is not None
+        try:
+            shutdown()
+        finally:
+            _hang_up()
 
 
 def resume(num_workers: int, num_servers: int, global_rank: int, context: Any = None) -> None:
@@ -88,9 +105,20 @@ def resume(num_workers: int, num_servers: int, global_rank: int, context: Any = 
         init()
 
 
+def _is_forked_child() -> bool:
+    has_job = _job.running is not None or _control is not None
+    return has_job and _joined_as != os.getpid()
+
+
+def _hang_up() -> None:
+    global _control
+    control, _control = _control, None
+    if control is not None:
+        control.close()
+
+
 def _start(comm: Any, static: list[ProcessSet]) -> None:
-    if _has_left:
-        raise UsageError("this rank has left its job, and cannot call init() again")
+    global _joined_as
     settings = read_settings()
     _log.set_level(settings.log_level)
     for doubt in doubts() if settings.local_rank == 0 else ():
@@ -99,10 +127,15 @@ def _start(comm: Any, static: list[ProcessSet]) -> None:
     launched = _checked_comm(comm, settings)
     _process_sets.check_new(static, len(launched))
     wish = repr((launched if comm else None, [each.ranks for each in static]))
+    recording = _checked_recording(settings)
+    _joined_as = os.getpid()
+    atexit.unregister(suspend)
+    atexit.register(suspend)
     try:
         member = _join(settings, hashlib.blake2b(wish.encode(), digest_size=8).hexdigest())
     except BaseException:
         _native.forget_worker()
+        _hang_up()
         raise
 
     wishes, claimed = member.plan.wishes, member.plan.claimed_ranks
@@ -115,11 +148,13 @@ def _start(comm: Any, static: list[ProcessSet]) -> None:
     if not comm and sorted(claimed) == launched:
         launched.sort(key=claimed.__getitem__)  # so that a root is the rank that says it is
     job = _job.running = _job.Job(settings, member, launched)
-    atexit.register(shutdown)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         _native.count_interrupts()
     member.engine.set_place(job.rank, job.local_rank, job.local_size)
+    member.engine.limit_bytes_in_flight(settings.most_bytes_in_flight)
     _process_sets.register_all(static)
+    if recording is not None:
+        job.timeline.start(recording)
     _log.logger.info("rank %d of %d, in %d nodes", job.rank, len(launched), len(member.plan.nodes))
 
 
@@ -143,6 +178,20 @@ def _check_settings(settings: Settings) -> None:
         raise SettingsError("asynchronous training is not available; unset BYTEPS_ENABLE_ASYNC")
 
 
+def _checked_recording(settings: Settings) -> Recording | None:
+    recording = Recording.from_settings(settings)
+    if recording is not None and settings.rank == 0:
+        try:
+            recording.open().close()
+        except OSError as error:
+            variable = "BYTEPS_TRACE_DIR" if settings.trace else "HOROVOD_TIMELINE"
+            raise SettingsError(
+                f"cannot write the timeline to {str(recording.path)!r}: {error.strerror}; change "
+                f"{variable}"
+            ) from error
+    return recording
+
+
 def _checked_comm(comm: Any, settings: Settings) -> list[int]:
     refuse_communicator(comm, "init(comm=[0, 1])")
     if comm is not None and not isinstance(comm, list | tuple | range):
@@ -160,22 +209,24 @@ def _checked_comm(comm: Any, settings: Settings) -> list[int]:
 
 
 def _join(settings: Settings, wish: str) -> _Member:
-    if settings.distributed:
-        endpoint = _rendezvous.scheduler_endpoint(settings)
-    elif settings.size == 1:
+    global _control
+    if not settings.distributed and settings.size == 1:
+        _hang_up()
         return _rendezvous.alone(settings)
-    else:
-        endpoint = _meeting_point(settings)
-    return _rendezvous.join(endpoint, settings, _native.start_worker, wish=wish)
-
-
-def _meeting_point(settings: Settings) -> str:
-    """One machine's workers, started without a launcher: the first hosts the scheduler."""
     port = settings.scheduler_port
     job = f"port-{port}" if port else f"children-of-{os.getppid()}"
-    endpoint = f"ipc://@byteps_like-{os.geteuid()}-{job}"
-    if settings.rank == 0:
-        command = [sys.executable, "-P", "-m", "byteps_like.server", "--meeting-point", endpoint]
-        scheduler = subprocess.Popen(command, stdin=subprocess.DEVNULL)
-        threading.Thread(target=scheduler.wait, daemon=True).start()
-    return endpoint
+    meeting_point = f"ipc://@byteps_like-{os.geteuid()}-{job}-{_jobs_left}"
+    endpoint = _rendezvous.scheduler_endpoint(settings) if settings.distributed else meeting_point
+    if _control is None or _control.endpoint != endpoint:
+        _hang_up()
+        if endpoint == meeting_point and settings.rank == 0:
+            _host_scheduler(endpoint)
+        _control = ControlClient(endpoint, settings)
+    return _rendezvous.join(_control, settings, _native.start_worker, wish=wish)
+
+
+def _host_scheduler(endpoint: str) -> None:
+    """For one machine's workers that were started without a launcher."""
+    command = [sys.executable, "-P", "-m", "byteps_like.server", "--meeting-point", endpoint]
+    scheduler = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+    threading.Thread(target=scheduler.wait, daemon=True).start()

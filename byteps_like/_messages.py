@@ -5,7 +5,14 @@ from typing import Any, get_args, get_origin
 
 import msgpack
 
-MAX_MESSAGE_BYTES = 64 << 20
+MAX_MESSAGE_BYTES = 64 << 20  # from the scheduler
+MAX_REQUEST_BYTES = 256 << 10  # to it
+MOST_LISTED = 64  # ranks, in a Progress
+
+
+def report_interval(processes: int) -> float:
+    """In seconds. The scheduler of a large job could not read one report a second from each."""
+    return max(1.0, processes / 500)
 
 
 @dataclass(frozen=True)
@@ -19,6 +26,7 @@ class Register:
     settings: dict[str, str]
     process: str  # random; containers may share host names and process ids
     threads: int
+    generation: int  # 1, and one more each time that the process starts again
 
 
 @dataclass(frozen=True)
@@ -80,13 +88,42 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Done:
-    """To the scheduler: a process's last message. `left_at` is on its host's monotonic clock."""
+    """To the scheduler: the end of a generation. `left_at` is on the host's monotonic clock."""
 
     failure: str
     left_at: float
 
 
-Message = Register | Waiting | Roster | Report | Plan | Ready | Refusal | Done
+@dataclass(frozen=True)
+class Goodbye:
+    """To the scheduler: the process will not start again."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """To the scheduler, regularly, while the job runs. See csrc/sum/gauges.h."""
+
+    time: float
+    total_bytes: int
+    lateness: list[tuple[int, float, int]]  # rank, seconds, rounds
+    open_rounds: list[tuple[str, str, float, list[int]]]  # key, title, seconds, missing ranks
+    own_waits: list[tuple[str, str, float]]  # key, title, seconds
+
+
+@dataclass(frozen=True)
+class Question:
+    """To the scheduler, from `bpsctl status`."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """From the scheduler."""
+
+    status: str  # JSON
+
+
+_StartUp = Register | Waiting | Roster | Report | Plan | Ready | Refusal
+Message = _StartUp | Done | Goodbye | Progress | Question | Answer
 _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
 
 
@@ -104,15 +141,20 @@ def decode(data: bytes) -> Message:
         raise ValueError("not a control message of this version") from error
     for field, expected in type(message).__annotations__.items():
         if not _has_type(values[field], expected):
-            raise ValueError(f"{name}.{field} has the wrong type")
+            raise ValueError(f"{name}.{field} has the wrong type, or is out of range")
     return message
 
 
 def _has_type(value: Any, expected: Any) -> bool:
+    if get_origin(expected) is tuple:  # msgpack has only lists
+        parts = get_args(expected)
+        return (
+            type(value) is list and len(value) == len(parts) and all(map(_has_type, value, parts))
+        )
     if type(value) is not (get_origin(expected) or expected):
         return False
     if isinstance(value, list):
         return all(_has_type(item, get_args(expected)[0]) for item in value)
     if isinstance(value, dict):
         return all(type(key) is str and type(item) is str for key, item in value.items())
-    return True
+    return not isinstance(value, float | int) or 0 <= value < 2**63

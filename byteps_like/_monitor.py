@@ -42,7 +42,7 @@ class Monitor:
         self._reported: set[str] = set()  # by any rank
         # In `fit`: the epochs that have ended, and the steps begun in this one.
         self._epochs = self._steps = 0
-        self._is_averaging = False
+        self._is_averaging = self._epoch_is_over = False
         self._announced = -1  # the last epoch whose end this rank has told the others of
         self._ended: dict[int, tuple[int, int]] = {}  # what they have told it: epoch and steps
         self._thread = threading.Thread(target=self._run, name="bps-monitor", daemon=True)
@@ -53,6 +53,9 @@ class Monitor:
         self._thread.join()
 
     def count_steps(self, begun: int) -> None:
+        if self._epoch_is_over:
+            self._steps, self._epoch_is_over = 0, False
+            self._epochs += 1
         self._steps = begun
 
     @contextlib.contextmanager
@@ -63,7 +66,7 @@ class Monitor:
             yield
         finally:
             self._is_averaging = False
-            self._epochs, self._steps = self._epochs + 1, 0
+            self._epoch_is_over = True
 
     def _run(self) -> None:
         while (note := self._engine.next_note()) is not None:

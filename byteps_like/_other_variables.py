@@ -48,13 +48,8 @@ _WITHOUT_EFFECT = [
         "Lines have no time, and values are not logged. Put `gdb` in the command.",
     ),
     (
-        "BYTEPS_TRACE_ON BYTEPS_TRACE_DIR BYTEPS_TRACE_START_STEP BYTEPS_TRACE_END_STEP "
-        "HOROVOD_TIMELINE HOROVOD_TIMELINE_MARK_CYCLES",
-        "There is no timeline.",
-    ),
-    (
         "HOROVOD_FUSION_THRESHOLD HOROVOD_CYCLE_TIME HOROVOD_CACHE_CAPACITY HOROVOD_AUTOTUNE "
-        "HOROVOD_HIERARCHICAL_ALLREDUCE HOROVOD_ENABLE_XLA_OPS",
+        "HOROVOD_HIERARCHICAL_ALLREDUCE HOROVOD_ENABLE_XLA_OPS HOROVOD_TIMELINE_MARK_CYCLES",
         "There is no negotiation cycle; batching, the node level and XLA need no switch.",
     ),
 ]

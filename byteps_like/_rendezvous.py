@@ -12,11 +12,12 @@ from typing import Generic, TypeVar
 from byteps_like import _native, _network, _tuning, _ucx
 from byteps_like._control import ControlClient
 from byteps_like._messages import Done, Plan, Ready, Register, Report, Roster
+from byteps_like._reporter import Reporter
 from byteps_like._settings import Settings, read_settings
 from byteps_like._version import __version__
 from byteps_like.errors import JobError, SettingsError
 
-_E = TypeVar("_E", bound=_native.Process)
+_E = TypeVar("_E", bound=_native.Worker | _native.Server)
 _Starter = Callable[[_native.Transports, _native.Membership, _native.Layout], _E]
 
 _PROCESS = secrets.token_hex(8)
@@ -30,7 +31,8 @@ class Member(Generic[_E]):
 
     engine: _E
     control: ControlClient | None
-    labels: list[str]  # the workers'
+    reporter: Reporter | None
+    labels: list[str]  # by index: the workers', then the servers'
     plan: Plan
     agreed: Settings  # the process's own, and those of the whole job
 
@@ -44,8 +46,9 @@ class Member(Generic[_E]):
             failure = str(error)
             raise
         finally:
-            if self.control is not None:
-                self.control.close(Done(failure, left_at or time.monotonic()))
+            if self.control is not None and self.reporter is not None:
+                self.reporter.stop()
+                self.control.send(Done(failure, left_at or time.monotonic()))
 
 
 def alone(settings: Settings) -> Member[_native.Worker]:
@@ -53,26 +56,29 @@ def alone(settings: Settings) -> Member[_native.Worker]:
     plan = Plan([0], [b""], [[0]], [1], [0.0], machines=[0], wishes=[""], claimed_ranks=[0])
     membership, layout = _membership(roster, plan, settings), _tuning.layout(plan, settings)
     engine = _native.start_worker(_native.Transports(), membership, layout)
-    return Member(engine, None, roster.labels, plan, settings)
+    return Member(engine, None, None, roster.labels, plan, settings)
 
 
 def join(
-    endpoint: str, settings: Settings, start: _Starter[_E], threads: int = 1, wish: str = ""
+    control: ControlClient,
+    settings: Settings,
+    start: _Starter[_E],
+    threads: int = 1,
+    wish: str = "",
 ) -> Member[_E]:
-    interface = _network.requested_interface(settings)
-    transports = _native.Transports()
-    shm_address = transports.open_shm()
-    control = ControlClient(endpoint, settings)
+    """Joins the job's next generation. After a failure, `control` is good only for closing."""
+    control.begin_generation(settings)
     engine = None
     try:
-        given = settings.public()
-        host, pid = socket.gethostname(), os.getpid()
-        control.send(Register(__version__, host, pid, shm_address, given, _PROCESS, threads))
-        roster = control.expect(Roster)
+        interface = _network.requested_interface(settings)
+        transports = _native.Transports()
+        given, place = settings.public(), (socket.gethostname(), os.getpid(), transports.open_shm())
+        register = Register(__version__, *place, given, _PROCESS, threads, control.generation)
+        roster = control.ask(register, Roster)
         settings = read_settings(given | roster.agreed)
         with _environment_lock:
-            control.send(_survey(roster, settings, transports, interface, wish))
-        plan = control.expect(Plan)
+            report = _survey(roster, settings, transports, interface, wish)
+        plan = control.ask(report, Plan)
         engine = start(
             transports, _membership(roster, plan, settings), _tuning.layout(plan, settings)
         )
@@ -83,9 +89,10 @@ def join(
         reason = str(error) or type(error).__name__
         if engine is not None:
             engine.abort(f"could not start: {reason}")
-        control.close(Done(reason, time.monotonic()))
+        control.send(Done(reason, time.monotonic()))
         raise
-    return Member(engine, control, roster.labels[: roster.workers], plan, settings)
+    reporter = Reporter(engine, control, len(roster.labels))
+    return Member(engine, control, reporter, roster.labels, plan, settings)
 
 
 def scheduler_endpoint(settings: Settings) -> str:

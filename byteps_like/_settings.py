@@ -39,6 +39,7 @@ def _setting(
 
 _count = _values.integer(1, MAX_PROCESSES)
 _index = _values.integer(0, MAX_PROCESSES - 1)
+_step = _values.integer(1, 10**15)
 
 
 @dataclass(frozen=True, repr=False)  # it holds the secret
@@ -161,7 +162,7 @@ class Settings:
         "BYTEPS_HEARTBEAT_TIMEOUT",
         _values.seconds,
         30.0,
-        "How long a process may be frozen or cut off before the job fails.",
+        "The time within which a process that is frozen or cut off fails the job.",
         shown="30s",
         agreed=True,
     )
@@ -171,6 +172,35 @@ class Settings:
         600.0,
         "How long a process waits for the rest of the job to start.",
         shown="10min",
+    )
+    most_bytes_in_flight: int = _setting(
+        "BYTEPS_MAX_BYTES_IN_FLIGHT",
+        _values.size(1 << 10, 1 << 50),
+        256 << 30,
+        "A call is refused if the rank's unfinished tensors would add up to more.",
+        shown="256GiB",
+    )
+    metrics_port: int | None = _setting(
+        "BYTEPS_METRICS_PORT",
+        _values.integer(1, 65535),
+        None,
+        "The port on which the scheduler serves the job's status to Prometheus.",
+    )
+    trace: bool = _setting(
+        "BYTEPS_TRACE_ON", _values.flag, False, "Records a timeline of some steps.", shown="0"
+    )
+    trace_folder: str = _setting(
+        "BYTEPS_TRACE_DIR", str, "./trace", "Rank 0 writes that timeline to `0/comm.json` in it."
+    )
+    first_traced_step: int = _setting(
+        "BYTEPS_TRACE_START_STEP", _step, 10, "Its first step. Each name's uses count, from 1."
+    )
+    last_traced_step: int = _setting("BYTEPS_TRACE_END_STEP", _step, 20, "Its last step.")
+    horovod_timeline: str | None = _setting(
+        "HOROVOD_TIMELINE",
+        str,
+        None,
+        "A file for a timeline of all steps; or `DYNAMIC`, to wait for `start_timeline`.",
     )
     ucx_library: str | None = _setting(
         "BYTEPS_UCX_LIBRARY",
@@ -234,6 +264,10 @@ class Settings:
     def distributed(self) -> bool:
         """Whether the job uses the scheduler at DMLC_PS_ROOT_URI, and servers."""
         return self.machines > 1 or self.force_distributed
+
+    @property
+    def timeline_file(self) -> str | None:
+        return None if (self.horovod_timeline or "").upper() == "DYNAMIC" else self.horovod_timeline
 
     def public(self) -> dict[str, str]:
         return {name: text for name, text in self.given.items() if name != "BYTEPS_SECRET"}
@@ -301,6 +335,13 @@ def _contradictions(settings: Settings) -> list[str]:
                 problems.append(
                     f"{index_name} is {index}, but must be below {count_name} ({count})"
                 )
+    if settings.trace and settings.first_traced_step > settings.last_traced_step:
+        problems.append(
+            f"BYTEPS_TRACE_END_STEP is {settings.last_traced_step}, but must be at least "
+            f"BYTEPS_TRACE_START_STEP ({settings.first_traced_step})"
+        )
+    if settings.trace and settings.timeline_file:
+        problems.append("BYTEPS_TRACE_ON and HOROVOD_TIMELINE both ask for a timeline; unset one")
     if settings.size > MAX_PROCESSES:
         problems.append(f"DMLC_NUM_WORKER x BYTEPS_LOCAL_SIZE must be at most {MAX_PROCESSES}")
     return problems

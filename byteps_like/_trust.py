@@ -18,6 +18,8 @@ from byteps_like._settings import Settings
 
 _Socket = zmq.Socket[bytes]
 _FAILURES_BEFORE_DOUBT = 3
+_SUCCEEDED, _DROPPED = zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_DISCONNECTED
+_FAILED, _MISUNDERSTOOD = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _GREETING_START = b"\xff"  # of ZeroMQ's wire protocol
 
 
@@ -28,7 +30,7 @@ def protect_scheduler(listener: _Socket, settings: Settings) -> None:
 
 
 class Handshakes:
-    """Sets a client's keys, and finds out whether the scheduler silently refuses them."""
+    """Sets a client's keys, and finds out whether the scheduler silently refuses or drops it."""
 
     def __init__(self, client: _Socket, endpoint: str, settings: Settings) -> None:
         if settings.secret is not None:
@@ -36,21 +38,31 @@ class Handshakes:
             client.curve_publickey, client.curve_secretkey = zmq.curve_keypair()
         self._endpoint = endpoint
         self._failures = 0
-        self._events = client.get_monitor_socket(
-            zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-        )
+        self._has_succeeded = self._was_dropped = False
+        client.monitor("inproc://events", _FAILED | _MISUNDERSTOOD | _SUCCEEDED | _DROPPED)
+        self._events = client.context.socket(zmq.PAIR)
+        self._events.rcvhwm = 0  # a full queue would block ZeroMQ's own thread
+        self._events.connect("inproc://events")
 
     def are_refused(self) -> bool:
-        while self._events.poll(0):
-            # After a fault in the protocol ZeroMQ does not try again.
-            final = (
-                recv_monitor_message(self._events)["event"] == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-            )
-            self._failures += _FAILURES_BEFORE_DOUBT if final else 1
+        self._read_events()
         if self._failures < _FAILURES_BEFORE_DOUBT:
             return False
         self._failures = 0
         return self._scheduler_is_there()
+
+    def was_dropped(self) -> bool:
+        """Whether a connection that had worked has ended."""
+        self._read_events()
+        return self._was_dropped
+
+    def _read_events(self) -> None:
+        while self._events.poll(0):
+            event = recv_monitor_message(self._events)["event"]
+            self._has_succeeded |= event == _SUCCEEDED
+            self._was_dropped |= event == _DROPPED and self._has_succeeded
+            # After a fault in the protocol ZeroMQ does not try again.
+            self._failures += {_FAILED: 1, _MISUNDERSTOOD: _FAILURES_BEFORE_DOUBT}.get(event, 0)
 
     def _scheduler_is_there(self) -> bool:
         """A proxy whose scheduler has yet to start also accepts connections and drops them."""

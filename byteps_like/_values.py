@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable
 
-_SIZE_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
-for _power, _letter in enumerate("kmg", start=1):
+_SIZE_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
+for _power, _letter in enumerate("kmgt", start=1):
     _SIZE_UNITS[_letter] = _SIZE_UNITS[f"{_letter}ib"] = 1024**_power
 _TIME_UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 _SPEED_UNITS = {"": 1e6, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
@@ -73,3 +73,11 @@ def host(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]*", text):
         raise ValueError("a host name or an IPv4 address, without a scheme or a port")
     return text
+
+
+def host_and_port(text: str) -> str:
+    name, _, port = text.rpartition(":")
+    try:
+        return f"{host(name)}:{integer(1, 65535)(port)}"
+    except ValueError:
+        raise ValueError("a host and a port, such as 10.0.0.1:9000") from None

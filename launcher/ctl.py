@@ -8,8 +8,10 @@ from byteps_like import _values
 from byteps_like._settings import MAX_PROCESSES
 from byteps_like.launcher.arguments import argument
 from byteps_like.launcher.bench import bench
+from byteps_like.launcher.doctor import doctor
 from byteps_like.launcher.models import MODELS
 from byteps_like.launcher.plan import describe, predict
+from byteps_like.launcher.status import show_status
 from byteps_like.server.roles import exit_code_of
 
 _size = argument(_values.size(4, 1 << 40))
@@ -32,15 +34,43 @@ def _plan(options: argparse.Namespace) -> None:
     print(describe(predict(options.nodes, options.spares, options.link_speed, lengths)))
 
 
+def _status(options: argparse.Namespace) -> None:
+    show_status(options.scheduler, options.pid, options.watch, options.json)
+
+
 def _sizes(text: str) -> dict[str, list[int]]:
     return {size.strip(): [_size(size) // 4] for size in text.split(",")}
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="bpsctl", description="Measures and plans clusters.")
+    parser = argparse.ArgumentParser(
+        prog="bpsctl", description="Inspects jobs and hosts; measures and plans clusters."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     model = argument(_values.one_of(*MODELS))
     model_help = f"a model's gradients: {', '.join(MODELS)}"
+
+    summary = "show a running job's processes, what they wait for, and the straggler"
+    command = commands.add_parser("status", help=summary, description=summary)
+    command.set_defaults(action=_status)
+    job = command.add_mutually_exclusive_group()
+    job.add_argument(
+        "--scheduler",
+        type=argument(_values.host_and_port),
+        metavar="HOST:PORT",
+        help="a job on other hosts; set its BYTEPS_SECRET",
+    )
+    job.add_argument(
+        "--pid",
+        type=argument(_values.integer(1, 1 << 31)),
+        help="the launcher or scheduler of one of several jobs on this host",
+    )
+    command.add_argument("--watch", action="store_true", help="again every second")
+    command.add_argument("--json", action="store_true", help="as one line of JSON")
+
+    summary = "check this host, and run a small job on it"
+    command = commands.add_parser("doctor", help=summary, description=summary)
+    command.set_defaults(action=lambda _: doctor())
 
     summary = "time sums on a real job: bpslaunch ... bpsctl bench"
     command = commands.add_parser("bench", help=summary, description=summary)

@@ -12,6 +12,7 @@ from byteps_like._settings import Settings, read_settings
 from byteps_like.launcher.console import Console
 from byteps_like.launcher.group import ProcessGroup
 from byteps_like.launcher.supervisor import Supervisor
+from byteps_like.server.roles import say_how_to_watch
 from byteps_like.server.scheduler import Scheduler
 
 _Environment = dict[str, str]
@@ -68,6 +69,8 @@ def run_machine(command: Sequence[str]) -> int:
         _with_threads(machine | {"BYTEPS_LOCAL_RANK": str(index)}, settings.local_size, index)
         for index in ([settings.local_rank] if only_one else range(settings.local_size))
     ]
+    if settings.rank == 0:
+        say_how_to_watch(settings)
     return _run(command, environments, [], None)
 
 

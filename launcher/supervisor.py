@@ -61,8 +61,8 @@ class Supervisor:
                 return
             for child in self._group.attend(_TICK):
                 if self._scheduler is not None and child.rank is not None:
-                    with self._scheduler.assembly() as assembly:
-                        assembly.on_exit(child.label)
+                    with self._scheduler.job() as job:
+                        job.latest.on_exit(child.label)
 
     def _stop(self, number: int) -> None:
         """Leaving the group kills whatever ignores this."""
@@ -80,14 +80,14 @@ class Supervisor:
     def _job_started(self) -> bool:
         if self._scheduler is None:
             return False
-        with self._scheduler.assembly() as assembly:
-            return assembly.started
+        with self._scheduler.job() as job:
+            return job.has_started
 
     def _farewell(self, child: Child) -> Done | None:
         if self._scheduler is None:
             return None
-        with self._scheduler.assembly() as assembly:
-            return assembly.farewell(child.rank, child.process.pid)
+        with self._scheduler.job() as job:
+            return job.farewell(child.rank, child.process.pid)
 
     def _order_of_blame(self, child: Child) -> tuple[bool, bool, float]:
         """The first to exit is often a victim with less to clean up. The culprit is the first to

@@ -3,11 +3,14 @@
 set -euo pipefail
 
 packages=(
+  clang                  # libFuzzer
   dataset-fashion-mnist  # the tape example
   doctest-dev            # the C++ tests
   g++                    # with the sanitizers' libraries
   iproute2               # the emulated cluster
+  libclang-rt-dev        # libFuzzer
   libucx0                # the oldest supported UCX
+  nftables               # partitions in the emulated cluster
   util-linux             # unshare and setarch
 )
 if [ "$(uname -m)" = x86_64 ]; then

@@ -1,9 +1,11 @@
 """`python -m byteps_like.server` serves the role that DMLC_ROLE names."""
 
 import argparse
+import contextlib
 import sys
 
 from byteps_like._settings import read_settings
+from byteps_like.errors import JobError
 from byteps_like.server.roles import exit_code_of, serve
 from byteps_like.server.scheduler import Scheduler
 
@@ -16,7 +18,8 @@ def _main() -> None:
     if meeting_point is None:
         serve(read_settings())
     else:
-        Scheduler(meeting_point, read_settings()).run_job(only_start=True)
+        with contextlib.suppress(JobError):  # the workers say what went wrong
+            Scheduler(meeting_point, read_settings()).run_job()
 
 
 if __name__ == "__main__":

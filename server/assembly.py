@@ -1,12 +1,15 @@
 """The scheduler's decisions: who is let in, and when the job starts. It has no socket."""
 
 import secrets
-from dataclasses import dataclass
+import time
+from collections import Counter, deque
+from dataclasses import dataclass, field
 
 from byteps_like._messages import (
     Done,
     Message,
     Plan,
+    Progress,
     Ready,
     Refusal,
     Register,
@@ -20,6 +23,8 @@ from byteps_like._version import __version__
 from byteps_like.errors import PeerLostError, SettingsError
 
 _MOST_NAMED = 8
+_REPORTS_KEPT = 10
+_MOST_THREADS = 64
 
 
 @dataclass
@@ -31,6 +36,12 @@ class Participant:
     ready: bool = False
     done: Done | None = None
     lost: bool = False
+    heard_at: float = field(default_factory=time.monotonic)
+    reports: deque[Progress] = field(default_factory=lambda: deque(maxlen=_REPORTS_KEPT))
+
+    @property
+    def host(self) -> str:
+        return _host(self.register)
 
     @property
     def is_server(self) -> bool:
@@ -42,10 +53,12 @@ class Participant:
 
 
 class Assembly:
-    """Takes in messages and events, and leaves its answers in `outbox`."""
+    """One generation. It takes in messages and events, and leaves its answers in `outbox`."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.outbox: list[tuple[bytes, Message]] = []
+    def __init__(
+        self, settings: Settings, outbox: list[tuple[bytes, Message]], generation: int
+    ) -> None:
+        self.outbox, self.generation = outbox, generation
         self.participants: dict[bytes, Participant] = {}
         self.refusal: Refusal | None = None  # why the job will never start
         self._settings = settings
@@ -53,7 +66,9 @@ class Assembly:
         self._agreed = {name: (text, "the scheduler") for name, text in settings.agreed().items()}
         self._workers: dict[int, Participant] = {}
         self._server_threads: dict[str, int] = {}  # by process; each thread takes part by itself
+        self._threads_come: Counter[str] = Counter()
         self._order: list[bytes] = []  # by index, once all have registered
+        self._is_planned = False
         self._never_coming = ""
 
     @property
@@ -64,17 +79,26 @@ class Assembly:
     def finished(self) -> bool:
         return bool(self._order) and not any(each.is_present for each in self.participants.values())
 
+    @property
+    def has_workers(self) -> bool:
+        return bool(self._workers)
+
+    def everyone(self) -> list[Participant]:
+        """By index: the ranks, then the servers' threads."""
+        return sorted(self.participants.values(), key=_place)
+
     def on_message(self, sender: bytes, message: Message) -> None:
-        participant = self.participants.get(sender)
-        if participant is None:
-            if isinstance(message, Register):
-                self._admit(sender, message)
-        elif isinstance(message, Report) and self._order and participant.report is None:
+        """From one that was admitted."""
+        participant = self.participants[sender]
+        participant.heard_at = time.monotonic()
+        if isinstance(message, Report) and self._order and participant.report is None:
             participant.report = message
             self._send_plan_if_complete()
-        elif isinstance(message, Ready):
+        elif isinstance(message, Ready) and self._is_planned:
             participant.ready = True
-        elif isinstance(message, Done):
+        elif isinstance(message, Progress):
+            participant.reports.append(message)
+        elif isinstance(message, Done) and participant.done is None:
             participant.done = message
             if not participant.ready:
                 self.fail(PeerLostError, f"{participant.label} gave up: {message.failure}")
@@ -95,13 +119,6 @@ class Assembly:
         if self.refusal is None and not self.started:
             self.refusal = Refusal(error.__name__, reason)
             self._tell_those_waiting(self.refusal)
-
-    def farewell(self, rank: int | None, pid: int) -> Done | None:
-        """The last message of a rank, or of the server with this process id."""
-        for each in self.participants.values():
-            if each.register.pid == pid if each.is_server else each.settings.rank == rank:
-                return each.done
-        return None
 
     def remind(self) -> None:
         if self.refusal is None:
@@ -132,7 +149,7 @@ class Assembly:
             if participant.is_present and not participant.ready:
                 self.outbox.append((address, message))
 
-    def _admit(self, sender: bytes, register: Register) -> None:
+    def admit(self, sender: bytes, register: Register) -> None:
         if self.refusal is not None:
             self.outbox.append((sender, self.refusal))
             return
@@ -146,6 +163,7 @@ class Assembly:
         self.participants[sender] = participant
         if participant.is_server:
             self._server_threads[register.process] = register.threads
+            self._threads_come[register.process] += 1
         else:
             self._workers[settings.rank] = participant
         for name, text in settings.agreed().items():
@@ -189,6 +207,8 @@ class Assembly:
         if conflicts:
             raise SettingsError("; ".join(conflicts))
 
+        if is_server:
+            self._check_threads(register)
         if is_server and len(self._server_threads.keys() | {register.process}) > self._servers:
             raise SettingsError(
                 f"its job has all {self._servers} servers (DMLC_NUM_SERVER) already"
@@ -200,14 +220,15 @@ class Assembly:
             )
         return settings
 
-    def _send_rosters(self) -> None:
-        def place(address: bytes) -> tuple[int, str, int, str]:
-            each = self.participants[address]
-            index = len(self._workers) if each.is_server else each.settings.rank
-            return index, each.register.host, each.register.pid, each.register.process
+    def _check_threads(self, register: Register) -> None:
+        threads = self._server_threads.get(register.process, register.threads)
+        come = self._threads_come[register.process]
+        if register.threads != threads or not come < threads <= _MOST_THREADS:
+            raise SettingsError("its threads disagree on their number")
 
-        self._order = sorted(self.participants, key=place)
-        ordered = [self.participants[address] for address in self._order]
+    def _send_rosters(self) -> None:
+        self._order = sorted(self.participants, key=lambda each: _place(self.participants[each]))
+        ordered = self.everyone()
         numbers: dict[str, int] = {}
         for server in ordered[len(self._workers) :]:
             number = numbers.setdefault(server.register.process, len(numbers))
@@ -217,13 +238,16 @@ class Assembly:
         addresses = [each.register.shm_address for each in ordered]
         agreed = {name: text for name, (text, _) in self._agreed.items()}
         for index, address in enumerate(self._order):
-            roster = Roster(index, len(self._workers), 1, token, labels, addresses, agreed)
+            roster = Roster(
+                index, len(self._workers), self.generation, token, labels, addresses, agreed
+            )
             self.outbox.append((address, roster))
 
     def _send_plan_if_complete(self) -> None:
         reports = [report for each in self._order if (report := self.participants[each].report)]
         if len(reports) < len(self._order):
             return
+        self._is_planned = True
         hosts = [report.host for report in reports]
         speeds = fill_in_speeds([report.link_speed for report in reports])
         # A server's threads share one link, even where each counts as a host of its own.
@@ -242,8 +266,18 @@ class Assembly:
         )
 
 
+def _place(each: Participant) -> tuple[bool, int, str, int, str]:
+    rank = 0 if each.is_server else each.settings.rank
+    return each.is_server, rank, each.register.host, each.register.pid, each.register.process
+
+
 def _label(role: str, register: Register) -> str:
-    return f"{role} (pid {register.pid} on {register.host})"
+    return f"{role} (pid {register.pid} on {_host(register)})"
+
+
+def _host(register: Register) -> str:
+    name = register.host[:255]
+    return name if name.isprintable() else repr(name)
 
 
 def _some(names: list[str]) -> str:

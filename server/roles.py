@@ -1,17 +1,20 @@
 """Runs this process as a job's scheduler, or as one of its summation servers."""
 
+import contextlib
 import ipaddress
+import resource
 import signal
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from byteps_like import _native, _rendezvous
+from byteps_like._control import ControlClient
 from byteps_like._cores import server_threads, usable_cores
 from byteps_like._log import logger
 from byteps_like._other_variables import doubts
 from byteps_like._settings import Settings, read_settings
-from byteps_like.errors import JobError, SettingsError, UsageError
+from byteps_like.errors import JobError, PeerLostError, SettingsError, UsageError
 from byteps_like.server.scheduler import Scheduler
 
 SETTINGS_EXIT_CODE = 2
@@ -23,6 +26,10 @@ def serve(settings: Settings) -> None:
         raise SettingsError("DMLC_ROLE must be 'server' or 'scheduler'")
     for doubt in doubts():
         logger.warning("%s", doubt)
+    # Each peer takes a descriptor or more, and so does each stranger until it is turned away.
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     if not settings.distributed:
         print(
             f"byteps_like: one worker machine needs no {settings.role}, unless "
@@ -30,7 +37,9 @@ def serve(settings: Settings) -> None:
             file=sys.stderr,
         )
     elif settings.role == "scheduler":
-        Scheduler(_listening_endpoint(settings), settings).run_job()
+        scheduler = Scheduler(_listening_endpoint(settings), settings)
+        say_how_to_watch(settings)
+        scheduler.run_job()
     else:
         _run_server(settings)
 
@@ -38,6 +47,14 @@ def serve(settings: Settings) -> None:
 def serve_environment() -> None:
     """What `import byteps.server` does under the alias."""
     serve(read_settings())
+
+
+def say_how_to_watch(settings: Settings) -> None:
+    """On the scheduler's own host, `bpsctl status` finds a job by itself."""
+    if settings.distributed and _loopback_address(settings) is None:
+        command = f"bpsctl status --scheduler {settings.scheduler_host}:{settings.scheduler_port}"
+        secret = "" if settings.secret is None else ", with the job's BYTEPS_SECRET"
+        print(f"bpslaunch: to see how the job is doing, run `{command}`{secret}", file=sys.stderr)
 
 
 def exit_code_of(program: str, action: Callable[[], int | None]) -> int:
@@ -59,7 +76,14 @@ def _run_server(settings: Settings) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     def run_engine(_: int) -> None:
-        _rendezvous.join(endpoint, settings, _start_server, count).finish()
+        with contextlib.closing(ControlClient(endpoint, settings)) as control:
+            member = _rendezvous.join(control, settings, _start_server, count)
+            while True:
+                member.finish()
+                try:
+                    member = _rendezvous.join(control, settings, _start_server, count)
+                except PeerLostError:
+                    return  # the workers have exited, rather than called init() again
 
     with ThreadPoolExecutor(count) as threads:
         list(threads.map(run_engine, range(count)))
@@ -71,13 +95,17 @@ def _start_server(
     return _native.start_server(transports, membership)
 
 
-def _listening_endpoint(settings: Settings) -> str:
-    """Loopback if the job names it. Any other name may stand for a service or a NAT address."""
+def _loopback_address(settings: Settings) -> str | None:
     host = "127.0.0.1" if settings.scheduler_host == "localhost" else str(settings.scheduler_host)
     try:
-        is_local = ipaddress.ip_address(host).is_loopback
+        return host if ipaddress.ip_address(host).is_loopback else None
     except ValueError:
-        is_local = False
-    if not is_local and settings.secret is None:
+        return None
+
+
+def _listening_endpoint(settings: Settings) -> str:
+    """Loopback if the job names it. Any other name may stand for a service or a NAT address."""
+    host = _loopback_address(settings)
+    if host is None and settings.secret is None:
         logger.warning("anyone who can reach the scheduler can join this job; set BYTEPS_SECRET")
-    return f"tcp://{host if is_local else '0.0.0.0'}:{settings.scheduler_port}"
+    return f"tcp://{host or '0.0.0.0'}:{settings.scheduler_port}"

@@ -1,89 +1,123 @@
 """The scheduler's socket and clock. It brings a job together, and is never on a step's path."""
 
 import contextlib
+import json
 import threading
 import time
 from collections.abc import Callable, Iterator
+from urllib.parse import urlsplit
 
 import zmq
 
-from byteps_like._messages import MAX_MESSAGE_BYTES, Message, Waiting, decode, encode
+from byteps_like._messages import (
+    MAX_REQUEST_BYTES,
+    Answer,
+    Message,
+    Question,
+    Refusal,
+    Waiting,
+    decode,
+    encode,
+)
 from byteps_like._settings import Settings
 from byteps_like._trust import protect_scheduler
+from byteps_like._version import __version__
 from byteps_like.errors import DeadlineError, JobError, SettingsError
-from byteps_like.server.assembly import Assembly
+from byteps_like.server.generations import Generations
+from byteps_like.server.local_status import LocalStatus
+from byteps_like.server.metrics import serving_metrics
+from byteps_like.server.status import Status, status_of
 
 _POLL_MS = 100
 _REMINDER_INTERVAL = 1.0
 # ZeroMQ reports a disconnection a moment before it stops routing to that peer.
 _SEARCH_TIME = 1.0
+# A flood from one peer must neither fill the memory, nor keep the scheduler from its other work.
+_QUEUE_LENGTH, _MESSAGES_PER_TURN = 16, 1000
+_HANDSHAKE_MS = 10_000
 
 
 class Scheduler:
     def __init__(self, endpoint: str, settings: Settings) -> None:
         self._settings = settings
-        self._assembly = Assembly(settings)
+        self._job = Generations(settings)
         self._lock = threading.Lock()
-        self._context = zmq.Context()
-        self._socket = self._context.socket(zmq.ROUTER)
+        with contextlib.ExitStack() as resources:
+            context = zmq.Context()
+            resources.callback(context.destroy, linger=1000)
+            self._socket = context.socket(zmq.ROUTER)
+            self._listen(endpoint)
+            self.endpoint = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+            self._local = resources.enter_context(LocalStatus(self._locked_status))
+            if settings.metrics_port is not None:
+                host = urlsplit(endpoint).hostname if endpoint.startswith("tcp:") else None
+                resources.enter_context(
+                    serving_metrics(host or "127.0.0.1", settings.metrics_port, self._locked_status)
+                )
+            self._resources = resources.pop_all()
+
+    def _listen(self, endpoint: str) -> None:
+        patience_ms = int(min(max(self._settings.heartbeat_timeout, 2), 3600) * 1000)
         for option, value in (
             (zmq.ROUTER_MANDATORY, 1),
-            (zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES),
+            (zmq.MAXMSGSIZE, MAX_REQUEST_BYTES),
+            (zmq.RCVHWM, _QUEUE_LENGTH),
+            (zmq.SNDHWM, 8 * _QUEUE_LENGTH),
+            (zmq.HANDSHAKE_IVL, _HANDSHAKE_MS),
             (zmq.BACKLOG, 4096),
-            (zmq.HEARTBEAT_IVL, 2000),
-            (zmq.HEARTBEAT_TIMEOUT, int(min(max(settings.heartbeat_timeout, 10), 3600) * 1000)),
+            (zmq.HEARTBEAT_IVL, min(patience_ms // 8, 2000)),
+            (zmq.HEARTBEAT_TIMEOUT, patience_ms * 3 // 4),
         ):
             self._socket.setsockopt(option, value)
-        protect_scheduler(self._socket, settings)
+        protect_scheduler(self._socket, self._settings)
         self._disconnections = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         try:
             self._socket.bind(endpoint)
         except zmq.ZMQError as error:
-            self._context.destroy(linger=0)
             raise SettingsError(
                 f"the scheduler cannot listen at {endpoint.removeprefix('tcp://')}: "
                 f"{zmq.strerror(error.errno or 0)}; choose another DMLC_PS_ROOT_PORT"
             ) from error
-        self.endpoint = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     @contextlib.contextmanager
-    def assembly(self) -> Iterator[Assembly]:
+    def job(self) -> Iterator[Generations]:
         """Lends its state to another thread."""
         with self._lock:
-            yield self._assembly
+            yield self._job
 
-    def run_job(self, *, only_start: bool = False) -> None:
-        """Serves until the job has ended, or with `only_start` begun. Raises if it failed."""
-        assembly = self._assembly
+    def run_job(self) -> None:
+        """Serves until the job is over. Raises if it failed."""
+        job = self._job
         timeout = self._settings.start_timeout
         deadline = time.monotonic() + timeout
 
         def is_over() -> bool:
-            if time.monotonic() > deadline and not assembly.started:
-                assembly.fail(
+            if time.monotonic() > deadline and not job.has_started:
+                job.latest.fail(
                     DeadlineError,
-                    f"waited {timeout:g} s (BYTEPS_START_TIMEOUT) for {assembly.missing()}",
+                    f"waited {timeout:g} s (BYTEPS_START_TIMEOUT) for {job.latest.missing()}",
                 )
-            ended = assembly.started if only_start else assembly.finished
-            return ended or assembly.refusal is not None
+            return job.is_over
 
         self.serve_until(is_over)
-        if assembly.refusal is not None:
-            raise JobError(f"the job did not start: {assembly.refusal.reason}")
-        everyone = assembly.participants.values()
+        if job.current.refusal is not None:
+            raise JobError(f"the job did not start: {job.current.refusal.reason}")
+        everyone = job.current.participants.values()
         faults = [each.done.failure for each in everyone if each.done and each.done.failure]
         faults += [f"lost {each.label}" for each in everyone if each.lost and not each.done]
-        if faults and not only_start:
+        if faults:
             raise JobError(f"the job failed: {faults[0]}")
 
     def serve_until(self, is_over: Callable[[], bool]) -> None:
         poller = zmq.Poller()
-        poller.register(self._socket, zmq.POLLIN)
-        poller.register(self._disconnections, zmq.POLLIN)
+        for source in (self._socket, self._disconnections, self._local.fileno()):
+            poller.register(source, zmq.POLLIN)
         next_reminder = next_search = search_until = 0.0
-        try:
-            while True:
-                poller.poll(_POLL_MS)
+        over = False
+        with self._resources:
+            while not over:
+                if self._local.fileno() in dict(poller.poll(_POLL_MS)):
+                    self._local.handle_request()
                 now = time.monotonic()
                 with self._lock:
                     self._receive()
@@ -95,33 +129,41 @@ class Scheduler:
                         self._find_the_lost()
                     if now > next_reminder:
                         next_reminder = now + _REMINDER_INTERVAL
-                        self._assembly.remind()
-                    over = is_over()
-                    while self._assembly.outbox:
-                        self._send(*self._assembly.outbox.pop(0))
-                if over:
-                    return
-        finally:
-            self._context.destroy(linger=1000)
+                        self._job.latest.remind()
+                    if over := is_over():
+                        self._job.dismiss()
+                    for address, message in self._job.outbox:
+                        self._send(address, message)
+                    self._job.outbox.clear()
+            self._socket.disable_monitor()
+
+    def _locked_status(self) -> Status:
+        with self._lock:
+            return status_of(self._job.current, time.monotonic())
 
     def _receive(self) -> None:
-        while self._socket.poll(0):
+        for _ in range(_MESSAGES_PER_TURN + _QUEUE_LENGTH * len(self._job.connected)):
+            if not self._socket.poll(0):
+                return
             sender, *frames = self._socket.recv_multipart()
             try:
                 message = decode(frames[0])
             except ValueError:
-                continue  # not from one of ours
-            self._assembly.on_message(sender, message)
+                reason = f"this process does not speak the protocol of byteps_like {__version__}"
+                self._send(sender, Refusal(SettingsError.__name__, reason))
+                continue
+            if isinstance(message, Question):
+                status = status_of(self._job.current, time.monotonic())
+                self._send(sender, Answer(json.dumps(status)))
+            else:
+                self._job.on_message(sender, message)
 
     def _find_the_lost(self) -> None:
         """A disconnection does not say whose it is, so this tries everyone's route."""
-        participants = self._assembly.participants
-        present = [address for address, each in participants.items() if each.is_present]
-        unreachable = [address for address in present if not self._send(address, Waiting(""))]
+        unreachable = [each for each in self._job.connected if not self._send(each, Waiting(""))]
         self._receive()  # their last words
         for address in unreachable:
-            if participants[address].is_present:
-                self._assembly.on_loss(address)
+            self._job.on_disconnection(address)
 
     def _send(self, address: bytes, message: Message) -> bool:
         """Returns whether the peer is still connected."""

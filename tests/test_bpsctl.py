@@ -1,16 +1,12 @@
 """`bpsctl`, the speed samples, and the benchmark's harness. Nothing here asserts a speed."""
 
 import re
-import sys
-from pathlib import Path
 
 import pytest
 
 from byteps_like.launcher.models import MODELS
 from byteps_like.launcher.plan import predict
-from support.processes import ROOT, python
-
-BPSCTL = Path(sys.executable).with_name("bpsctl")
+from support.processes import BPSCTL, ROOT, python
 
 
 def test_bench_derives_its_rates_from_its_time(sandbox):

@@ -7,35 +7,10 @@ import signal
 import psutil
 import pytest
 
+from support.bare import FOREVER, PRELUDE, BareJob
 from support.processes import BPSLAUNCH, python, wait_until
 
 pytestmark = pytest.mark.parametrize("transport", ["shm", "ucx"])
-
-PRELUDE = """
-import sys, time, numpy as np, byteps_like as bps
-bps.init()
-def exchange(name="gradient"):
-    total = bps.push_pull(np.ones(1 << 20, np.float32), name, bps.Sum)
-    assert (total == bps.size()).all(), "a wrong sum"
-    return total
-"""
-FOREVER = "exchange(); print('training', flush=True)\nwhile True: exchange()"
-
-
-class BareJob:
-    def __init__(self, sandbox, transport, body, workers=2, servers=1, **more):
-        settings = sandbox.cluster_settings(workers, servers, BYTEPS_TRANSPORT=transport, **more)
-        self.scheduler = sandbox.role(settings, "scheduler")
-        self.servers = [sandbox.role(settings, "server") for _ in range(servers)]
-        self.workers = [
-            sandbox.start(python(PRELUDE + body), {**settings, "DMLC_WORKER_ID": rank})
-            for rank in range(workers)
-        ]
-
-    def wait_until_training(self):
-        for worker in self.workers:
-            worker.wait_for_output("training")
-        return self
 
 
 @pytest.mark.parametrize("servers", [0, 3])
@@ -146,18 +121,47 @@ handle.wait()
 
 
 def test_a_running_job_does_not_need_its_scheduler(sandbox, transport):
-    body = """
-import os
-print("training", flush=True)
-while not os.path.exists("go"): time.sleep(0.05)
-exchange()
-"""
+    body = "print('training', flush=True); wait_for_file(); exchange()"
     job = BareJob(sandbox, transport, body).wait_until_training()
     job.scheduler.popen.kill()
     job.scheduler.wait()
     (sandbox.folder / "go").touch()
     for process in [*job.workers, *job.servers]:
         process.expect(0)
+
+
+def test_a_job_without_its_scheduler_still_sees_a_freeze(sandbox, transport):
+    job = BareJob(sandbox, transport, FOREVER, BYTEPS_HEARTBEAT_TIMEOUT=3).wait_until_training()
+    job.scheduler.popen.kill()
+    job.scheduler.wait()
+    job.servers[0].popen.send_signal(signal.SIGSTOP)
+    for worker in job.workers:
+        assert "lost server 0" in worker.expect(1)
+
+
+FORKING = """
+if bps.rank() == 1:
+    if os.fork() == 0:
+        bps.init()
+        try:
+            exchange()
+        except bps.JobError as error:
+            print(error, flush=True)
+        sys.exit()
+    assert os.wait()[1] == 0
+    if os.fork() == 0:
+        time.sleep(1000)
+    os.system("sleep 1000 &")
+"""
+
+
+def test_children_neither_disturb_a_job_nor_hide_their_parents_death(sandbox, transport):
+    job = BareJob(sandbox, transport, FORKING + FOREVER, BYTEPS_HEARTBEAT_TIMEOUT="1h")
+    job.wait_until_training()
+    assert "a forked child cannot take part" in job.workers[1].output
+    job.workers[1].popen.kill()
+    for survivor in [job.workers[0], *job.servers, job.scheduler]:
+        assert "lost rank 1" in survivor.expect(1)
 
 
 def test_a_one_host_job_has_no_files_and_listens_only_on_loopback(sandbox, transport):

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from support.bare import BareJob
 from support.processes import python
 
 STATIC = """
@@ -123,3 +124,63 @@ def test_an_alias_does_not_replace_a_package_that_is_in_use(sandbox):
     (sandbox.folder / "horovod.py").touch()
     script = "import horovod, byteps_like; byteps_like.alias('horovod')"
     assert "another horovod is imported already" in sandbox.start(python(script)).expect(1)
+
+
+REPEATING = """
+import gc, numpy as np, psutil, byteps_like as bps
+def cycle(number):
+    bps.init()
+    total = bps.push_pull(np.full(1 << 20, number + bps.rank(), np.float32), op=bps.Sum)
+    assert (total == 2 * number + 1).all()
+    bps.shutdown()
+def held():
+    gc.collect()
+    own = psutil.Process()
+    maps = open("/proc/self/maps").read().count("memfd:")
+    return np.array([own.num_threads(), own.num_fds(), maps, own.memory_info().rss >> 20])
+for number in range(4): cycle(number)
+before = held()
+for number in range(20): cycle(number)
+*counts, megabytes = held() - before
+# One tensor left over each time would make 80 MiB.
+assert not any(counts) and megabytes < 20, (counts, megabytes)
+"""
+
+
+@pytest.mark.parametrize("transport", ["shm", "ucx"])
+def test_init_and_shutdown_repeat_without_a_leak(sandbox, transport):
+    options = ["-np", 2, "--servers", 1, "--transport", transport]
+    launcher = sandbox.launch(*options, *python(REPEATING), env={"BYTEPS_SERVER_ENGINE_THREAD": 2})
+    assert launcher.expect(0) == ""
+    sandbox.assert_nothing_left()
+
+
+def test_init_repeats_without_a_launcher(sandbox):
+    for rank in range(2):
+        sandbox.start(python(REPEATING), {"BYTEPS_LOCAL_SIZE": 2, "BYTEPS_LOCAL_RANK": rank})
+    assert [process.expect(0) for process in sandbox.processes] == ["", ""]
+    sandbox.assert_nothing_left()
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_second_init_fails_once_a_rank_has_exited(sandbox, late):
+    body = f"bps.barrier(); rank = bps.rank(); bps.shutdown(); time.sleep(rank == {late})\n"
+    job = BareJob(sandbox, "auto", body + "if rank == 0: bps.init()")
+    assert "cannot start again, since rank 1 (pid" in job.workers[0].expect(1)
+    job.scheduler.wait()
+    sandbox.assert_nothing_left()
+
+
+def test_bytes_in_flight_are_limited(sandbox):
+    body = """
+first = bps.push_pull_async(np.ones(1 << 19), "first") if bps.rank() == 0 else None
+try:
+    exchange()
+except (bps.UsageError, bps.MismatchError) as error:
+    print(error)
+(first or bps.push_pull_async(np.ones(1 << 19), "first")).wait()
+exchange()
+"""
+    job = BareJob(sandbox, "auto", body, servers=0, BYTEPS_MAX_BYTES_IN_FLIGHT="6MiB")
+    for worker in job.workers:
+        assert "more than 6291456 in flight; wait for earlier calls" in worker.expect(0)

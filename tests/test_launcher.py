@@ -100,8 +100,10 @@ def test_a_command_that_never_joins_still_succeeds(sandbox):
 
 
 def test_rank_0_may_go_on_alone_after_the_others_have_exited(sandbox):
-    script = INIT + "bps.barrier()\nif bps.rank() == 0: time.sleep(4); print('saved')"
-    launcher = sandbox.launch("-np", 2, "--servers", 1, *python(script))
+    """For longer than any wait of the launcher's, and than the job's time-outs."""
+    hasty = {"BYTEPS_TIMEOUT": 5, "BYTEPS_HEARTBEAT_TIMEOUT": 5}
+    script = INIT + "bps.barrier()\nif bps.rank() == 0: time.sleep(12); print('saved')"
+    launcher = sandbox.launch("-np", 2, "--servers", 1, *python(script), env=hasty)
     assert launcher.expect(0) == "[0] saved\n"
 
 

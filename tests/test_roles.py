@@ -1,5 +1,7 @@
 """Jobs whose roles are started one by one, as in BytePS."""
 
+import re
+import signal
 import socket
 import time
 
@@ -7,9 +9,11 @@ import pytest
 import zmq
 
 from benchmarks import testnet
+from support.bare import PRELUDE, status
 from support.jobs import require
 from support.processes import BPSLAUNCH, DEADLINE, python, wait_until
 
+FIRST = {"DMLC_WORKER_ID": 0}
 REPORT = python("""
 import byteps_like as bps
 bps.init()
@@ -164,6 +168,46 @@ def test_a_death_during_start_up_fails_it(sandbox):
     worker.wait_for_output("is waiting for rank 1")
     worker.popen.kill()
     assert "lost rank 0" in scheduler.expect(1)
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_losing_the_scheduler_ends_a_start_up(sandbox, fate):
+    settings = sandbox.cluster_settings(2, 1, BYTEPS_HEARTBEAT_TIMEOUT=4)
+    scheduler = sandbox.role(settings, "scheduler")
+    others = [sandbox.role(settings, "server"), sandbox.start(REPORT, settings | FIRST)]
+    wait_until(lambda: len(status(settings)["processes"]) == 2)
+    scheduler.popen.send_signal(fate)
+    for process in others:
+        assert f"the scheduler at 127.0.0.1:{settings['DMLC_PS_ROOT_PORT']}" in process.expect(1)
+
+
+def test_another_version_is_turned_away_and_the_job_goes_on(sandbox):
+    settings = sandbox.cluster_settings(1, 0, BYTEPS_FORCE_DISTRIBUTED=1)
+    scheduler = sandbox.role(settings, "scheduler")
+    for change, complaint in (
+        ("b._rendezvous.__version__ = '0.0'", "this process has byteps_like 0.0, but the job has"),
+        ("b._messages.Register.__name__ = 'Enrol'", "does not speak the protocol of byteps_like"),
+    ):
+        script = python(f"import byteps_like as b; {change}; b.init()")
+        assert complaint in sandbox.start(script, settings).expect(1)
+    assert "sum 1" in sandbox.start(REPORT, settings).expect(0)
+    scheduler.expect(0)
+
+
+def test_a_straggler_from_an_earlier_job_stays_out_of_the_next_on_its_port(sandbox):
+    settings = sandbox.cluster_settings(1, 0, BYTEPS_FORCE_DISTRIBUTED=1)
+    earlier = sandbox.role(settings, "scheduler")
+    script = PRELUDE + "bps.shutdown(); print('idle', flush=True); wait_for_file(); bps.init()"
+    straggler = sandbox.start(python(script), settings)
+    straggler.wait_for_output("idle")
+    earlier.popen.kill()
+    earlier.wait()
+    scheduler = sandbox.role(settings, "scheduler")
+    status(settings)
+    (sandbox.folder / "go").touch()
+    assert re.search("is of an earlier job|lost the scheduler", straggler.expect(1))
+    assert "sum 1" in sandbox.start(REPORT, settings).expect(0)
+    scheduler.expect(0)
 
 
 def test_every_missing_variable_is_named_at_once(sandbox):

@@ -105,3 +105,14 @@ def test_64_workers_and_16_servers(sandbox):
     script += "print(set(bps.push_pull(np.full(300_000, bps.rank()), op=bps.Sum).tolist()))"
     output = sandbox.launch("-np", 64, "--servers", 16, *python(script)).expect(0)
     assert output.count("{2016}") == 64
+
+
+def test_a_large_tensor_on_a_host_with_only_loopback_and_a_small_dev_shm(sandbox):
+    require(testnet.obstacle() is None, testnet.obstacle())
+    script = "import numpy as np, byteps_like as b; b.init()\n"
+    script += "total = b.push_pull(np.ones(1 << 26, np.float32), op=b.Sum)\n"
+    script += "print(total.min(), total.max())"
+    container = 'mount -t tmpfs -o size=64m shm /dev/shm && ip link set lo up && exec "$@"'
+    enter = ["unshare", "--net", "--mount", "sh", "-c", container, "sh"]
+    job = sandbox.start([*enter, BPSLAUNCH, "-np", 2, "--servers", 1, *python(script)])
+    assert job.expect(0).count("2.0 2.0") == 2

@@ -1,9 +1,10 @@
 """Start-up, process sets, constants and probes, as Horovod has them."""
 
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any, Final
 
-from byteps_like import _lifecycle, _operations, _process_sets
+from byteps_like import _job, _lifecycle, _operations, _process_sets
 from byteps_like._process_sets import ProcessSet
 from byteps_like.errors import UsageError
 
@@ -37,6 +38,13 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     if process_set.process_set_id:
         _expect_dynamic()
     return _process_sets.remove_process_set(process_set)
+
+
+def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
+    """Starts or redirects the timeline. HOROVOD_TIMELINE must have been set for `init`."""
+    if _job.current().settings.horovod_timeline is None:
+        raise UsageError("start_timeline() needs HOROVOD_TIMELINE=DYNAMIC, or a file, at init()")
+    _job.start_timeline(file_path, mark_cycles)
 
 
 def check_num_rank_power_of_2(num_rank: int) -> bool:

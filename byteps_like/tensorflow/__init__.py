@@ -1,6 +1,7 @@
 """Push-pull for TensorFlow, with the names and the argument order of `byteps.tensorflow`."""
 
 # First, so that a missing or unsupported TensorFlow is explained.
+from byteps_like._job import start_timeline, stop_timeline
 from byteps_like.tensorflow import _library  # noqa: F401
 
 # isort: split
@@ -119,6 +120,8 @@ __all__ = [
     "shutdown",
     "size",
     "size_op",
+    "start_timeline",
+    "stop_timeline",
     "suspend",
 ]
 

@@ -1,5 +1,6 @@
 """Horovod's collectives, which both namespaces offer. They run eagerly and in any graph."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -24,6 +25,11 @@ from byteps_like.tensorflow._graphs import Name, Tensor, exchange_name, on_devic
 from byteps_like.tensorflow._reductions import Reduction
 from byteps_like.tensorflow._variables import assign, backing, label_of
 from byteps_like.tensorflow.compression import Compression
+
+
+@functools.cache  # making a tensor takes as long as a join
+def _as_int32(value: int) -> Tensor:
+    return tf.constant(value, tf.int32)
 
 
 class Collectives:
@@ -200,7 +206,7 @@ class Collectives:
         """
         if tf.executing_eagerly():  # an op and its casts would cost ten times the join itself
             with self._dialect.as_tensorflow_errors():
-                return tf.constant(join_now(), tf.int32)
+                return _as_int32(join_now())
         return fence(self._dialect.spec(Collective.JOIN, everyone), Name(""))
 
     @plain_python

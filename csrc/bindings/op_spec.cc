@@ -57,7 +57,10 @@ OpSpec::OpSpec(std::string_view text) {
 
 std::shared_ptr<Worker> running_worker(bool for_horovod) {
   std::shared_ptr<Worker> worker = current_worker();
-  if (worker) return worker;
+  if (worker) {
+    worker->refuse_if_inherited();
+    return worker;
+  }
   throw Error(Code::kClosed, for_horovod ? "Horovod has not been initialized; use hvd.init()."
                                          : "BytePS has not been initialized; use bps.init().");
 }

@@ -10,9 +10,11 @@
 
 #include <cstring>
 
+#include "bindings/python_insight.h"
 #include "bindings/python_wait.h"
 #include "sum/kernel.h"
 #include "sum/server.h"
+#include "transport/job_sockets.h"
 #include "transport/shm.h"
 #include "transport/ucx.h"
 #include "wire/hash.h"
@@ -31,12 +33,6 @@ const char* exception_name(Code code) {
     case Code::kTimeout: return "DeadlineError";
     default: return "JobError";
   }
-}
-
-// The text may come from a peer, or have been cut inside a character.
-nb::object as_text(std::string_view text) {
-  return nb::steal(
-      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
 }
 
 void translate(const std::exception_ptr& thrown, void* /*unused*/) {
@@ -73,6 +69,9 @@ void bind_set_up(nb::module_& module) {
         return nb::bytes(address.data(), address.size());
       });
   module.def("shm_reachable", shm_reachable);
+  nb::class_<JobSockets>(module, "JobSockets")
+      .def(nb::init<>())
+      .def("add_peer", &JobSockets::add_peer);
 
   nb::enum_<Route>(module, "Route")
       .value("NONE", Route::kNone)
@@ -153,14 +152,16 @@ void bind_engines(nb::module_& module) {
       .def("abort",
            [](Process& self, const std::string& why) { self.abort(Code::kPeerLost, why); });
 
-  const nb::class_<Server, Process> server(module, "Server");
+  nb::class_<Server, Process> server(module, "Server");
   module.def("start_server", make_engine<Server, Membership>);
 
   static std::array<PyType_Slot, 2> slots{
       {{Py_bf_getbuffer, reinterpret_cast<void*>(export_buffer)}}};
   const nb::class_<Buffer> block(module, "Block", nb::type_slots(slots.data()));
 
-  nb::class_<Worker, Process>(module, "Worker")
+  nb::class_<Worker, Process> worker(module, "Worker");
+  bind_insight(server, worker);
+  worker
       .def("allocate", [](Worker& self, std::size_t bytes) { return self.pool().allocate(bytes); })
       .def("decline",
            [](Worker& self, const std::string& name, std::int32_t process_set,
@@ -194,40 +195,14 @@ void bind_engines(nb::module_& module) {
            [](Worker& self, int rank, int local_rank, int local_size) {
              self.directory().set_place(rank, local_rank, local_size);
            })
-      .def("take_speed_sample",
-           [](Worker& self) -> nb::object {
-             const auto sample = self.speed_log().take_oldest();
-             if (!sample) return nb::none();
-             return nb::make_tuple(sample->unix_milliseconds, sample->megabytes_per_second);
-           })
-      .def("waits",
-           [](Worker& self) {
-             nb::list waits;
-             for (const auto& [key, title, seconds, approved, members] : self.lookout().waits()) {
-               waits.append(nb::make_tuple(key, as_text(title), seconds, approved, members));
-             }
-             return waits;
-           })
-      .def("send_note",
-           [](Worker& self, PeerId rank, const nb::bytes& text) {
-             self.send_note(rank, {text.c_str(), text.size()});
-           })
-      .def("next_note",
-           [](Worker& self) -> nb::object {
-             const auto note = [&self] {
-               const nb::gil_scoped_release released;
-               return self.lookout().next_note();
-             }();
-             if (!note) return nb::none();
-             return nb::make_tuple(note->peer, nb::bytes(note->text.data(), note->text.size()));
-           })
+      .def("limit_bytes_in_flight", &Worker::limit_bytes_in_flight)
       .def("leave", &Worker::leave);
   module.def("count_interrupts", count_interrupts);
   module.def("start_worker",
              [](Transports& transports, const Membership& membership, const Layout& layout) {
-               auto worker = make_engine<Worker>(transports, membership, layout);
-               set_current_worker(worker);
-               return worker;
+               auto started = make_engine<Worker>(transports, membership, layout);
+               set_current_worker(started);
+               return started;
              });
   module.def("forget_worker", [] { set_current_worker(nullptr); });
 }

@@ -15,9 +15,7 @@ bool wait_without_gil(Process& process, Event& event, Milliseconds limit) {
 }  // namespace
 
 bool wait_for(Process& process, Event& event, Milliseconds limit) {
-  if (!event.done() && process.is_inherited()) {
-    throw Error(Code::kClosed, "a forked child cannot wait for its parent's job");
-  }
+  if (!event.done()) process.refuse_if_inherited();
   if (event.done() || wait_without_gil(process, event, limit)) {
     if (!event.status().ok()) throw Error(event.status().code, event.status().message);
     return true;
@@ -61,7 +59,7 @@ Handle::Handle(std::shared_ptr<Worker> worker, Request request, nb::handle input
   if (request.bytes() != bytes || (loan_->output && request.output.size != bytes)) {
     throw Error(Code::kInvalid, "the input and the output differ in size");
   }
-  const Status fault = request.fault(worker_->directory().group(request.process_set)->members);
+  const Status fault = worker_->fault_of(request);
   if (!fault.ok()) throw Error(fault.code, fault.message);
   request.done = [ended = ended_](Outcome&& outcome) {
     ended->outcome = std::move(outcome);

@@ -9,6 +9,8 @@ namespace {
 
 // How many ranks, or camps of them, a message spells out.
 constexpr std::size_t kMostNamed = 4;
+constexpr std::size_t kMostShown = 8;
+constexpr std::chrono::seconds kLongWait{1};
 
 }  // namespace
 
@@ -24,6 +26,8 @@ void Arbiter::on_describe(PeerId from, const Message& message) {
   --round.missing;
   if (!header.has(kUnprompted)) {
     round.latest = from;
+    if (!is_new) lateness_[from].total += Clock::now() - round.began;
+    ++lateness_[from].rounds;
   } else if (!header.has(kObjection)) {
     round.stand_ins.push_back(from);
   }
@@ -162,17 +166,36 @@ void Arbiter::tick(Clock::time_point now) {
   for (const auto& [key, round] : rounds_) {
     // A join may rightly take long. Those who wait in it know whether the others are at work.
     if (now - round.began < timeout || round.is_join()) continue;
-    std::vector<PeerId> missing;
-    for (PeerId rank = 0; rank < round.awaited.size(); ++rank) {
-      if (round.awaited[rank]) missing.push_back(rank);
-    }
     mesh_.abort(
-        {Code::kTimeout,
-         cat(round.first().title, " waited ", in_seconds(timeout), " for ", name_all(missing),
-             ". Every rank must make the same calls; if one is only slow, raise "
-             "BYTEPS_TIMEOUT")});
+        {Code::kTimeout, cat(round.first().title, " waited ", in_seconds(timeout), " for ",
+                             name_all(round.missing_ranks()),
+                             ". Every rank must make the same calls; if one is only slow, raise "
+                             "BYTEPS_TIMEOUT")});
     return;
   }
+}
+
+std::vector<PeerId> Arbiter::Round::missing_ranks() const {
+  std::vector<PeerId> ranks;
+  for (PeerId rank = 0; rank < awaited.size(); ++rank) {
+    if (awaited[rank]) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+std::vector<OpenRound> Arbiter::oldest_rounds(Clock::time_point now) const {
+  std::multimap<Clock::time_point, Key> by_age;
+  for (const auto& [key, round] : rounds_) {
+    if (now - round.began >= kLongWait && !round.is_join()) by_age.emplace(round.began, key);
+  }
+  std::vector<OpenRound> oldest;
+  for (const auto& [began, key] : by_age) {
+    if (oldest.size() == kMostShown) break;
+    const Round& round = rounds_.at(key);
+    oldest.push_back({key_text(key), round.first().title,
+                      std::chrono::duration<double>(now - began).count(), round.missing_ranks()});
+  }
+  return oldest;
 }
 
 std::string Arbiter::left_without(const std::string& title,

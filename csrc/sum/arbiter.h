@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "sum/gauges.h"
 #include "transport/mesh.h"
 #include "wire/descriptor.h"
 
@@ -15,7 +16,7 @@ namespace bps {
 // times the round out.
 class Arbiter {
  public:
-  explicit Arbiter(Mesh& mesh) : mesh_(mesh) {}
+  explicit Arbiter(Mesh& mesh) : mesh_(mesh), lateness_(mesh.membership().workers) {}
 
   void on_describe(PeerId from, const Message& message);
   void cancel(PeerId from, const Key& key);
@@ -24,6 +25,11 @@ class Arbiter {
   // `rank` will describe nothing more.
   void on_leaving(PeerId rank);
   void tick(Clock::time_point now);
+  // By rank, since the last call.
+  std::vector<Lateness> take_lateness() {
+    return std::exchange(lateness_, std::vector<Lateness>(lateness_.size()));
+  }
+  std::vector<OpenRound> oldest_rounds(Clock::time_point now) const;
   // The ranks that have joined in this key's process set and epoch, in order.
   std::vector<PeerId> joined(const Key& key) const;
 
@@ -58,6 +64,7 @@ class Arbiter {
     std::map<PeerId, std::vector<std::int64_t>> counts;  // of those that gave some
 
     const Descriptor& first() const { return camps.front().descriptor; }
+    std::vector<PeerId> missing_ranks() const;
     bool is_join() const { return first().outline.collective == Collective::kJoin; }
   };
 
@@ -74,6 +81,7 @@ class Arbiter {
   std::unordered_map<Key, Round, KeyHash> rounds_;
   std::map<PeerId, Key> joins_;  // each rank's latest
   std::set<PeerId> leavers_;
+  std::vector<Lateness> lateness_;
 };
 
 }  // namespace bps

@@ -14,8 +14,11 @@ class Server final : public Process {
   }
   ~Server() override { stop(); }
 
+  Gauges& gauges() { return service_.gauges(); }
+
  private:
   void on_message(PeerId from, Message&& message) override {
+    if (message.header.kind == Kind::kPush) received_ += message.payload.size;
     service_.on_message(from, std::move(message));
   }
 
@@ -29,11 +32,12 @@ class Server final : public Process {
     Process::on_closed(status);
   }
 
-  void tick(Clock::time_point now) override { service_.tick(now); }
+  void tick(Clock::time_point now) override { service_.tick(now, received_); }
   bool expecting() const override { return true; }
 
   Service service_{mesh_};
   std::uint32_t departures_ = 0;
+  std::uint64_t received_ = 0;
 };
 
 }  // namespace bps

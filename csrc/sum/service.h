@@ -28,7 +28,12 @@ class Service {
 
   void on_departure(PeerId peer) { shard_.forget(peer); }
   void on_closed() { shard_.clear(); }
-  void tick(Clock::time_point now) { arbiter_.tick(now); }
+  // `bytes` is what counts as the process's throughput.
+  void tick(Clock::time_point now, std::uint64_t bytes) {
+    arbiter_.tick(now);
+    gauges_.show({now, bytes, arbiter_.take_lateness(), arbiter_.oldest_rounds(now)});
+  }
+  Gauges& gauges() { return gauges_; }
   const Arbiter& arbiter() const { return arbiter_; }
 
  private:
@@ -36,6 +41,7 @@ class Service {
   FinalReducer reducer_;
   Shard shard_;
   Arbiter arbiter_;
+  Gauges gauges_;
 };
 
 }  // namespace bps

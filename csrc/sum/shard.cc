@@ -35,7 +35,17 @@ void Shard::on_push(PeerId from, Message&& message) {
                                  .ticket = header.ticket,
                                  .payload = std::move(message.payload),
                                  .reply_to = std::move(message.reply_to)};
-  if (is_last) reducer_.reduce(std::move(slots_.extract(entry).mapped()));
+  if (is_last) reduce(std::move(slots_.extract(entry).mapped()));
+}
+
+void Shard::reduce(Slot&& slot) {
+  Tracer& tracer = mesh_.tracer();
+  const Key key = slot.header.key;
+  if (!tracer.wants(key)) return reducer_.reduce(std::move(slot));
+  const std::size_t bytes = slot.header.piece_bytes;
+  const auto began = Clock::now();
+  reducer_.reduce(std::move(slot));
+  tracer.summed(key, began, bytes);
 }
 
 void Shard::cancel(PeerId from, const Key& key) {

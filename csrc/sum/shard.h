@@ -30,6 +30,7 @@ class Shard {
   };
   using Slots = std::map<SlotKey, Slot>;
 
+  void reduce(Slot&& slot);
   Slots::iterator withdraw(Slots::iterator entry, PeerId from);
 
   Mesh& mesh_;

@@ -60,7 +60,8 @@ void Loop::run() {
     run_until([this] { return driven_.load(); }, kOwnSpin);
     if (mesh_.is_closed()) return;
     // A caller that is about to take over prepares for this sleep when it leaves.
-    const Milliseconds limit = driven_ ? tick_interval_ : prepare_to_sleep();
+    const Milliseconds limit =
+        driven_ ? tick_interval_ : std::min(prepare_to_sleep(), until_tick());
     turn.unlock();
     signalled = sleep(limit);
   }
@@ -77,7 +78,7 @@ bool Loop::drive(const std::function<bool()>& done, Clock::duration limit) {
     run_until(finished, kCallerSpin);
     if (finished()) break;
     const auto left = std::chrono::ceil<Milliseconds>(deadline - Clock::now());
-    signalled = sleep(std::min(prepare_to_sleep(), left));
+    signalled = sleep(std::min({prepare_to_sleep(), left, until_tick()}));
   }
   // The engine's thread may have slept through all this, and can go on unless there is work left.
   if (mesh_.is_closed() || prepare_to_sleep() != Milliseconds::max()) signal();
@@ -132,6 +133,10 @@ Milliseconds Loop::prepare_to_sleep() {
     mesh_.give_up(error);
     return Milliseconds::zero();
   }
+}
+
+Milliseconds Loop::until_tick() const {
+  return std::chrono::ceil<Milliseconds>(next_tick_ - Clock::now());
 }
 
 bool Loop::sleep(Milliseconds limit) const {

@@ -48,6 +48,7 @@ class Loop {
   void run_until(const std::function<bool()>& done, std::chrono::microseconds spin);
   bool step(Clock::time_point now);
   Milliseconds prepare_to_sleep();
+  Milliseconds until_tick() const;
   bool sleep(Milliseconds limit) const;
   void note_awake(bool signalled);
   void signal() const;

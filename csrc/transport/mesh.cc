@@ -96,13 +96,16 @@ void Mesh::on_message(PeerId from, Message&& message) {
   link.in_flight -= header.credit;
   in_flight_ -= header.credit;
   delivered_ += header.credit;
-  if (!std::exchange(link.heard, true) && --unheard_ == 0) handler_.on_connected();
+  if (!std::exchange(link.heard, true) && --unheard_ == 0) on_all_heard();
 
   if (header.kind == Kind::kClose || header.kind == Kind::kAbort) {
     on_last_message(from, message);
     return;
   }
+  // Also while closing: the peers' last lines show how the job ended.
+  if (header.kind == Kind::kTraceLines) return tracer_.on_message(from, message);
   if (is_closing() || header.kind == Kind::kHeartbeat) return;
+  if (header.kind == Kind::kTraceOrder) return tracer_.on_message(from, message);
   if (header.kind == Kind::kPush && is_remote(from)) {
     // Credit returns on arrival. If it waited for the sum, two ranks that filled their windows
     // with different tensors would deadlock.
@@ -110,6 +113,11 @@ void Mesh::on_message(PeerId from, Message&& message) {
     link.credit_owed += header.payload_bytes;
   }
   handler_.on_message(from, std::move(message));
+}
+
+void Mesh::on_all_heard() {
+  for (Transport* transport : in_use_) transport->seal();
+  handler_.on_connected();
 }
 
 void Mesh::on_last_message(PeerId from, const Message& message) {
@@ -160,6 +168,7 @@ void Mesh::begin_closing(const Message& last, Status status, Milliseconds patien
   const auto deadline = Clock::now() + patience;
   closing_deadline_ = is_closing() ? std::min(closing_deadline_, deadline) : deadline;
   if (is_closing()) return;
+  tracer_.on_closing();
   end_link(self());
   send_to_all(last);
   phase_ = Phase::kClosing;
@@ -184,28 +193,31 @@ void Mesh::finish_closing() {
   to_self_.clear();
   transports_.shm.reset();
   transports_.ucx.reset();
+  tracer_.batches().close();
   handler_.on_closed(outcome_);
   // After a failure a stalled peer may yet add up what it was given, and must not find zeros.
   if (outcome_.ok()) pool().retire();
 }
 
 Milliseconds Mesh::tick_interval() const {
-  return std::clamp(membership_.heartbeat_timeout / 6, Milliseconds{1}, Milliseconds{1000});
+  return std::clamp(membership_.heartbeat_timeout / 12, Milliseconds{1}, Milliseconds{1000});
 }
 
 // Silence is counted in ticks, not by the clock, so that a process that was itself suspended
 // does not wake up to blame its peers.
 void Mesh::tick() {
+  // The rest of the time-out is for telling everyone, and closing.
+  const Milliseconds patience = membership_.heartbeat_timeout * 3 / 4;
+  if (!is_closing()) tracer_.tick();
   for (PeerId peer = 0; peer < links_.size(); ++peer) {
     Link& link = links_[peer];
     if (link.transport == nullptr) continue;
     ++link.silent_ticks;
     if (!link.open) {
       if (link.silent_ticks == kTicksBeforeDisconnect) link.transport->disconnect(peer);
-    } else if (link.silent_ticks * tick_interval() > membership_.heartbeat_timeout) {
-      on_loss(peer, cat(label(self()), " heard nothing from it for ",
-                        in_seconds(membership_.heartbeat_timeout),
-                        " (BYTEPS_HEARTBEAT_TIMEOUT); it is frozen or cut off"));
+    } else if (link.silent_ticks * tick_interval() > patience) {
+      on_loss(peer, cat(label(self()), " heard nothing from it for ", in_seconds(patience),
+                        " (see BYTEPS_HEARTBEAT_TIMEOUT); it is frozen or cut off"));
     } else {
       if (!link.sent_this_tick) send(peer, {.header = {.kind = Kind::kHeartbeat}});
       link.sent_this_tick = false;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "transport/pool.h"
+#include "transport/tracer.h"
 #include "transport/transport.h"
 
 namespace bps {
@@ -56,6 +57,8 @@ class Mesh final : private Receiver {
   PeerId self() const { return membership_.self.id; }
   const std::string& label(PeerId peer) const { return membership_.peers[peer].label; }
   Pool& pool() const { return *transports_.pool; }
+  Tracer& tracer() { return tracer_; }
+  const Tracer& tracer() const { return tracer_; }
   bool is_open(PeerId peer) const { return links_[peer].open; }
   bool is_closing() const { return phase_ != Phase::kOpen; }
   bool is_closed() const { return phase_ == Phase::kClosed; }
@@ -101,6 +104,7 @@ class Mesh final : private Receiver {
 
   void on_message(PeerId from, Message&& message) override;
   void on_loss(PeerId peer, const std::string& reason) override;
+  void on_all_heard();
   void on_last_message(PeerId from, const Message& message);
   void begin_closing(const Message& last, Status status, Milliseconds patience);
   void end_link(PeerId peer);
@@ -109,6 +113,7 @@ class Mesh final : private Receiver {
   Transports transports_;
   Membership membership_;
   Handler& handler_;
+  Tracer tracer_{*this};
   std::vector<Transport*> in_use_;
   std::vector<Link> links_;
   std::deque<Message> to_self_;

@@ -21,6 +21,12 @@ Process::Process(Transports transports, Membership membership)
 
 bool Process::is_inherited() const { return fork_depth() != forks_at_start_; }
 
+void Process::refuse_if_inherited() const {
+  if (!is_inherited()) return;
+  throw Error(Code::kClosed,
+              "a forked child cannot take part in its parent's job; communicate in the parent");
+}
+
 void Process::abort(Code code, const std::string& reason) {
   abort_request_.set({code, cat(mesh_.label(mesh_.self()), " ", reason)});
   wake();

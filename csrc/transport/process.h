@@ -49,11 +49,19 @@ class Process : protected Mesh::Handler, protected Loop::Work {
   // Ends the generation for every process of the job. The reason follows this one's name.
   void abort(Code code, const std::string& reason);
 
+  void trace(Tracer::Rounds rounds) {
+    mesh_.tracer().request(rounds);
+    wake();
+  }
+  Inbox<Tracer::Batch>& traced() { return mesh_.tracer().batches(); }
+
   // Waits for at most `limit`, doing the engine's work meanwhile. Returns event.done().
   bool wait(Event& event, Milliseconds limit);
 
   // In a forked child the engine has no thread, and must be neither used nor destroyed.
   bool is_inherited() const;
+  // Throws Error there. Its locks may be held by threads that the child does not have.
+  void refuse_if_inherited() const;
 
  protected:
   Process(Transports transports, Membership membership);

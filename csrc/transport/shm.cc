@@ -2,7 +2,10 @@
 
 #include <sys/epoll.h>
 
+#include <list>
+
 #include "common/text.h"
+#include "transport/job_sockets.h"
 #include "transport/shm_channel.h"
 #include "transport/unix_socket.h"
 
@@ -13,6 +16,8 @@ namespace {
 constexpr unsigned kPollsPerSocketCheck = 1024;
 // A reader does not announce that it has made room.
 constexpr Milliseconds kRetryBacklog{1};
+// Beyond one for each peer. More would use up the process's descriptors.
+constexpr std::size_t kMostStrangers = 128;
 
 class ShmTransport final : public Transport {
  public:
@@ -27,6 +32,12 @@ class ShmTransport final : public Transport {
   void connect(const Identity& self, PeerId peer, const std::string& address) override {
     self_ = self;
     writers_.try_emplace(peer, *pool_, self, address);
+  }
+
+  void seal() override {
+    while (!strangers_.empty()) turn_away(strangers_.begin());
+    unwatch(listener_.get());
+    listener_ = {};
   }
 
   void disconnect(PeerId peer) override {
@@ -83,12 +94,14 @@ class ShmTransport final : public Transport {
   }
 
  private:
+  using Strangers = std::list<ShmReader>;  // connected but not yet identified, the oldest first
+
   void watch(int fd) {
     epoll_event event{.events = EPOLLIN, .data = {.fd = fd}};
     if (epoll_ctl(events_.get(), EPOLL_CTL_ADD, fd, &event) != 0) throw_errno("watch a socket");
   }
 
-  // Closing is not enough while a forked child holds the socket too.
+  // Closing is not enough while a child that is starting holds the socket too.
   void unwatch(int fd) { epoll_ctl(events_.get(), EPOLL_CTL_DEL, fd, nullptr); }
 
   std::set<int> check_sockets() {
@@ -99,8 +112,9 @@ class ShmTransport final : public Transport {
       const int fd = event.data.fd;
       if (fd == listener_.get()) {
         accept();
-      } else if (strangers_.contains(fd)) {
-        identify(fd);
+      } else if (const auto stranger = std::ranges::find(strangers_, fd, &ShmReader::socket);
+                 stranger != strangers_.end()) {
+        identify(stranger);
       } else {
         readable.insert(fd);
       }
@@ -110,27 +124,30 @@ class ShmTransport final : public Transport {
 
   void accept() {
     while (Fd socket = unix_socket::accept(listener_)) {
-      const int fd = socket.get();
-      watch(fd);
-      strangers_.try_emplace(fd, std::move(socket), self_.token);
-      identify(fd);
+      watch(socket.get());
+      identify(strangers_.emplace(strangers_.end(), std::move(socket), self_.token));
+      if (strangers_.size() > writers_.size() + kMostStrangers) turn_away(strangers_.begin());
     }
   }
 
-  void identify(int fd) {
-    ShmReader& reader = strangers_.at(fd);
+  void identify(Strangers::iterator stranger) {
     try {
-      reader.read_socket();
-      if (!reader.writer() && !reader.closed()) return;
+      stranger->read_socket();
+      if (!stranger->writer() && !stranger->closed()) return;
     } catch (const ProtocolError&) {  // NOLINT(bugprone-empty-catch): it is turned away below
     }
-    const std::optional<PeerId> writer = reader.writer();
+    const std::optional<PeerId> writer = stranger->writer();
     if (writer && writers_.contains(*writer) && !readers_.contains(*writer)) {
-      readers_.try_emplace(*writer, std::move(reader));
+      readers_.try_emplace(*writer, std::move(*stranger));
+      strangers_.erase(stranger);
     } else {
-      unwatch(fd);
+      turn_away(stranger);
     }
-    strangers_.erase(fd);
+  }
+
+  void turn_away(Strangers::iterator stranger) {
+    unwatch(stranger->socket());
+    strangers_.erase(stranger);
   }
 
   std::shared_ptr<Pool> pool_;
@@ -140,7 +157,8 @@ class ShmTransport final : public Transport {
   Identity self_;
   std::map<PeerId, ShmWriter> writers_;
   std::map<PeerId, ShmReader> readers_;
-  std::map<int, ShmReader> strangers_;  // connected, but not yet identified
+  Strangers strangers_;
+  JobSockets kept_from_children_;
   unsigned polls_ = 0;
   bool wake_requested_ = false;
 };

@@ -45,6 +45,9 @@ class Transport {
   // Both ends call this, in any order, before they first poll. Throws Error.
   virtual void connect(const Identity& self, PeerId peer, const std::string& address) = 0;
 
+  // Every peer has been heard from, so whoever connects from now on is a stranger.
+  virtual void seal() = 0;
+
   // Forgets a peer, and soon releases the payloads that are still on their way to it.
   virtual void disconnect(PeerId peer) = 0;
 

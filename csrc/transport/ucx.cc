@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/text.h"
+#include "transport/job_sockets.h"
 #include "transport/ucx_api.h"
 #include "wire/batch.h"
 
@@ -34,6 +35,7 @@ class UcxTransport final : public Transport {
  public:
   UcxTransport(std::shared_ptr<Pool> pool, const std::string& library)
       : pool_(std::move(pool)), ucx_(UcxApi::load(library)) {
+    const std::set<TcpAddress> earlier_listeners = tcp_listeners();
     ucp_params_t features{};
     features.field_mask = UCP_PARAM_FIELD_FEATURES;
     features.features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
@@ -58,6 +60,7 @@ class UcxTransport final : public Transport {
     handler.cb = on_frame;
     handler.arg = this;
     ucx_.check(ucx_.ucp_worker_set_am_recv_handler(worker, &handler), "receive messages");
+    find_listeners(earlier_listeners);
   }
 
   ~UcxTransport() override {
@@ -71,23 +74,30 @@ class UcxTransport final : public Transport {
   bool shares_memory() const override { return false; }
   int wake_fd() const override { return wake_fd_; }
 
+  // The number of TCP listeners, their addresses, and then UCX's own opaque address.
   std::string address() const override {
-    ucp_address_t* raw = nullptr;
-    std::size_t size = 0;
-    ucx_.check(ucx_.ucp_worker_get_address(worker_.get(), &raw, &size), "tell its address");
-    std::string address(reinterpret_cast<const char*>(raw), size);
-    ucx_.ucp_worker_release_address(worker_.get(), raw);
-    return address;
+    std::string address(1, static_cast<char>(listeners_.size()));
+    for (const TcpAddress& listener : listeners_) {
+      address.append(reinterpret_cast<const char*>(&listener), sizeof listener);
+    }
+    return address + worker_address();
   }
 
   void connect(const Identity& self, PeerId peer, const std::string& address) override {
-    if (address.empty()) throw Error(Code::kInvalid, "it has no UCX address");
+    const std::size_t listeners = static_cast<unsigned char>(address[0]);
+    const std::size_t opaque = 1 + listeners * sizeof(TcpAddress);
+    if (address.size() <= opaque) throw Error(Code::kInvalid, "it has no UCX address");
+    for (std::size_t offset = 1; offset < opaque; offset += sizeof(TcpAddress)) {
+      TcpAddress listener = 0;
+      std::memcpy(&listener, &address[offset], sizeof listener);
+      sockets_.add_peer(listener);
+    }
     self_ = self;
     Link& link = links_.try_emplace(peer, Link{.transport = this, .peer = peer}).first->second;
     ucp_ep_params_t params{};
     params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                         UCP_EP_PARAM_FIELD_ERR_HANDLER;
-    params.address = reinterpret_cast<const ucp_address_t*>(address.data());
+    params.address = reinterpret_cast<const ucp_address_t*>(&address[opaque]);
     // In any other mode a dead peer aborts or hangs this process.
     params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
     params.err_handler.arg = &link;
@@ -97,6 +107,12 @@ class UcxTransport final : public Transport {
     };
     ucx_.check(ucx_.ucp_ep_create(worker_.get(), &params, &link.endpoint),
                "reach it (see DMLC_INTERFACE)");
+  }
+
+  void seal() override {
+    sockets_.close_on_exec();
+    // With several devices, a peer that was heard on one may still be connecting to another.
+    if (listeners_.size() == 1) sockets_.ignore_newcomers();
   }
 
   void disconnect(PeerId peer) override {
@@ -161,6 +177,26 @@ class UcxTransport final : public Transport {
     Buffer data;
     std::list<Frame>::iterator place{};
   };
+
+  std::string worker_address() const {
+    ucp_address_t* raw = nullptr;
+    std::size_t size = 0;
+    ucx_.check(ucx_.ucp_worker_get_address(worker_.get(), &raw, &size), "tell its address");
+    std::string address(reinterpret_cast<const char*>(raw), size);
+    ucx_.ucp_worker_release_address(worker_.get(), raw);
+    return address;
+  }
+
+  // Another thread may have opened one meanwhile, but UCX's ports are also in its address.
+  void find_listeners(const std::set<TcpAddress>& earlier) {
+    const std::string opaque = worker_address();
+    for (const TcpAddress listener : tcp_listeners()) {
+      const std::string port{static_cast<char>(listener >> 8U), static_cast<char>(listener)};
+      if (earlier.contains(listener) || opaque.find(port) == std::string::npos) continue;
+      listeners_.push_back(listener);
+      sockets_.add_listener(listener);
+    }
+  }
 
   Link* open_link(PeerId peer) {
     const auto found = links_.find(peer);
@@ -276,6 +312,8 @@ class UcxTransport final : public Transport {
 
   std::shared_ptr<Pool> pool_;
   UcxApi ucx_;
+  JobSockets sockets_;
+  std::vector<TcpAddress> listeners_;
   std::unique_ptr<ucp_context, void (*)(ucp_context_h)> context_{nullptr, ucx_.ucp_cleanup};
   std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_{nullptr, ucx_.ucp_worker_destroy};
   int wake_fd_ = -1;

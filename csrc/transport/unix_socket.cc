@@ -3,6 +3,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <random>
@@ -11,6 +12,8 @@
 
 namespace bps::unix_socket {
 namespace {
+
+constexpr std::string_view kPrefix = "byteps_like-";
 
 struct Address {
   explicit Address(const std::string& name) {
@@ -61,7 +64,17 @@ Outcome outcome_of_errno() {
 
 std::string random_name() {
   std::random_device random;
-  return cat("byteps_like-", getpid(), "-", random(), "-", random());
+  return cat(kPrefix, getpid(), "-", random(), "-", random());
+}
+
+bool is_of_a_job(int fd) {
+  return std::ranges::any_of(std::array{getsockname, getpeername}, [fd](auto ask) {
+    sockaddr_un address{};
+    socklen_t size = sizeof address;
+    return ask(fd, reinterpret_cast<sockaddr*>(&address), &size) == 0 &&
+           address.sun_family == AF_UNIX && address.sun_path[0] == '\0' &&
+           std::string_view(address.sun_path + 1, kPrefix.size()) == kPrefix;
+  });
 }
 
 Fd listen(const std::string& name) {

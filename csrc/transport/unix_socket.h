@@ -13,6 +13,8 @@ namespace bps::unix_socket {
 enum class Outcome : std::uint8_t { kDone, kLater, kClosed };
 
 std::string random_name();
+// Whether either end of this descriptor has such a name.
+bool is_of_a_job(int fd);
 Fd listen(const std::string& name);
 
 // These two return an empty Fd if there is nobody of this user at the other end.

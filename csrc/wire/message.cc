@@ -27,6 +27,10 @@ void check_push(const Header& header) {
 
 }  // namespace
 
+std::string key_text(const Key& key) {
+  return cat(key.process_set, "/", key.epoch, "/", key.name, "/", key.round);
+}
+
 Message text_message(const Header& header, std::string text) {
   if (text.size() > kMaxTextBytes) text.resize(kMaxTextBytes);
   return {.header = header, .payload = Buffer::of_text(std::move(text))};

@@ -19,20 +19,22 @@ inline constexpr std::size_t kMaxPieceBytes = std::size_t{64} << 20U;
 inline constexpr std::size_t kMaxTextBytes = std::size_t{60} << 10U;
 
 enum class Kind : std::uint8_t {
-  kPush = 1,   // a member's part of one piece, or none; answered by exactly one kResult
-  kResult,     // the payload is absent if it was not taken, or was written in place
-  kDescribe,   // to an op's home: what this rank is doing
-  kVerdict,    // from the home: `code`, and why if it is bad or else the counts
-  kChecksum,   // to a process set's first member: compare `signature` with the others'
-  kAtWork,     // to a rank that has joined: my ops still advance
-  kHeartbeat,  // says nothing but its `credit`
-  kCancel,     // take back all that I sent for this key
-  kJoin,       // in this key's set and epoch, invite me to whatever the others do
-  kInvite,     // from the home: a descriptor that waits for you
-  kNote,       // between workers: text for the programs, about a long wait
-  kLeaving,    // I shall start no further op
-  kClose,      // my last message; answered in kind
-  kAbort,      // my last message: the job has failed, with `code` and a reason
+  kPush = 1,    // a member's part of one piece, or none; answered by exactly one kResult
+  kResult,      // the payload is absent if it was not taken, or was written in place
+  kDescribe,    // to an op's home: what this rank is doing
+  kVerdict,     // from the home: `code`, and why if it is bad or else the counts
+  kChecksum,    // to a process set's first member: compare `signature` with the others'
+  kAtWork,      // to a rank that has joined: my ops still advance
+  kHeartbeat,   // says nothing but its `credit`
+  kCancel,      // take back all that I sent for this key
+  kJoin,        // in this key's set and epoch, invite me to whatever the others do
+  kInvite,      // from the home: a descriptor that waits for you
+  kNote,        // between workers: text for the programs, about a long wait
+  kTraceOrder,  // from rank 0: which rounds to record for the timeline
+  kTraceLines,  // to rank 0: what was recorded
+  kLeaving,     // I shall start no further op
+  kClose,       // my last message; answered in kind
+  kAbort,       // my last message: the job has failed, with `code` and a reason
 };
 
 enum Flag : std::uint8_t {
@@ -57,6 +59,9 @@ struct Key {
 constexpr bool in_one_epoch(const Key& a, const Key& b) {
   return a.process_set == b.process_set && a.epoch == b.epoch;
 }
+
+// The same on every member, for those that match keys outside the engine.
+std::string key_text(const Key& key);
 
 struct KeyHash {
   std::size_t operator()(const Key& key) const noexcept {

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <mutex>
 #include <optional>
 
+#include "common/inbox.h"
 #include "worker/op.h"
 
 namespace bps {
@@ -27,7 +27,7 @@ class Lookout {
 
   // By whoever has the loop's turn.
   void observe(const Ops& ops, Clock::time_point now, PeerId self);
-  void receive(Note note);
+  void receive(Note note) { incoming_.put(std::move(note)); }
   std::deque<Note> take_outgoing();
   void close();
 
@@ -35,13 +35,12 @@ class Lookout {
   std::vector<Wait> waits() const;
   void post(Note note);
   // Blocks. Gives nothing once the engine has closed.
-  std::optional<Note> next_note();
+  std::optional<Note> next_note() { return incoming_.take(); }
 
  private:
-  mutable std::mutex mutex_;
-  std::condition_variable changed_;
+  Inbox<Note> incoming_{1U << 16U};  // one from each rank of the largest job
+  mutable std::mutex mutex_;         // guards the rest
   std::vector<Wait> waits_;
-  std::deque<Note> incoming_;
   std::deque<Note> outgoing_;
   bool closed_ = false;
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <unordered_map>
 #include <vector>
@@ -21,6 +22,7 @@ struct Op : std::enable_shared_from_this<Op> {
   Op& operator=(const Op&) = delete;
   ~Op() {
     scratch.clear();  // first, so that the caller's next op can have the same memory
+    if (account != nullptr) *account -= charge;
     if (!request.done) return;
     request.done({std::move(status), std::move(request.output), std::move(request.shape),
                   std::move(counts)});
@@ -31,6 +33,9 @@ struct Op : std::enable_shared_from_this<Op> {
   Status status{Code::kInternal, "dropped"};
   // It stands in for this rank, which has joined: it gives nothing and takes nothing.
   bool absent = false;
+  // Its part of the rank's bytes in flight.
+  std::atomic<std::size_t>* account = nullptr;
+  std::size_t charge = 0;
 
   Key key;
   std::uint64_t signature = 0;

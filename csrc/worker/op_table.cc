@@ -161,7 +161,12 @@ void OpTable::describe(const std::shared_ptr<Op>& op, Descriptor descriptor, boo
   op->home = group.placement.home(op->key.name);
   op->began = Clock::now();
   ops_.emplace(op->key, op);
-  if (!op->absent) ++group.pending;
+  if (!op->absent) {
+    ++group.pending;
+    exposure_.begin(op->began, op->request.step, op->key.round);
+    Tracer& tracer = mesh_.tracer();
+    if (tracer.wants(op->key)) tracer.begin(op->key, descriptor.title, op->request.bytes());
+  }
   busy_.store(true, std::memory_order_relaxed);
 
   Header header{.kind = Kind::kDescribe, .key = op->key, .signature = op->signature};
@@ -207,15 +212,20 @@ void OpTable::on_verdict(PeerId from, const Message& message) {
   }
   if (op->approved || !op->request.objection.ok()) throw ProtocolError("an impossible approval");
   op->approved = true;
+  mesh_.tracer().approved(op->key);
   if (!message.payload.empty()) op->counts = decode_counts(message.payload.text());
   // The ranks have made different numbers of calls, so they start counting afresh.
   if (op == join_) op->group->begin_epoch();
   advance(*op);
 }
 
-std::shared_ptr<Op> OpTable::remove(Ops::iterator entry) {
+std::shared_ptr<Op> OpTable::remove(Ops::iterator entry, bool succeeded) {
   std::shared_ptr<Op> op = std::move(ops_.extract(entry).mapped());
-  if (!op->absent) --op->group->pending;
+  if (!op->absent) {
+    --op->group->pending;
+    exposure_.end();
+    mesh_.tracer().end(op->key, succeeded);
+  }
   if (op == join_) join_announced_ = false;
   busy_.store(!ops_.empty(), std::memory_order_relaxed);
   return op;
@@ -223,7 +233,7 @@ std::shared_ptr<Op> OpTable::remove(Ops::iterator entry) {
 
 // The caller hears of it once the peers have let go of the op's buffers.
 void OpTable::end(Ops::iterator entry, Status status) {
-  const std::shared_ptr<Op> op = remove(entry);
+  const std::shared_ptr<Op> op = remove(entry, status.ok());
   if (op == join_) {
     join_.reset();
     absence_.failure = status;
@@ -255,7 +265,7 @@ void OpTable::fail_epoch(Group& group, const Status& cause) {
     if (op.key.process_set != group.serial || op.key.epoch != group.epoch) continue;
     if (current->second == join_) {  // it is announced again, in the new epoch
       sender_.cancel(op.urgency, op.key, op.home);
-      remove(current);
+      remove(current, false);
       continue;
     }
     const std::optional<std::int64_t> step = op.request.step;

@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "sum/arbiter.h"
+#include "worker/exposure.h"
 #include "worker/op.h"
 #include "worker/speed_log.h"
 
@@ -38,6 +39,7 @@ class OpTable {
   bool empty() const { return ops_.empty() && !is_joining(); }
   // A hint, for any thread.
   bool is_busy() const { return busy_.load(std::memory_order_relaxed); }
+  const Exposure& exposure() const { return exposure_; }
   std::deque<std::shared_ptr<Op>> take_all();
 
  private:
@@ -46,7 +48,7 @@ class OpTable {
   void announce_join();
   void describe(const std::shared_ptr<Op>& op, Descriptor descriptor, bool prompted = true);
   void advance(Op& op);
-  std::shared_ptr<Op> remove(Ops::iterator entry);
+  std::shared_ptr<Op> remove(Ops::iterator entry, bool succeeded);
   void end(Ops::iterator entry, Status status);
   void fail_step(const Op& op, const Status& cause);
   void fail_epoch(Group& group, const Status& cause);
@@ -60,6 +62,7 @@ class OpTable {
   SpeedLog& speed_log_;
 
   Ops ops_;
+  Exposure exposure_;
   std::uint64_t sequence_ = 0;
   std::vector<PeerId> departed_;
   std::atomic<bool> busy_ = false;

@@ -61,6 +61,7 @@ void Sender::transmit(Push push) {
       std::memcpy(push.keep.data, push.source.data, push.keep.size);
     push.source = std::exchange(push.keep, {});
   }
+  if (!push.source.empty()) mesh_.tracer().pushed(push.header.key);
   Message message{push.header, push.source, push.destination};
   Buffer mailbox;
   if (mesh_.needs_pool(push.to)) {

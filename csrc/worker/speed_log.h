@@ -21,6 +21,7 @@ class SpeedLog {
   void add(std::size_t bytes, Clock::time_point now) {
     if (!began_) began_ = now;
     bytes_ += bytes;
+    total_ += bytes;
     if (now - *began_ <= kWindow) return;
     const auto stamp = std::chrono::system_clock::now().time_since_epoch();
     const double rate = static_cast<double>(std::exchange(bytes_, 0)) / 1e6 / kWindow.count();
@@ -29,6 +30,8 @@ class SpeedLog {
     if (samples_.size() == kMostKept) samples_.pop_front();
     samples_.push_back({std::chrono::duration_cast<Milliseconds>(stamp).count(), rate});
   }
+
+  std::uint64_t total() const { return total_; }
 
   // By any thread.
   std::optional<Sample> take_oldest() {
@@ -45,6 +48,7 @@ class SpeedLog {
 
   std::optional<Clock::time_point> began_;
   std::uint64_t bytes_ = 0;
+  std::uint64_t total_ = 0;
   std::mutex mutex_;
   std::deque<Sample> samples_;
 };

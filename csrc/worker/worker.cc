@@ -1,7 +1,11 @@
 #include "worker/worker.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <numeric>
+
+#include "common/text.h"
 
 namespace bps {
 namespace {
@@ -11,6 +15,11 @@ constexpr std::chrono::microseconds kHelpingTime{200};
 constexpr std::size_t kOpsPerTurn = 32;
 constexpr std::size_t kCacheBytes = std::size_t{1} << 20U;
 
+// Even an empty tensor takes some memory.
+std::size_t charge_for(const Request& request) {
+  return std::max<std::size_t>(request.bytes(), 1024);
+}
+
 struct Current {
   std::mutex mutex;
   std::shared_ptr<Worker> worker;
@@ -19,6 +28,10 @@ struct Current {
 // Never destroyed: a forked child has no engine thread to join.
 Current& current() {
   static auto* const instance = new Current;
+  [[maybe_unused]] static const int installed = [] {
+    const auto unlock = [] { instance->mutex.unlock(); };
+    return pthread_atfork([] { instance->mutex.lock(); }, unlock, unlock);
+  }();
   return *instance;
 }
 
@@ -43,21 +56,33 @@ Worker::Worker(Transports transports, Membership membership, const Layout& layou
   start();
 }
 
+Status Worker::fault_of(const Request& request) const {
+  refuse_if_inherited();
+  return fault_of(request, *directory_.group(request.process_set));
+}
+
+Status Worker::fault_of(const Request& request, const Group& group) const {
+  Status fault = request.fault(group.members);
+  if (!fault.ok() || in_flight_ + charge_for(request) <= most_in_flight_) return fault;
+  return {Code::kInvalid,
+          cat("with its ", request.bytes(), " bytes this rank would have more than ",
+              most_in_flight_.load(),
+              " in flight; wait for earlier calls, or raise BYTEPS_MAX_BYTES_IN_FLIGHT")};
+}
+
 void Worker::submit(std::vector<Request> requests, bool wake_engine) {
-  if (is_inherited()) {
-    throw Error(Code::kClosed,
-                "a forked child cannot take part in its parent's job; communicate in the parent");
-  }
+  refuse_if_inherited();
   if (requests.empty()) return;
   const std::shared_ptr<Group> group = directory_.group(requests.front().process_set);
-  for (Request& request : requests) {
-    if (request.objection.ok()) request.objection = request.fault(group->members);
-  }
   {
     const std::scoped_lock lock(mailbox_mutex_);
     if (!refusal_.ok()) throw Error(refusal_.code, caused_by(requests.front(), refusal_).message);
     for (Request& request : requests) {
-      mailbox_.push_back(std::make_shared<Op>(std::move(request), group));
+      if (request.objection.ok()) request.objection = fault_of(request, *group);
+      Op& op = *mailbox_.emplace_back(std::make_shared<Op>(std::move(request), group));
+      if (!op.request.objection.ok()) continue;
+      op.account = &in_flight_;
+      in_flight_ += op.charge = charge_for(op.request);
     }
     mail_ = true;
   }
@@ -94,6 +119,7 @@ bool Worker::work() {
   bool active = ops_.work();  // first: what a join has held back is older than the mail
   active = (mail_ && read_mail()) || active;
   active = sender_.pump() || active;
+  active = mesh_.tracer().work() || active;
   if (notes_ && notes_.exchange(false)) {
     for (auto& [rank, text] : lookout_.take_outgoing()) {
       mesh_.send(rank, text_message({.kind = Kind::kNote}, std::move(text)));
@@ -113,8 +139,8 @@ bool Worker::work() {
 }
 
 bool Worker::has_work() const {
-  const bool own =
-      mail_ || notes_ || sender_.ready() || ops_.has_work() || can_leave() || can_close();
+  const bool own = mail_ || notes_ || mesh_.tracer().has_work() || sender_.ready() ||
+                   ops_.has_work() || can_leave() || can_close();
   return (own && !mesh_.is_closing()) || Process::has_work();
 }
 
@@ -131,6 +157,7 @@ bool Worker::read_mail() {
   if (!refusal_.ok() && mailbox_.empty()) phase_ = std::max(phase_, Phase::kFinishing);
   lock.unlock();
 
+  mesh_.tracer().work();  // a timeline that was asked for before these ops has them
   for (const auto& op : ops) ops_.start(op);
   return true;
 }
@@ -163,7 +190,7 @@ void Worker::on_departure(PeerId peer) {
 }
 
 void Worker::tick(Clock::time_point now) {
-  service_.tick(now);
+  service_.tick(now, speed_log_.total());
   ops_.tick(now);
   lookout_.observe(ops_.running(), now, mesh_.self());
 }

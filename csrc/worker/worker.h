@@ -27,6 +27,10 @@ class Worker final : public Process {
   // does its work for a moment, or until `finished`: waking it takes longer than a small exchange.
   void submit_and_help(std::vector<Request> requests, const std::function<bool()>& finished);
 
+  // Why `request` cannot begin now. Throws as submit() does.
+  Status fault_of(const Request& request) const;
+  void limit_bytes_in_flight(std::size_t bytes) { most_in_flight_ = bytes; }
+
   // Takes no more requests, serves the rounds it has contributed to, and closes.
   void leave();
 
@@ -35,6 +39,8 @@ class Worker final : public Process {
   Lookout& lookout() { return lookout_; }
   void send_note(PeerId rank, std::string text);
   SpeedLog& speed_log() { return speed_log_; }
+  Gauges& gauges() { return service_.gauges(); }
+  const Exposure& exposure() const { return ops_.exposure(); }
 
  private:
   // Mesh::Handler and Loop::Work, and so called only by whoever has the loop's turn.
@@ -48,12 +54,15 @@ class Worker final : public Process {
 
   bool is_ahead() const override;
 
+  Status fault_of(const Request& request, const Group& group) const;
   bool read_mail();
   bool can_leave() const { return phase_ == Phase::kFinishing && !ops_.is_joining(); }
   bool can_close() const { return phase_ == Phase::kLeaving && !expecting(); }
 
   enum class Phase : std::uint8_t { kWorking, kFinishing, kLeaving };
 
+  std::atomic<std::size_t> in_flight_ = 0;
+  std::atomic<std::size_t> most_in_flight_ = SIZE_MAX;
   Directory directory_;
   SpeedLog speed_log_;
   Service service_{mesh_};

@@ -13,6 +13,7 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
 BPSLAUNCH = str(Path(sys.executable).with_name("bpslaunch"))
+BPSCTL = str(Path(sys.executable).with_name("bpsctl"))
 DEADLINE = 120
 # Every descendant inherits it, so even an orphan can be told from other people's processes.
 MARK = "BPS_TEST_SANDBOX"

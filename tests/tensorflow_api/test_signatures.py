@@ -16,9 +16,8 @@ PREDIVIDE = "gradient_predivide_factor=1.0"
 PASSES = "backward_passes_per_step=1, average_aggregated_gradients=False"
 GROUPS = "num_groups=0, groups=None, process_set=G"
 SCALE_LOCAL = "scale_local_gradients=True"
-PLACE = (
-    "rank() size() local_rank() local_size() cross_rank() cross_size() is_initialized() shutdown()"
-)
+PLACE = """rank() size() local_rank() local_size() cross_rank() cross_size() is_initialized()
+    shutdown() start_timeline(file_path, mark_cycles=False) stop_timeline()"""
 PROBES = " ".join(
     f"{name}()"
     for name in [
@@ -68,13 +67,14 @@ BYTEPS_KERAS = f"""{BYTEPS_INIT} {PLACE} {SETS} {VALUES} {LOAD})
 SCHEDULE = """multiplier, start_epoch=0, end_epoch=None, staircase=True, momentum_correction=True,
     steps_per_epoch=None"""
 WARM_UP = "warmup_epochs=5, momentum_correction=True, steps_per_epoch=None, verbose=0"
-BYTEPS_CALLBACKS = f"""MetricAverageCallback(device='')
+CALLBACKS = "MetricAverageCallback(device='') StepTimeCallback(batch_size, log_dir=None, verbose=1)"
+BYTEPS_CALLBACKS = f"""{CALLBACKS}
     BroadcastGlobalVariablesCallback(root_rank, device='', *, local_variables=None)
     LearningRateScheduleCallback({SCHEDULE}, initial_lr=None)
     LearningRateWarmupCallback({WARM_UP}, initial_lr=None)"""
 HOROVOD_KERAS = f"""{HOROVOD_JOB} {VALUES} {LOAD}, legacy_opts=False)
     broadcast_global_variables(root_rank) reducescatter(value, name=None, op=0)"""
-HOROVOD_CALLBACKS = f"""MetricAverageCallback(device='')
+HOROVOD_CALLBACKS = f"""{CALLBACKS}
     BroadcastGlobalVariablesCallback(root_rank, device='', local_variables=None)
     LearningRateScheduleCallback(initial_lr, {SCHEDULE})
     LearningRateWarmupCallback(initial_lr, {WARM_UP})"""

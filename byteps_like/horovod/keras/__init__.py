@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from byteps_like._job import stop_timeline
+from byteps_like.horovod._basics import start_timeline
 from byteps_like.horovod.tensorflow import keras as _shared
 
 # isort: split
@@ -78,6 +80,8 @@ __all__ = [
     "rocm_built",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
 ]
 
 

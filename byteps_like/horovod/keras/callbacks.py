@@ -5,6 +5,7 @@ from byteps_like.horovod.tensorflow.keras.callbacks import (
     LearningRateScheduleCallback,
     LearningRateWarmupCallback,
     MetricAverageCallback,
+    StepTimeCallback,
 )
 
 # isort: split
@@ -16,6 +17,7 @@ __all__ = [
     "LearningRateScheduleCallback",
     "LearningRateWarmupCallback",
     "MetricAverageCallback",
+    "StepTimeCallback",
 ]
 
 

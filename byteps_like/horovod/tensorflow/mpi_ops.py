@@ -11,6 +11,7 @@ from byteps_like._job import (
     local_size,
     rank,
     size,
+    stop_timeline,
 )
 from byteps_like._lifecycle import shutdown
 from byteps_like._operations import Op
@@ -37,6 +38,7 @@ from byteps_like.horovod._basics import (
     nccl_built,
     remove_process_set,
     rocm_built,
+    start_timeline,
 )
 from byteps_like.tensorflow._collectives import Collectives
 from byteps_like.tensorflow._dialect import HOROVOD
@@ -95,6 +97,8 @@ __all__ = [
     "shutdown",
     "size",
     "size_op",
+    "start_timeline",
+    "stop_timeline",
 ]
 
 _collectives = Collectives(HOROVOD)

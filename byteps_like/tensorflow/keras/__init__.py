@@ -12,6 +12,8 @@ from byteps_like._job import (
     local_size,
     rank,
     size,
+    start_timeline,
+    stop_timeline,
 )
 from byteps_like._lifecycle import init, shutdown
 from byteps_like._operations import Average, Op, Sum
@@ -54,6 +56,8 @@ __all__ = [
     "remove_process_set",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
 ]
 
 

@@ -7,12 +7,14 @@ from typing import Any
 from byteps_like.tensorflow._callbacks import Averaging, Broadcasting
 from byteps_like.tensorflow._dialect import BYTEPS
 from byteps_like.tensorflow._rate_callbacks import Scheduling, WarmingUp
+from byteps_like.tensorflow._step_times import StepTiming
 
 __all__ = [
     "BroadcastGlobalVariablesCallback",
     "LearningRateScheduleCallback",
     "LearningRateWarmupCallback",
     "MetricAverageCallback",
+    "StepTimeCallback",
 ]
 
 
@@ -32,6 +34,16 @@ class MetricAverageCallback(Averaging):
     """Replaces each of an epoch's metrics by its unweighted mean over the ranks.
 
     List it before the callbacks that act on metrics, so that all ranks act alike.
+    """
+
+    _dialect = BYTEPS
+
+
+class StepTimeCallback(StepTiming):
+    """Splits each rank's step into own work, waiting for peers and exposed transfer.
+
+    Every rank lists it. `batch_size` is this rank's. Rank 0 logs each epoch for TensorBoard in
+    `log_dir`, and prints the `summary` when training ends.
     """
 
     _dialect = BYTEPS

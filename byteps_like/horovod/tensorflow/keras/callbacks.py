@@ -8,6 +8,7 @@ from byteps_like.errors import UsageError
 from byteps_like.tensorflow._callbacks import Averaging, Broadcasting
 from byteps_like.tensorflow._dialect import HOROVOD
 from byteps_like.tensorflow._rate_callbacks import Scheduling, WarmingUp
+from byteps_like.tensorflow._step_times import StepTiming
 
 __all__ = [
     "BestModelCheckpoint",
@@ -15,6 +16,7 @@ __all__ = [
     "LearningRateScheduleCallback",
     "LearningRateWarmupCallback",
     "MetricAverageCallback",
+    "StepTimeCallback",
 ]
 
 
@@ -32,6 +34,12 @@ class MetricAverageCallback(Averaging):
 
     List it before the callbacks that act on metrics, so that all ranks act alike.
     """
+
+    _dialect = HOROVOD
+
+
+class StepTimeCallback(StepTiming):
+    """Not Horovod's: as in `byteps_like.keras.callbacks`, with Horovod's errors."""
 
     _dialect = HOROVOD
 

@@ -1,0 +1,81 @@
+#include "bindings/python_insight.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+namespace nb = nanobind;
+
+namespace bps::python {
+namespace {
+
+double in_units(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
+
+template <typename Engine>
+nb::tuple read_gauges(Engine& engine) {
+  const Figures figures = engine.gauges().read();
+  nb::list lateness;
+  for (const auto& [total, rounds] : figures.lateness) {
+    lateness.append(nb::make_tuple(in_units(total), rounds));
+  }
+  nb::list open_rounds;
+  for (const auto& [key, title, seconds, missing] : figures.open_rounds) {
+    open_rounds.append(nb::make_tuple(key, as_text(title), seconds, missing));
+  }
+  return nb::make_tuple(in_units(figures.time.time_since_epoch()), figures.bytes, lateness,
+                        open_rounds);
+}
+
+template <typename Function>
+auto without_gil(Function function) {
+  const nb::gil_scoped_release released;
+  return function();
+}
+
+}  // namespace
+
+nb::object as_text(std::string_view text) {
+  return nb::steal(
+      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
+}
+
+void bind_insight(nb::class_<Server, Process>& server, nb::class_<Worker, Process>& worker) {
+  server.def("read_gauges", read_gauges<Server>);
+  worker.def("read_gauges", read_gauges<Worker>)
+      .def("exposed_seconds", [](Worker& self) { return self.exposure().seconds(); })
+      .def("take_speed_sample",
+           [](Worker& self) -> nb::object {
+             const auto sample = self.speed_log().take_oldest();
+             if (!sample) return nb::none();
+             return nb::make_tuple(sample->unix_milliseconds, sample->megabytes_per_second);
+           })
+      .def("waits",
+           [](Worker& self) {
+             nb::list waits;
+             for (const auto& [key, title, seconds, approved, members] : self.lookout().waits()) {
+               waits.append(nb::make_tuple(key, as_text(title), seconds, approved, members));
+             }
+             return waits;
+           })
+      .def("send_note",
+           [](Worker& self, PeerId rank, const nb::bytes& text) {
+             self.send_note(rank, {text.c_str(), text.size()});
+           })
+      .def("next_note",
+           [](Worker& self) -> nb::object {
+             const auto note = without_gil([&self] { return self.lookout().next_note(); });
+             if (!note) return nb::none();
+             return nb::make_tuple(note->peer, nb::bytes(note->text.data(), note->text.size()));
+           })
+      .def("trace",
+           [](Worker& self, std::uint64_t first, std::uint64_t end) {
+             self.refuse_if_inherited();
+             self.trace({first, end});
+           })
+      .def("next_traced", [](Worker& self) -> nb::object {
+        const auto batch = without_gil([&self] { return self.traced().take(); });
+        if (!batch) return nb::none();
+        return nb::make_tuple(batch->from, batch->received, as_text(batch->lines));
+      });
+}
+
+}  // namespace bps::python

@@ -1,0 +1,124 @@
+#include "transport/job_sockets.h"
+
+#include <fcntl.h>
+#include <linux/filter.h>
+#include <netinet/in.h>
+#include <pthread.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <filesystem>
+#include <mutex>
+
+#include "transport/unix_socket.h"
+
+namespace bps {
+namespace {
+
+struct Registry {
+  std::mutex mutex;
+  std::set<const JobSockets*> all;
+};
+
+// Never destroyed: a process may fork, or end its engine, while it exits.
+Registry& registry() {
+  static auto* const instance = new Registry;
+  return *instance;
+}
+
+std::vector<int> descriptors() {
+  std::vector<int> fds;
+  std::error_code error;  // without /proc, a heartbeat time-out reports the death instead
+  for (std::filesystem::directory_iterator entry("/proc/self/fd", error), end;
+       !error && entry != end; entry.increment(error)) {
+    fds.push_back(static_cast<int>(std::strtol(entry->path().filename().c_str(), nullptr, 10)));
+  }
+  return fds;
+}
+
+int option(int fd, int name) {
+  int value = 0;
+  socklen_t size = sizeof value;
+  return getsockopt(fd, SOL_SOCKET, name, &value, &size) == 0 ? value : 0;
+}
+
+// `ask` is getsockname or getpeername. 0 if it is no such socket.
+TcpAddress address_of(int fd, int (*ask)(int, sockaddr*, socklen_t*)) {
+  sockaddr_in address{};
+  socklen_t size = sizeof address;
+  if (ask(fd, reinterpret_cast<sockaddr*>(&address), &size) != 0 || address.sin_family != AF_INET ||
+      option(fd, SO_TYPE) != SOCK_STREAM) {
+    return 0;
+  }
+  return (TcpAddress{ntohl(address.sin_addr.s_addr)} << 16U) + ntohs(address.sin_port);
+}
+
+}  // namespace
+
+std::set<TcpAddress> tcp_listeners() {
+  std::set<TcpAddress> addresses;
+  for (const int fd : descriptors()) {
+    if (option(fd, SO_ACCEPTCONN) != 0) addresses.insert(address_of(fd, getsockname));
+  }
+  addresses.erase(0);
+  return addresses;
+}
+
+JobSockets::JobSockets() {
+  [[maybe_unused]] static const int installed = pthread_atfork(
+      [] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); }, after_fork_in_child);
+  const std::scoped_lock lock(registry().mutex);
+  registry().all.insert(this);
+}
+
+JobSockets::~JobSockets() {
+  const std::scoped_lock lock(registry().mutex);
+  registry().all.erase(this);
+}
+
+void JobSockets::add_listener(TcpAddress own) {
+  const std::scoped_lock lock(registry().mutex);
+  if (own != 0) listeners_.insert(own);
+}
+
+void JobSockets::add_peer(TcpAddress remote) {
+  const std::scoped_lock lock(registry().mutex);
+  if (remote != 0) peers_.insert(remote);
+}
+
+bool JobSockets::has(int fd) const {
+  return listeners_.contains(address_of(fd, getsockname)) ||
+         peers_.contains(address_of(fd, getpeername));
+}
+
+void JobSockets::close_on_exec() const {
+  for (const int fd : descriptors()) {
+    if (has(fd)) fcntl(fd, F_SETFD, FD_CLOEXEC);
+  }
+}
+
+void JobSockets::ignore_newcomers() const {
+  sock_filter drop{.code = BPF_RET | BPF_K, .k = 0};
+  const sock_fprog program{.len = 1, .filter = &drop};
+  for (const int fd : descriptors()) {
+    if (option(fd, SO_ACCEPTCONN) == 0 || !has(fd)) continue;
+    setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof program);
+  }
+}
+
+// The numbers stay taken, since the child has copies of the objects that own them.
+void JobSockets::after_fork_in_child() {
+  const auto& all = registry().all;
+  const Fd stand_in(all.empty() ? -1 : socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  for (const int fd : stand_in ? descriptors() : std::vector<int>{}) {
+    const auto has_it = [fd](const JobSockets* sockets) { return sockets->has(fd); };
+    if (unix_socket::is_of_a_job(fd) || std::ranges::any_of(all, has_it)) {
+      dup3(stand_in.get(), fd, O_CLOEXEC);
+    }
+  }
+  registry().all.clear();
+  registry().mutex.unlock();
+}
+
+}  // namespace bps

@@ -1,0 +1,143 @@
+// Feeds bytes from three ranks through the decoders into a server's mesh, arbiter and shard. An
+// input is a series of messages, each behind one byte that picks its sender.
+#include <cstdlib>
+
+#include "sum/service.h"
+#include "wire/batch.h"
+
+// NOLINTBEGIN(readability-identifier-naming): libFuzzer's names
+extern "C" std::size_t LLVMFuzzerMutate(std::uint8_t* data, std::size_t size, std::size_t room);
+// NOLINTEND(readability-identifier-naming)
+
+namespace bps {
+namespace {
+
+constexpr PeerId kWorkers = 3;
+constexpr std::size_t kLargestPiece = 1 << 16;  // larger ones find nothing more, and are slow
+
+class Script final : public Transport {
+ public:
+  explicit Script(std::span<std::byte> bytes) : rest_(bytes) {}
+
+  std::string address() const override { return ""; }
+  bool shares_memory() const override { return false; }
+  void connect(const Identity&, PeerId, const std::string&) override {}
+  void seal() override {}
+  void disconnect(PeerId) override {}
+  void flush() override {}
+  Milliseconds prepare_to_sleep(bool) override { return {}; }
+  int wake_fd() const override { return -1; }
+
+  // Whatever came in, what goes out must be well-formed, or an innocent process would be blamed.
+  void send(PeerId to, Message message) override {
+    message.header.payload_bytes = static_cast<std::uint32_t>(message.payload.size);
+    std::vector<std::byte> bytes(batched_size(message.payload.size));
+    write_batched(message, bytes.data());
+    try {
+      read_header(bytes);
+    } catch (const ProtocolError&) {
+      std::abort();
+    }
+    if (to >= kWorkers) std::abort();
+  }
+
+  bool poll(Receiver& receiver) override {
+    if (rest_.empty()) return false;
+    const PeerId from = std::to_integer<PeerId>(rest_.front()) % kWorkers;
+    rest_ = rest_.subspan(1);
+    std::vector<std::byte> aligned(rest_.begin(), rest_.end());
+    std::span<std::byte> unread = aligned;
+    try {
+      Message message = read_batched(unread);
+      rest_ = rest_.last(unread.size());
+      if (message.header.kind == Kind::kVerdict) decode_counts(message.payload.text());
+      if (message.header.piece_bytes <= kLargestPiece) receiver.on_message(from, std::move(message));
+    } catch (const ProtocolError& error) {
+      rest_ = {};
+      receiver.on_loss(from, error.what());
+    }
+    return true;
+  }
+
+ private:
+  std::span<std::byte> rest_;
+};
+
+class Subject final : Mesh::Handler {
+ public:
+  Subject(Transports transports, Membership membership)
+      : mesh_(std::move(transports), std::move(membership), *this) {}
+
+  void run() {
+    while (mesh_.poll()) mesh_.flush();
+    service_.tick(Clock::now() + std::chrono::hours(1), 0);
+  }
+
+ private:
+  void on_message(PeerId from, Message&& message) override {
+    service_.on_message(from, std::move(message));
+  }
+  void on_connected() override {}
+  void on_departure(PeerId peer) override { service_.on_departure(peer); }
+  void on_closed(const Status&) override { service_.on_closed(); }
+
+  Mesh mesh_;
+  Service service_{mesh_};
+};
+
+// A sum and an allgather that go well, and then the other requests: what mutations start from.
+std::vector<std::byte> conversation() {
+  std::vector<std::byte> bytes;
+  const auto say = [&bytes](PeerId from, Header header, const std::string& payload) {
+    header.payload_bytes = static_cast<std::uint32_t>(payload.size());
+    bytes.push_back(static_cast<std::byte>(from));
+    const std::size_t start = bytes.size();
+    bytes.resize(start + batched_size(payload.size()));
+    write_batched(text_message(header, payload), &bytes[start]);
+  };
+  const Descriptor sum{"a", "sum", {.elements = 4}};
+  const Descriptor rows{"b", "rows", {.collective = Collective::kAllgather}, {2, 0, 1}, {5}};
+  say(2, {.kind = Kind::kJoin}, "");
+  for (PeerId rank = 0; rank < kWorkers; ++rank) {
+    say(rank, {.kind = Kind::kDescribe}, sum.encode());
+    say(rank, {.kind = Kind::kDescribe, .key = {.name = 1}}, rows.encode());
+    say(rank,
+        {.kind = Kind::kPush,
+         .flags = kTakesResult,
+         .dtype = DType::kFloat32,
+         .piece_bytes = 16,
+         .position = rank,
+         .contributors = kWorkers},
+        std::string(16, '@'));
+  }
+  for (const Kind kind : {Kind::kCancel, Kind::kTraceOrder, Kind::kLeaving, Kind::kClose}) {
+    say(0, {.kind = kind}, "");
+  }
+  return bytes;
+}
+
+}  // namespace
+}  // namespace bps
+
+// NOLINTBEGIN(readability-identifier-naming)
+extern "C" std::size_t LLVMFuzzerCustomMutator(std::uint8_t* data, std::size_t size,
+                                               std::size_t room, unsigned /*seed*/) {
+  static const std::vector<std::byte> start = bps::conversation();
+  if (size > sizeof(bps::Header) || room < start.size()) return LLVMFuzzerMutate(data, size, room);
+  std::memcpy(data, start.data(), start.size());
+  return start.size();
+}
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  using namespace bps;
+  static const std::shared_ptr<Pool> pool = Pool::create();
+  const auto given = std::as_bytes(std::span(data, size));
+  std::vector<std::byte> bytes(given.begin(), given.end());
+  const Milliseconds minute{60000};
+  const std::vector<Peer> peers(kWorkers + 1, {"a process", Route::kUcx, ""});
+  Subject({pool, nullptr, std::make_unique<Script>(bytes)},
+          {{.id = kWorkers}, 0, kWorkers, peers, minute, minute})
+      .run();
+  return 0;
+}
+// NOLINTEND(readability-identifier-naming)
