@@ -3,18 +3,18 @@ PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH)
 CORES := $(shell nproc)
-CXX_FILES = $(shell find csrc tests/cpp -name '*.cc' -o -name '*.h')
+CXX_FILES = $(shell find csrc tests/cpp tests/fuzz -name '*.cc' -o -name '*.h')
 
 OTHER_PROCESSORS = $(if $(filter x86_64,$(shell uname -m)),,%avx2.cc %avx512.cc)
 TIDY_FILES = $(filter-out $(OTHER_PROCESSORS),$(filter %.cc,$(CXX_FILES)))
 
-.PHONY: demo test bench native lint types tidy test-cpp test-python format system-packages with-cpp-tests clean
+.PHONY: demo test bench chaos fuzz native lint types tidy test-cpp test-python format system-packages with-cpp-tests clean
 .NOTPARALLEL:
 
 demo: native
 	bpslaunch -np 2 --servers 2 python examples/keras_digits.py
 
-test: lint types tidy test-cpp test-python
+test: lint types tidy test-cpp fuzz test-python
 
 .venv/installed: pyproject.toml setup.py
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
@@ -67,6 +67,17 @@ test-cpp: with-cpp-tests native
 		cmake --build build/$$build --parallel $(CORES) && \
 		ctest --test-dir build/$$build --output-on-failure --no-tests=error || exit 1; \
 	done
+
+RUNS ?= 200000
+SEED ?= 1
+fuzz: .venv/test-tools system-packages
+	CXX=clang++ cmake -S tests/fuzz -B build/fuzz -G Ninja > /dev/null
+	cmake --build build/fuzz --parallel $(CORES)
+	cd build/fuzz && setarch --addr-no-randomize ./wire_fuzzer -runs=$(RUNS) -seed=$(SEED) -timeout=60 -verbosity=0 -print_final_stats=1
+
+FAULTS ?= 504
+chaos: .venv/test-tools system-packages native
+	PYTHONPATH=tests python -m chaos --faults $(FAULTS) --seed $(SEED)
 
 # PARTS picks some; `python -m benchmarks --help` lists them.
 bench: .venv/test-tools system-packages native

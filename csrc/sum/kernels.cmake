@@ -1,0 +1,11 @@
+# Gives each kernel in the list `sources` its instruction set, and drops other processors' kernels.
+function(configure_kernels sources)
+  set(folder "${CMAKE_CURRENT_FUNCTION_LIST_DIR}")
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    set_source_files_properties("${folder}/kernel_avx2.cc" PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+    set_source_files_properties("${folder}/kernel_avx512.cc" PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw")
+  else()
+    list(FILTER ${sources} EXCLUDE REGEX "kernel_avx")
+    set(${sources} "${${sources}}" PARENT_SCOPE)
+  endif()
+endfunction()
