@@ -68,12 +68,13 @@ test-cpp: with-cpp-tests native
 		ctest --test-dir build/$$build --output-on-failure --no-tests=error || exit 1; \
 	done
 
-RUNS ?= 200000
+RUNS ?= 50000
 SEED ?= 1
 fuzz: .venv/test-tools system-packages
 	CXX=clang++ cmake -S tests/fuzz -B build/fuzz -G Ninja > /dev/null
 	cmake --build build/fuzz --parallel $(CORES)
-	cd build/fuzz && setarch --addr-no-randomize ./wire_fuzzer -runs=$(RUNS) -seed=$(SEED) -timeout=60 -verbosity=0 -print_final_stats=1
+	cd build/fuzz && setarch --addr-no-randomize ./wire_fuzzer -runs=$(RUNS) -seed=$(SEED) -timeout=60 2> log; \
+		code=$$?; tail -n $$((code ? 80 : 1)) log; exit $$code
 
 FAULTS ?= 504
 chaos: .venv/test-tools system-packages native

@@ -80,7 +80,8 @@ def test_the_command_that_the_launcher_prints_shows_who_waits_for_whom(sandbox, 
     assert "BYTEPS_SECRET is unset" in sandbox.start(command).expect(2)
 
     watcher = sandbox.start([*command, "--watch"], {"BYTEPS_SECRET": "hush"})
-    row = rf"rank 2 +{cluster.address(1)} +\d+ +running +shm\+ucx .* tensor 'loss\\x1b\[2J' from rank 3, for"
+    row = rf"rank 2 +{cluster.address(1)} +\d+ +running +shm\+ucx .* "
+    row += r"tensor 'loss\\x1b\[2J' from rank 3, for"
     wait_until(lambda: re.search(row, watcher.output))
     watcher.wait_for_output("Rank 3 is the straggler")
     (sandbox.folder / "go").touch()

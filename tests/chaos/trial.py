@@ -26,7 +26,7 @@ KINDS = list(
 
 @dataclass(frozen=True)
 class Fault:
-    """A cut needs a network. There `shm` stands for nodes of two workers, and takes a whole node."""
+    """A cut needs a network. There `shm` means nodes of two workers, and takes a whole node."""
 
     action: str
     role: str

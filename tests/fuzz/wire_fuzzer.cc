@@ -51,7 +51,8 @@ class Script final : public Transport {
       Message message = read_batched(unread);
       rest_ = rest_.last(unread.size());
       if (message.header.kind == Kind::kVerdict) decode_counts(message.payload.text());
-      if (message.header.piece_bytes <= kLargestPiece) receiver.on_message(from, std::move(message));
+      if (message.header.piece_bytes <= kLargestPiece)
+        receiver.on_message(from, std::move(message));
     } catch (const ProtocolError& error) {
       rest_ = {};
       receiver.on_loss(from, error.what());
