@@ -55,7 +55,8 @@ def values_of(kind):
         return st.tuples(*map(values_of, get_args(kind)))
     if dataclasses.is_dataclass(kind):
         return st.builds(kind, *map(values_of, kind.__annotations__.values()))
-    return {int: INTEGERS, dict[str, str]: ENVIRONMENTS}.get(kind) or st.from_type(kind)
+    own = {int: INTEGERS, dict[str, str]: ENVIRONMENTS}
+    return own[kind] if kind in own else st.from_type(kind)
 
 
 MESSAGES = st.one_of(*map(values_of, get_args(Message)))
