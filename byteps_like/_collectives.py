@@ -203,10 +203,12 @@ def join() -> int:
 
 def mean_of_named(values: dict[str, ArrayLike], name: str) -> dict[str, Array]:
     """Averages several small values in one exchange. The ranks must have the same keys."""
-    arrays = {key: np.asarray(values[key], np.float64) for key in sorted(values)}
-    flat = np.concatenate([np.empty(0), *(array.ravel() for array in arrays.values())])
-    call = Call(Collective.ALLREDUCE, AVERAGE, detail=summary(list(arrays)))
-    means = begin(call, name, flat).wait()
+    with declining(name, global_process_set):
+        arrays = {key: np.asarray(values[key], np.float64) for key in sorted(values)}
+        flat = np.concatenate([np.empty(0), *(array.ravel() for array in arrays.values())])
+        call = Call(Collective.ALLREDUCE, AVERAGE, detail=summary(list(arrays)))
+        handle = begin(call, name, flat)
+    means = handle.wait()
     parts = np.split(means, np.cumsum([array.size for array in arrays.values()], dtype=int))
     return {key: parts[i].reshape(array.shape) for i, (key, array) in enumerate(arrays.items())}
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import zmq
 
-from byteps_like import _native
+from byteps_like import _native, _ucx
 from byteps_like._log import logger
 from byteps_like._messages import (
     MAX_MESSAGE_BYTES,
@@ -110,7 +110,8 @@ class ControlClient:
         address = urlsplit(self.endpoint)
         if address.scheme != "tcp":
             return
-        with contextlib.suppress(OSError):  # then a heartbeat tells it of this process's death
+        # If this fails, a heartbeat tells the scheduler of this process's death.
+        with _ucx.environment_lock, contextlib.suppress(OSError):
             for host in socket.gethostbyname_ex(address.hostname or "")[2]:
                 self._kept_from_children.add_peer(
                     int(IPv4Address(host)) << 16 | (address.port or 0)

@@ -66,13 +66,12 @@ def shutdown() -> None:
         if job is None:
             return
         _process_sets.forget_all()
-        try:
+        with contextlib.ExitStack() as afterwards:  # also after Ctrl-C
+            afterwards.callback(job.timeline.wait_until_ended)
+            afterwards.callback(job.monitor.wait_until_ended)
+            afterwards.callback(_leave, job.member)
             if job.settings.rank == 0:
                 job.timeline.stop()
-        finally:
-            _leave(job.member)
-        job.monitor.wait_until_ended()
-        job.timeline.wait_until_ended()
 
 
 def suspend() -> None:

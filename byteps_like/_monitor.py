@@ -15,6 +15,7 @@ from byteps_like._log import logger
 
 _TIME_TO_ANSWER = 2.0
 _MOST_TENSORS, _MOST_RANKS, _MOST_FRAMES = 8, 4, 12
+_MALFORMED = KeyError, TypeError, ValueError, OverflowError, RecursionError  # from a peer's note
 
 
 class _Wait(NamedTuple):
@@ -65,17 +66,17 @@ class Monitor:
         try:
             yield
         finally:
-            self._is_averaging = False
             self._epoch_is_over = True
+            self._is_averaging = False
 
     def _run(self) -> None:
         while (note := self._engine.next_note()) is not None:
             sender, text = note
             waits = list(map(_Wait._make, self._engine.waits()))
-            with contextlib.suppress(KeyError, TypeError, ValueError):  # a peer's bytes
+            with contextlib.suppress(*_MALFORMED):
                 if text:
                     self._on_note(sender, json.loads(text), waits)
-            if waits:
+            if waits and (self._is_averaging or not self._epoch_is_over):
                 self._compare_steps(waits[0])
             self._inquire(waits)
 

@@ -3,7 +3,6 @@
 import os
 import secrets
 import socket
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,8 +20,6 @@ _E = TypeVar("_E", bound=_native.Worker | _native.Server)
 _Starter = Callable[[_native.Transports, _native.Membership, _native.Layout], _E]
 
 _PROCESS = secrets.token_hex(8)
-# Opening UCX changes the environment, which a server's other threads and the resolver read.
-_environment_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -76,7 +73,7 @@ def join(
         register = Register(__version__, *place, given, _PROCESS, threads, control.generation)
         roster = control.ask(register, Roster)
         settings = read_settings(given | roster.agreed)
-        with _environment_lock:
+        with _ucx.environment_lock:
             report = _survey(roster, settings, transports, interface, wish)
         plan = control.ask(report, Plan)
         engine = start(

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,6 +48,7 @@ class Timeline:
         self._file: JsonList | None = None
         self._translator = Translator(labels)
         self._unfinished: set[int] = set()  # the processes that have more to send before a stop
+        self._written_until = 0  # when the latest batch came
         self._is_empty = True
         self._engine_runs = True
 
@@ -73,9 +75,13 @@ class Timeline:
                 return
             self._unfinished = set(range(len(self._labels)))
             self._engine.trace(0, 0)
-            self._changed.wait_for(
-                lambda: not (self._unfinished and self._engine_runs), _TIME_FOR_LAST_LINES
-            )
+            deadline = time.monotonic_ns() + _TIME_FOR_LAST_LINES * 1e9
+            # What came in time is written, however far behind the writer is.
+            while self._unfinished and self._engine_runs and self._written_until < deadline:
+                earlier = self._written_until
+                self._changed.wait(_TIME_FOR_LAST_LINES)
+                if self._written_until == earlier:
+                    break
             self._close()
 
     def wait_until_ended(self) -> None:
@@ -89,8 +95,10 @@ class Timeline:
             lines = text.split("\n")
             with self._changed:
                 self._write(self._translator.translate(process, heard, lines))
+                self._written_until = heard
                 if "end" in lines:
                     self._unfinished.discard(process)
+                if not self._unfinished:
                     self._changed.notify_all()
         with self._changed:
             self._engine_runs = False

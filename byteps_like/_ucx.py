@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import threading
 from pathlib import Path
 
 from byteps_like import _native
@@ -9,6 +10,9 @@ from byteps_like import _native
 # A frame that fits one TCP segment, headers included, is not copied to be put together.
 _HEADER_ROOM = 4 << 10
 _SEGMENT_RANGE = (256 << 10, 1 << 20)  # from a full batch
+
+# Opening UCX changes the environment, which a server's other threads and the resolver read.
+environment_lock = threading.Lock()
 
 
 def wheel_library() -> str:

@@ -142,6 +142,7 @@ for number in range(4): cycle(number)
 before = held()
 for number in range(20): cycle(number)
 *counts, megabytes = held() - before
+cycle(0)  # a rank that had exited would have ended the other's connection to the scheduler
 # One tensor left over each time would make 80 MiB.
 assert not any(counts) and megabytes < 20, (counts, megabytes)
 """
@@ -180,6 +181,12 @@ except (bps.UsageError, bps.MismatchError) as error:
     print(error)
 (first or bps.push_pull_async(np.ones(1 << 19), "first")).wait()
 exchange()
+filling = bps.push_pull_async(np.ones(3 << 18), "filling") if bps.rank() == 0 else None
+try:
+    bps.grouped_allreduce([1.0])
+except (bps.UsageError, bps.MismatchError):
+    (filling or bps.push_pull_async(np.ones(3 << 18), "filling")).wait()
+assert bps.grouped_allreduce([2.0]) == [2.0]
 """
     job = BareJob(sandbox, "auto", body, servers=0, BYTEPS_MAX_BYTES_IN_FLIGHT="6MiB")
     for worker in job.workers:

@@ -58,7 +58,8 @@ def test_bytepss_variables_give_each_phase_of_the_chosen_steps_on_one_clock(sand
     tracks = tracks_of(sandbox.folder / "trace/0/comm.json")
     sums = tracks["server 0", "sum of tensor 'gradient'"]
     assert steps(sums) == [3, 4, 5]
-    assert sum(span["args"]["bytes"] for span in sums) == 3 * 4 << 20
+    everywhere = [span for spans in tracks.values() for span in spans if span["name"] == "sum"]
+    assert sum(span["args"]["bytes"] for span in everywhere) == 3 * 4 << 20
     for rank in ("rank 0", "rank 1"):
         spans = tracks[rank, "tensor 'gradient'"]
         phases = ["tensor 'gradient'", "queue", "push", "pull"]
@@ -93,9 +94,11 @@ def test_start_and_stop_with_any_names(sandbox):
     BareJob(sandbox, "ucx", DYNAMIC).go_on_and_succeed()
     first, second = (tracks_of(sandbox.folder / name) for name in ("first.json", "second.json"))
     for rank in ("rank 0", "rank 1"):
-        assert [steps(spans) for (own, _), spans in first.items() if own == rank] == [[1, 2, 3]] * 5
+        own = [spans for (of, name), spans in first.items() if of == rank and name[:3] != "sum"]
+        assert list(map(steps, own)) == [[1, 2, 3]] * 5
         assert (rank, "tensor 'é😀\u2028'") in first
-        assert [track for own, track in second if own == rank] == ["tensor 'redirected'"]
+        assert (rank, "tensor 'redirected'") in second
+    assert all(name.endswith("'redirected'") for _, name in second)
     assert not list((sandbox.folder / "a folder").iterdir())
 
 

@@ -23,6 +23,8 @@ void count_interrupts() {
   const bool is_plain_function =
       (action.sa_flags & SA_SIGINFO) == 0 && handler != SIG_DFL && handler != SIG_IGN;
   if (!is_plain_function || handler == on_interrupt) return;
+  // Any other may have been installed over this one, and pass the signal back to it.
+  if (earlier_handler != nullptr && earlier_handler != handler) return;
   earlier_handler = handler;
   action.sa_handler = on_interrupt;
   sigaction(SIGINT, &action, nullptr);

@@ -303,7 +303,7 @@ void OpTable::tick(Clock::time_point now) {
   const Milliseconds timeout = mesh_.membership().timeout;
   for (const auto& [key, op] : ops_) {
     if (op->request.interruptible && op->earlier_interrupts != interrupts() &&
-        now - op->began > kInterruptGrace) {
+        (op == join_ || now - op->began > kInterruptGrace)) {  // a join's time keeps restarting
       mesh_.abort({Code::kPeerLost, mesh_.label(mesh_.self()) + " was interrupted"});
       return;
     }

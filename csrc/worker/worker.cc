@@ -63,6 +63,8 @@ Status Worker::fault_of(const Request& request) const {
 
 Status Worker::fault_of(const Request& request, const Group& group) const {
   Status fault = request.fault(group.members);
+  // Barriers, the headers of groups and checksums keep the ranks in step, so they always pass.
+  if (request.bytes() == 0 || request.collective == Collective::kAudit) return fault;
   if (!fault.ok() || in_flight_ + charge_for(request) <= most_in_flight_) return fault;
   return {Code::kInvalid,
           cat("with its ", request.bytes(), " bytes this rank would have more than ",
