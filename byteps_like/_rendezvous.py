@@ -20,6 +20,7 @@ _E = TypeVar("_E", bound=_native.Worker | _native.Server)
 _Starter = Callable[[_native.Transports, _native.Membership, _native.Layout], _E]
 
 _PROCESS = secrets.token_hex(8)
+_TIME_FOR_NEWS = 1.0
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,12 @@ def join(
         register = Register(__version__, *place, given, _PROCESS, threads, control.generation)
         roster = control.ask(register, Roster)
         settings = read_settings(given | roster.agreed)
-        with _ucx.environment_lock:
-            report = _survey(roster, settings, transports, interface, wish)
+        try:
+            with _ucx.environment_lock:
+                report = _survey(roster, settings, transports, interface, wish)
+        except SettingsError:
+            _wait_for_news_of_a_death(control)
+            raise
         plan = control.ask(report, Plan)
         engine = start(
             transports, _membership(roster, plan, settings), _tuning.layout(plan, settings)
@@ -94,6 +99,13 @@ def join(
 
 def scheduler_endpoint(settings: Settings) -> str:
     return f"tcp://{settings.scheduler_host}:{settings.scheduler_port}"
+
+
+def _wait_for_news_of_a_death(control: ControlClient) -> None:
+    """A dead process is as unreachable as one on another host, but the scheduler can tell."""
+    deadline = time.monotonic() + _TIME_FOR_NEWS
+    while time.monotonic() < deadline:
+        control.poll(0.1)
 
 
 def _survey(

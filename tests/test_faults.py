@@ -179,7 +179,7 @@ def test_a_one_host_job_has_no_files_and_listens_only_on_loopback(sandbox, trans
     assert set(os.listdir("/dev/shm")) <= shared_files  # noqa: PTH208
 
 
-def test_epochs_of_unequal_length_that_have_ended_well_do_not_fail_a_later_wait(sandbox):
+def test_unequal_epochs_that_have_ended_well_do_not_fail_a_later_wait(sandbox, transport):
     body = """
 monitor = bps._job.current().monitor
 monitor.count_steps(10 + bps.rank())
@@ -189,4 +189,4 @@ with monitor.ending_epoch():
 time.sleep(3 - 3 * bps.rank())
 exchange()
 """
-    BareJob(sandbox, "shm", body, servers=0).go_on_and_succeed()
+    BareJob(sandbox, transport, body, servers=0).go_on_and_succeed()
