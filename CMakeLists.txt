@@ -11,6 +11,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_INSTALL_RPATH "$ORIGIN")
 
+include(csrc/sources.cmake)
 find_package(Threads REQUIRED)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
 
@@ -36,9 +37,8 @@ set(BPS_WARNINGS -Wall -Wextra -Wno-missing-field-initializers)
 # One shared library behind both bindings, so that a process has one engine.
 file(GLOB ENGINE_SOURCES CONFIGURE_DEPENDS
      csrc/common/*.cc csrc/wire/*.cc csrc/transport/*.cc csrc/sum/*.cc csrc/worker/*.cc)
-include(csrc/sum/kernels.cmake)
-configure_kernels(ENGINE_SOURCES)
-add_library(byteps_like_engine SHARED ${ENGINE_SOURCES})
+add_library(byteps_like_engine SHARED)
+add_engine_sources(byteps_like_engine ${ENGINE_SOURCES})
 target_include_directories(byteps_like_engine PUBLIC csrc)
 target_include_directories(byteps_like_engine SYSTEM PRIVATE "${UCX_PACKAGE}/include")
 target_compile_options(byteps_like_engine PRIVATE ${BPS_WARNINGS} -ffp-contract=off

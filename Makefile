@@ -57,8 +57,10 @@ SANITIZED = cmake -S . -B build/$(1) -G Ninja -DBPS_TESTS=ON -DBPS_BINDINGS=OFF 
 with-cpp-tests: build/release/build.ninja system-packages
 	cmake build/release -DBPS_TESTS=ON > /dev/null
 
-tidy: .venv/test-tools with-cpp-tests
-	@printf '%s\n' $(TIDY_FILES) | xargs -P $(CORES) -n 1 clang-tidy --quiet -p build/release
+tidy: .venv/test-tools system-packages
+	cmake -S . -B build/tidy -G Ninja -DCMAKE_BUILD_TYPE=Release -DBPS_TESTS=ON -DCMAKE_UNITY_BUILD=OFF \
+		-DPython_EXECUTABLE="$(VENV)/bin/python" > /dev/null
+	@printf '%s\n' $(TIDY_FILES) | xargs -P $(CORES) -n 1 clang-tidy --quiet -p build/tidy
 
 test-cpp: with-cpp-tests native
 	$(call SANITIZED,asan,address$(COMMA)undefined)

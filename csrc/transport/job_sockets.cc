@@ -16,14 +16,14 @@
 namespace bps {
 namespace {
 
-struct Registry {
+struct Instances {
   std::mutex mutex;
   std::set<const JobSockets*> all;
 };
 
 // Never destroyed: a process may fork, or end its engine, while it exits.
-Registry& registry() {
-  static auto* const instance = new Registry;
+Instances& instances() {
+  static auto* const instance = new Instances;
   return *instance;
 }
 
@@ -67,23 +67,23 @@ std::set<TcpAddress> tcp_listeners() {
 
 JobSockets::JobSockets() {
   [[maybe_unused]] static const int installed = pthread_atfork(
-      [] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); }, after_fork_in_child);
-  const std::scoped_lock lock(registry().mutex);
-  registry().all.insert(this);
+      [] { instances().mutex.lock(); }, [] { instances().mutex.unlock(); }, after_fork_in_child);
+  const std::scoped_lock lock(instances().mutex);
+  instances().all.insert(this);
 }
 
 JobSockets::~JobSockets() {
-  const std::scoped_lock lock(registry().mutex);
-  registry().all.erase(this);
+  const std::scoped_lock lock(instances().mutex);
+  instances().all.erase(this);
 }
 
 void JobSockets::add_listener(TcpAddress own) {
-  const std::scoped_lock lock(registry().mutex);
+  const std::scoped_lock lock(instances().mutex);
   if (own != 0) listeners_.insert(own);
 }
 
 void JobSockets::add_peer(TcpAddress remote) {
-  const std::scoped_lock lock(registry().mutex);
+  const std::scoped_lock lock(instances().mutex);
   if (remote != 0) peers_.insert(remote);
 }
 
@@ -109,7 +109,7 @@ void JobSockets::ignore_newcomers() const {
 
 // The numbers stay taken, since the child has copies of the objects that own them.
 void JobSockets::after_fork_in_child() {
-  const auto& all = registry().all;
+  const auto& all = instances().all;
   const Fd stand_in(all.empty() ? -1 : socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
   for (const int fd : stand_in ? descriptors() : std::vector<int>{}) {
     const auto has_it = [fd](const JobSockets* sockets) { return sockets->has(fd); };
@@ -117,8 +117,8 @@ void JobSockets::after_fork_in_child() {
       dup3(stand_in.get(), fd, O_CLOEXEC);
     }
   }
-  registry().all.clear();
-  registry().mutex.unlock();
+  instances().all.clear();
+  instances().mutex.unlock();
 }
 
 }  // namespace bps

@@ -2,6 +2,8 @@ find_package(doctest REQUIRED)
 
 file(GLOB TEST_SOURCES CONFIGURE_DEPENDS *.cc)
 add_executable(engine_tests ${TEST_SOURCES})
+set_target_properties(engine_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+set_source_files_properties(main.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_options(engine_tests PRIVATE ${BPS_WARNINGS} -O1)
 target_compile_definitions(engine_tests PRIVATE BPS_WHEEL_UCX="${UCX_PACKAGE}/lib/libucp.so.0")
 target_link_libraries(engine_tests PRIVATE byteps_like_engine doctest::doctest)
