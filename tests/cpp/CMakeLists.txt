@@ -8,6 +8,10 @@ target_compile_options(engine_tests PRIVATE ${BPS_WARNINGS} -O1)
 target_compile_definitions(engine_tests PRIVATE BPS_WHEEL_UCX="${UCX_PACKAGE}/lib/libucp.so.0")
 target_link_libraries(engine_tests PRIVATE byteps_like_engine doctest::doctest)
 
+# Only so that clang-tidy knows how to read it. tests/fuzz builds it.
+add_library(wire_fuzzer OBJECT EXCLUDE_FROM_ALL ../fuzz/wire_fuzzer.cc)
+target_link_libraries(wire_fuzzer PRIVATE byteps_like_engine)
+
 # Older sanitizers cannot cope with the address randomisation of newer kernels.
 if(BPS_SANITIZE)
   set(FIXED_ADDRESSES setarch --addr-no-randomize)
