@@ -80,6 +80,10 @@ class Assembly:
         return bool(self._order) and not any(each.is_present for each in self.participants.values())
 
     @property
+    def is_complete(self) -> bool:
+        return bool(self._order)
+
+    @property
     def has_workers(self) -> bool:
         return bool(self._workers)
 

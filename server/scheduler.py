@@ -35,6 +35,8 @@ _SEARCH_TIME = 1.0
 # A flood from one peer must neither fill the memory, nor keep the scheduler from its other work.
 _QUEUE_LENGTH, _MESSAGES_PER_TURN = 16, 1000
 _HANDSHAKE_MS = 10_000
+# They should hear why the start failed. But a new attempt will soon want the port.
+_TIME_FOR_LATECOMERS = 5.0
 
 
 class Scheduler:
@@ -90,13 +92,19 @@ class Scheduler:
         job = self._job
         timeout = self._settings.start_timeout
         deadline = time.monotonic() + timeout
+        last_call = deadline
 
         def is_over() -> bool:
-            if time.monotonic() > deadline and not job.has_started:
+            nonlocal last_call
+            now = time.monotonic()
+            if now > deadline and not job.has_started:
                 job.latest.fail(
                     DeadlineError,
                     f"waited {timeout:g} s (BYTEPS_START_TIMEOUT) for {job.latest.missing()}",
                 )
+            if job.is_over and not job.has_started and not job.latest.is_complete:
+                last_call = min(last_call, now + _TIME_FOR_LATECOMERS)
+                return now > last_call
             return job.is_over
 
         self.serve_until(is_over)

@@ -3,6 +3,7 @@
 import re
 import signal
 import socket
+import subprocess
 import time
 
 import pytest
@@ -166,7 +167,13 @@ def test_a_death_during_start_up_fails_it(sandbox):
     scheduler = sandbox.role(settings, "scheduler")
     worker = sandbox.start(REPORT, {**settings, "DMLC_WORKER_ID": 0, "BYTEPS_START_TIMEOUT": 8})
     worker.wait_for_output("is waiting for rank 1")
+    script = "import sys, byteps_like as bps; print('up', flush=True); sys.stdin.read(); bps.init()"
+    late = sandbox.start(python(script), settings | {"DMLC_WORKER_ID": 1}, stdin=subprocess.PIPE)
+    late.wait_for_output("up")
     worker.popen.kill()
+    wait_until(lambda: status(settings)["processes"][0]["state"] == "lost")
+    late.popen.stdin.close()
+    assert "lost rank 0" in late.expect(1)
     assert "lost rank 0" in scheduler.expect(1)
 
 
