@@ -11,6 +11,7 @@ import pytest
 import zmq
 
 from support.bare import PRELUDE, BareJob, status
+from support.jobs import system_ucx
 from support.processes import python, wait_until
 
 WAITING = "exchange(); print('training', flush=True); wait_for_file(); exchange()"
@@ -70,9 +71,11 @@ def test_the_control_port(sandbox, secret):
         job.go_on_and_succeed()
 
 
-@pytest.mark.parametrize("transport", ["shm", "ucx"])
+@pytest.mark.parametrize("transport", ["shm", "ucx", "the system's ucx"])
 def test_data_ports_during_start_up_and_after_it(sandbox, transport):
-    settings = sandbox.cluster_settings(2, 0, BYTEPS_TRANSPORT=transport)
+    settings = sandbox.cluster_settings(2, 0, BYTEPS_TRANSPORT=transport.split()[-1])
+    if "system" in transport:
+        settings["BYTEPS_UCX_LIBRARY"] = system_ucx()
     scheduler = sandbox.role(settings, "scheduler")
     slow = sandbox.start(python(PRELUDE + WAITING), settings | {"DMLC_WORKER_ID": 1})
     wait_until(lambda: status(settings)["processes"])
@@ -80,7 +83,7 @@ def test_data_ports_during_start_up_and_after_it(sandbox, transport):
     target = sandbox.start(python(PRELUDE + WAITING), settings | {"DMLC_WORKER_ID": 0})
     wait_until(lambda: any(each["transport"] for each in status(settings)["processes"]))
     addresses = listeners(target)
-    assert len(addresses) == (2 if transport == "ucx" else 1)
+    assert len(addresses) == (1 if transport == "shm" else 2)
 
     with contextlib.ExitStack() as held:
         assert all(pester(address, held) for address in addresses)
