@@ -41,6 +41,8 @@ build/release/build.ninja: | .venv/installed
 native: .venv/installed build/release/build.ninja
 	cmake --build build/release --parallel $(CORES)
 	cmake --install build/release --prefix byteps_like > /dev/null
+	@# Tests start thousands of processes, which PYTHONDONTWRITEBYTECODE would have compile it each.
+	python -m compileall -q byteps_like launcher server tests/chaos tests/support
 
 lint: .venv/test-tools
 	ruff check .
@@ -62,10 +64,15 @@ SANITIZED = cmake -S . -B build/$(1) -G Ninja -DBPS_TESTS=ON -DBPS_BINDINGS=OFF 
 with-cpp-tests: build/release/build.ninja system-packages
 	cmake build/release -DBPS_TESTS=ON > /dev/null
 
-tidy: .venv/test-tools system-packages
+tidy: build/tidy/passed
+
+# Only the changed files, unless a header or a setting has changed.
+build/tidy/passed: $(CXX_FILES) $(wildcard .clang-tidy tests/*/.clang-tidy) .venv/test-tools | system-packages
 	cmake -S . -B build/tidy -G Ninja -DCMAKE_BUILD_TYPE=Release -DBPS_TESTS=ON -DCMAKE_UNITY_BUILD=OFF \
 		-DPython_EXECUTABLE="$(VENV)/bin/python" > /dev/null
-	@printf '%s\n' $(TIDY_FILES) | xargs -P $(CORES) -n 1 clang-tidy --quiet -p build/tidy
+	@echo $(filter $(if $(filter-out %.cc,$?),%,$?),$(TIDY_FILES)) | \
+		xargs -r -P $(CORES) -n 1 clang-tidy --quiet -p build/tidy
+	touch $@
 
 sanitized-builds: .venv/installed system-packages
 	$(call SANITIZED,asan,address$(COMMA)undefined)
@@ -74,9 +81,8 @@ sanitized-builds: .venv/installed system-packages
 	cmake --build build/tsan --parallel $(CORES)
 
 test-cpp: with-cpp-tests native sanitized-builds
-	for build in release asan tsan; do \
-		ctest --test-dir build/$$build --output-on-failure --no-tests=error || exit 1; \
-	done
+	echo build/tsan build/asan build/release | \
+		xargs -P $(CORES) -n 1 ctest --output-on-failure --no-tests=error --test-dir
 
 RUNS ?= 50000
 SEED ?= 1
