@@ -106,6 +106,8 @@ class Assembly:
             participant.done = message
             if not participant.ready:
                 self.fail(PeerLostError, f"{participant.label} gave up: {message.failure}")
+            elif message.failure:
+                self.fail(PeerLostError, message.failure)
 
     def on_loss(self, sender: bytes) -> None:
         participant = self.participants[sender]

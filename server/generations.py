@@ -53,7 +53,8 @@ class Generations:
         if self._ending is None:
             reason = f"the job cannot start again, since {participant.label} has left it for good"
             self._ending = Refusal(PeerLostError.__name__, reason)
-        self.latest.fail(PeerLostError, self._ending.reason)
+        if assembly is not self.latest:
+            self.latest.fail(PeerLostError, self._ending.reason)
 
     def dismiss(self) -> None:
         """Leaves word for those that may yet call `init` again."""

@@ -6,15 +6,18 @@ import time
 from typing import get_args, get_origin
 
 import msgpack
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from byteps_like import __version__
 from byteps_like._messages import (
     Done,
+    Goodbye,
     Message,
     Plan,
     Ready,
+    Refusal,
     Register,
     Report,
     Roster,
@@ -170,3 +173,11 @@ def test_any_timeline_lines_give_events_that_are_json(lines):
     translator = Translator(["rank 0", "rank 1"])
     events = [*translator.translate(1, 9, ["clock 1 5", *lines]), *translator.finish()]
     assert json.loads(json.dumps(events, allow_nan=False)) == events
+
+
+@pytest.mark.parametrize("failure", ["", "lost server 0"])
+def test_a_rank_that_leaves_before_the_others_are_ready_passes_on_only_its_failure(failure):
+    all_but_ready = honest_life(1)[:6]
+    answers = run_scheduler([*all_but_ready, (0, Ready()), (0, Done(failure, 0.0)), (0, Goodbye())])
+    refusals = [(to, each.reason) for to, each in answers if isinstance(each, Refusal)]
+    assert refusals == ([(1, failure), (2, failure)] if failure else [])
