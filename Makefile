@@ -41,7 +41,7 @@ build/release/build.ninja: | .venv/installed
 native: .venv/installed build/release/build.ninja
 	cmake --build build/release --parallel $(CORES)
 	cmake --install build/release --prefix byteps_like > /dev/null
-	@# Tests start thousands of processes, which PYTHONDONTWRITEBYTECODE would have compile it each.
+	@# Otherwise, under PYTHONDONTWRITEBYTECODE, every process of every test compiles these again.
 	python -m compileall -q byteps_like launcher server tests/chaos tests/support
 
 lint: .venv/test-tools

@@ -73,11 +73,11 @@ class Assembly:
 
     @property
     def started(self) -> bool:
-        return bool(self._order) and all(each.ready for each in self.participants.values())
+        return self.is_complete and all(each.ready for each in self.participants.values())
 
     @property
     def finished(self) -> bool:
-        return bool(self._order) and not any(each.is_present for each in self.participants.values())
+        return self.is_complete and not any(each.is_present for each in self.participants.values())
 
     @property
     def is_complete(self) -> bool:
@@ -95,7 +95,7 @@ class Assembly:
         """From one that was admitted."""
         participant = self.participants[sender]
         participant.heard_at = time.monotonic()
-        if isinstance(message, Report) and self._order and participant.report is None:
+        if isinstance(message, Report) and self.is_complete and participant.report is None:
             participant.report = message
             self._send_plan_if_complete()
         elif isinstance(message, Ready) and self._is_planned:
@@ -116,7 +116,7 @@ class Assembly:
 
     def on_exit(self, label: str) -> None:
         """A launcher saw a process end. That is no fault as long as no worker wants the job."""
-        if not self._order:
+        if not self.is_complete:
             self._never_coming = self._never_coming or label
             self._fail_if_hopeless()
 
@@ -131,7 +131,7 @@ class Assembly:
             self._tell_those_waiting(Waiting(self.missing()))
 
     def missing(self) -> str:
-        if self._order:
+        if self.is_complete:
             late = [each for each in self.participants.values() if each.report is None]
             late = late or [each for each in self.participants.values() if not each.ready]
             return _some([each.label for each in late])
@@ -191,7 +191,7 @@ class Assembly:
             raise SettingsError(
                 f"this process has byteps_like {register.version}, but the job has {__version__}"
             )
-        if self._order:
+        if self.is_complete:
             raise SettingsError("its job has all its processes already; use another port")
         settings = read_settings(register.settings)
         is_server = settings.role == "server"

@@ -1,7 +1,6 @@
 """Push-pull for TensorFlow, with the names and the argument order of `byteps.tensorflow`."""
 
 # First, so that a missing or unsupported TensorFlow is explained.
-from byteps_like._job import start_timeline, stop_timeline
 from byteps_like.tensorflow import _library  # noqa: F401
 
 # isort: split
@@ -15,6 +14,8 @@ from byteps_like._job import (
     local_size,
     rank,
     size,
+    start_timeline,
+    stop_timeline,
 )
 from byteps_like._lifecycle import init, resume, shutdown, suspend
 from byteps_like._operations import Adasum, Average, Max, Min, Product, Sum

@@ -49,14 +49,14 @@ class Updates:
     ) -> list[Tensor]:
         """Does whatever has not been done to the gradients since the last update."""
         notes = take_notes(variables)
-        todo = [index for index, note in enumerate(notes) if note is not self]
+        pending = [index for index, note in enumerate(notes) if note is not self]
         results = list(gradients)
-        if todo:
-            own = [variables[index] for index in todo]
-            reduce = self.reducer(own, [notes[index] for index in todo], known)
-            counts = len(todo) == len(notes)  # or `after_computing` has counted this pass
-            done = self._accumulated([results[i] for i in todo], own, reduce, counts)
-            for index, gradient in zip(todo, done, strict=True):
+        if pending:
+            own = [variables[index] for index in pending]
+            reduce = self.reducer(own, [notes[index] for index in pending], known)
+            counts = len(pending) == len(notes)  # or `after_computing` has counted this pass
+            done = self._accumulated([results[i] for i in pending], own, reduce, counts)
+            for index, gradient in zip(pending, done, strict=True):
                 results[index] = gradient
         return results
 
@@ -72,7 +72,7 @@ class Updates:
         if known is not None:
             place_of = {identity_of(variable): place for place, variable in enumerate(known)}
             places = [place_of[identity_of(variable)] for variable in variables]
-        todo = {
+        wanted = {
             index: places[index]
             for index, (note, variable) in enumerate(zip(notes, variables, strict=True))
             # A tape in another graph has scaled such a gradient.
@@ -81,12 +81,12 @@ class Updates:
         }
 
         def reduce(gradients: _Gradients) -> list[Tensor]:
-            by_place = {place: gradients[index] for index, place in todo.items()}
-            if len(todo) < len(notes) and all(gradient is None for gradient in by_place.values()):
+            by_place = {place: gradients[index] for index, place in wanted.items()}
+            if len(wanted) < len(notes) and all(gradient is None for gradient in by_place.values()):
                 return list(gradients)
             listed = [by_place.get(place) for place in range(len(everything))]
             reduced = self.pipeline.reduce(listed, everything)
-            return [reduced[todo[i]] if i in todo else own for i, own in enumerate(gradients)]
+            return [reduced[wanted[i]] if i in wanted else own for i, own in enumerate(gradients)]
 
         return reduce
 

@@ -10,7 +10,6 @@ namespace {
 // How many ranks, or camps of them, a message spells out.
 constexpr std::size_t kMostNamed = 4;
 constexpr std::size_t kMostShown = 8;
-constexpr std::chrono::seconds kLongWait{1};
 
 }  // namespace
 

@@ -8,6 +8,9 @@
 
 namespace bps {
 
+// From this age on, a rank shows its op and a home its round, so the two can be matched.
+inline constexpr std::chrono::seconds kLongWait{1};
+
 // How long after a round's first rank one came, added up over some rounds.
 struct Lateness {
   Clock::duration total{};

@@ -2,10 +2,11 @@
 
 #include <algorithm>
 
+#include "sum/gauges.h"
+
 namespace bps {
 namespace {
 
-constexpr std::chrono::seconds kLongWait{1};
 // The oldest are listed with their members; for the others that would be a product of two sizes.
 constexpr std::size_t kMostDetailed = 16;
 
