@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import beside_horovod, host, network, scaling, testnet
+from benchmarks import beside_horovod, host, methods, network, scaling, testnet
 from benchmarks.report import Report
 
 ON_CLUSTER = [
@@ -16,6 +16,8 @@ ON_CLUSTER = [
     network.priority,
     beside_horovod.collectives_on_network,
     beside_horovod.collective_traffic,
+    methods.compression,
+    methods.slow_link,
     scaling.memory,
     scaling.growth,
     scaling.crowd,
@@ -25,6 +27,8 @@ ON_HOST = [
     host.tf_function,
     beside_horovod.collectives_on_host,
     beside_horovod.parity,
+    methods.uneven_workers,
+    methods.accuracy,
     host.kernels,
     scaling.idle,
     scaling.balance,

@@ -29,6 +29,7 @@ class Place:
     emulated: bool = True
     slow_spare_mbit: int | None = None  # the last one's; then every host states its speed
     claimed_mbit: int | None = None  # as a NIC's wrong nominal figure would
+    asynchronous: bool = False
 
     @property
     def workers(self) -> int:
@@ -153,6 +154,7 @@ def _run_all(
         "TF_NUM_INTRAOP_THREADS": threads,
         "TF_NUM_INTEROP_THREADS": max(2, threads),
         "CUDA_VISIBLE_DEVICES": -1,
+        "BYTEPS_ENABLE_ASYNC": int(place.asynchronous),
     }
     processes: list[subprocess.Popen[bytes]] = []
     try:

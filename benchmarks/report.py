@@ -27,7 +27,10 @@ class Report:
             [name, *(_figure(row[label] * 1e3) if label in row else "" for label in columns)]
             for name, row in rows.items()
         ]
-        self.sections.append(_table([f"{title} (ms)", *columns], body))
+        self.table([f"{title} (ms)", *columns], body)
+
+    def table(self, header: Sequence[str], body: Sequence[Sequence[str]]) -> None:
+        self.sections.append(_table(header, body))
         print(self.sections[-1], flush=True)
 
     def plot(
@@ -54,6 +57,30 @@ class Report:
         axes.set(title=titles[0], xlabel=titles[1], ylabel=titles[2])
         axes.grid(alpha=0.3)
         axes.legend()
+        figure.savefig(self.folder / f"{name}.png", dpi=100)
+        self.sections.append(f"![{titles[0]}]({name}.png)")
+
+    def curves(
+        self,
+        name: str,
+        titles: tuple[str, str, str],
+        lines: Mapping[str, Sequence[tuple[float, float]]],
+        lowest: float,
+    ) -> None:
+        """Many lines, against a logarithmic x."""
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(9, 4.5), layout="constrained")
+        axes = figure.subplots()
+        for number, (label, points) in enumerate(lines.items()):
+            axes.plot(
+                *zip(*points, strict=True), ["o-", "s--", "^:"][number % 3], label=label, ms=3
+            )
+        axes.set(xscale="log", title=titles[0], xlabel=titles[1], ylabel=titles[2])
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.set_ylim(bottom=lowest)
+        axes.grid(alpha=0.3, which="both")
+        figure.legend(loc="outside right center")
         figure.savefig(self.folder / f"{name}.png", dpi=100)
         self.sections.append(f"![{titles[0]}]({name}.png)")
 

@@ -20,7 +20,7 @@ class Job:
         self.settings = settings
         self.member = member
         workers = member.labels[: settings.size]
-        self.monitor = Monitor(member.engine, settings.rank, workers, member.agreed.stall_time)
+        self.monitor = Monitor(member.engine, settings.rank, workers, member.agreed)
         self.timeline = Timeline(member.engine, member.labels, writes=settings.rank == 0)
         # By rank, the rank that the launcher gave it. They differ after init(comm=...).
         self.launched = list(launched)
@@ -57,6 +57,10 @@ def is_initialized() -> bool:
 
 def has_peers() -> bool:
     return running is not None and len(running.launched) > 1
+
+
+def is_asynchronous() -> bool:
+    return running is not None and running.member.agreed.asynchronous
 
 
 def rank() -> int:

@@ -173,8 +173,7 @@ def _check_settings(settings: Settings) -> None:
             f"BYTEPS_LOCAL_SIZE is {settings.local_size}, so BYTEPS_LOCAL_RANK must be set too; "
             "bpslaunch does that"
         )
-    if settings.asynchronous:
-        raise SettingsError("asynchronous training is not available; unset BYTEPS_ENABLE_ASYNC")
+    settings.check_asynchronous(settings.size, settings.servers if settings.distributed else 0)
 
 
 def _checked_recording(settings: Settings) -> Recording | None:

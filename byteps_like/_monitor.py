@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from byteps_like import _native
 from byteps_like._log import logger
+from byteps_like._settings import Settings
 
 _TIME_TO_ANSWER = 2.0
 _MOST_TENSORS, _MOST_RANKS, _MOST_FRAMES = 8, 4, 12
@@ -35,10 +36,11 @@ class _Inquiry:
 
 class Monitor:
     def __init__(
-        self, engine: _native.Worker, rank: int, labels: Sequence[str], stall_time: float
+        self, engine: _native.Worker, rank: int, labels: Sequence[str], agreed: Settings
     ) -> None:
         self._engine, self._rank, self._labels = engine, rank, labels
-        self._stall_time = stall_time
+        self._stall_time = agreed.stall_time
+        self._steps_must_match = not agreed.asynchronous
         self._inquiry: _Inquiry | None = None
         self._reported: set[str] = set()  # by any rank
         # In `fit`: the epochs that have ended, and the steps begun in this one.
@@ -76,7 +78,7 @@ class Monitor:
             with contextlib.suppress(*_MALFORMED):
                 if text:
                     self._on_note(sender, json.loads(text), waits)
-            if waits and (self._is_averaging or not self._epoch_is_over):
+            if waits and self._steps_must_match and (self._is_averaging or not self._epoch_is_over):
                 self._compare_steps(waits[0])
             self._inquire(waits)
 

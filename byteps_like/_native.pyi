@@ -31,6 +31,9 @@ class Membership:
         peers: Sequence[tuple[str, Route, bytes]],
         timeout: float,
         heartbeat_timeout: float,
+        asynchronous: bool,
+        max_staleness: int | None,
+        least_compressed_bytes: int,
     ) -> None: ...
 
 class Placement:
@@ -39,7 +42,12 @@ class Placement:
 
 class Layout:
     def __init__(
-        self, nodes: Sequence[Sequence[int]], placement: Placement, window: tuple[int, int, int], /
+        self,
+        nodes: Sequence[Sequence[int]],
+        placement: Placement,
+        window: tuple[int, int, int],
+        keepers: Placement | None,
+        /,
     ) -> None: ...
 
 def add(dtype: int, left: object, right: object, output: object, /) -> None: ...
@@ -87,6 +95,11 @@ class Collective(Enum):
     ALLTOALL = 4
     REDUCESCATTER = 5
     JOIN = 6
+    SEED = 7
+    UPDATE = 8
+    SETTLE = 9
+    PUBLISH = 10
+    FETCH = 11
 
 class Call:
     def __init__(

@@ -34,8 +34,8 @@ _WITHOUT_EFFECT = [
         "Each engine thread sums a piece as its last part arrives.",
     ),
     (
-        "BYTEPS_MIN_COMPRESS_BYTES BYTEPS_THREADPOOL_SIZE",
-        "They belong to the compressors for MXNet.",
+        "BYTEPS_THREADPOOL_SIZE",
+        "The engine's thread compresses a piece as it leaves.",
     ),
     (
         "BYTEPS_NUMA_ON BYTEPS_NUMA_DEFAULT_QUOTA BYTEPS_NUMA_ROOT_QUOTA "

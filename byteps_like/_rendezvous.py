@@ -74,6 +74,7 @@ def join(
         register = Register(__version__, *place, given, _PROCESS, threads, control.generation)
         roster = control.ask(register, Roster)
         settings = read_settings(given | roster.agreed)
+        settings.check_asynchronous(roster.workers, len(roster.labels) - roster.workers)
         try:
             with _ucx.environment_lock:
                 report = _survey(roster, settings, transports, interface, wish)
@@ -157,4 +158,7 @@ def _membership(roster: Roster, plan: Plan, settings: Settings) -> _native.Membe
         peers=[peer(other) for other in range(len(roster.labels))],
         timeout=settings.timeout,
         heartbeat_timeout=settings.heartbeat_timeout,
+        asynchronous=settings.asynchronous,
+        max_staleness=settings.max_staleness,
+        least_compressed_bytes=settings.least_compressed_bytes,
     )

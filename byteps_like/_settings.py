@@ -219,8 +219,25 @@ class Settings:
         "BYTEPS_ENABLE_ASYNC",
         _values.flag,
         False,
-        "Asynchronous training is not available, so `init` refuses 1.",
+        "The servers hold the weights, and no worker waits for another's step.",
         shown="0",
+        agreed=True,
+    )
+    max_staleness: int | None = _setting(
+        "BYTEPS_MAX_STALENESS",
+        _values.integer(0, 10**15),
+        None,
+        "In asynchronous mode, by how many steps the fastest worker may lead the slowest.",
+        shown="no limit",
+        agreed=True,
+    )
+    least_compressed_bytes: int = _setting(
+        "BYTEPS_MIN_COMPRESS_BYTES",
+        _values.size(0, 1 << 50),
+        64 << 10,
+        "`Compression.onebit` and its kin leave smaller tensors as they are.",
+        shown="64KiB",
+        agreed=True,
     )
     dynamic_process_sets: bool = _setting(
         "HOROVOD_DYNAMIC_PROCESS_SETS",
@@ -268,6 +285,18 @@ class Settings:
     @property
     def timeline_file(self) -> str | None:
         return None if (self.horovod_timeline or "").upper() == "DYNAMIC" else self.horovod_timeline
+
+    def check_asynchronous(self, workers: int, servers: int) -> None:
+        if self.asynchronous and workers < 2:
+            raise SettingsError(
+                "BYTEPS_ENABLE_ASYNC needs more than one worker; start some with `bpslaunch -np 2`,"
+                " or unset it"
+            )
+        if self.asynchronous and servers == 0:
+            raise SettingsError(
+                "BYTEPS_ENABLE_ASYNC needs a server to hold the weights; raise DMLC_NUM_SERVER, or "
+                "use `bpslaunch -np`, which starts one"
+            )
 
     def public(self) -> dict[str, str]:
         return {name: text for name, text in self.given.items() if name != "BYTEPS_SECRET"}

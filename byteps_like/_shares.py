@@ -52,6 +52,10 @@ def shard_weights(
                 parts[rank] = 0 if host in servers_on else share / len(node)
         for server in servers:
             parts[server] = of_host[hosts[server]] / servers_on[hosts[server]]
+    return as_weights(parts)
+
+
+def as_weights(parts: Sequence[float]) -> list[int]:
     total = sum(parts)
     return [round(part / total * _TOTAL_WEIGHT) for part in parts]
 

@@ -2,12 +2,13 @@
 
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 
 from byteps_like import _native
 from byteps_like._messages import Plan
 from byteps_like._settings import Settings
-from byteps_like._shares import shard_weights
+from byteps_like._shares import as_weights, shard_weights
 
 # Large enough to hide the cost of a message, and small enough to stay in the cache between the
 # copy and the sum.
@@ -43,7 +44,7 @@ def layout(plan: Plan, settings: Settings) -> _native.Layout:
     first = min(max(int(_node_speed(plan) / 8 * _FIRST_WINDOW_SECONDS), least), most)
     siblings = max(map(len, plan.nodes))  # they share their node's link
     window = (least // siblings, first // siblings, most // siblings)
-    return _native.Layout(plan.nodes, placement(plan, settings), window)
+    return _native.Layout(plan.nodes, placement(plan, settings), window, _keepers(plan, settings))
 
 
 def layout_among(members: Sequence[int], plan: Plan, settings: Settings) -> _native.Layout:
@@ -63,6 +64,20 @@ def layout_among(members: Sequence[int], plan: Plan, settings: Settings) -> _nat
     )
     weights = [shares[position[i]] if i in position else 0 for i in range(len(plan.hosts))]
     return layout(dataclasses.replace(plan, nodes=nodes, weights=weights), settings)
+
+
+def _keepers(plan: Plan, settings: Settings) -> _native.Placement | None:
+    """Who holds the weights in asynchronous mode: the servers' machines, by their links' speeds."""
+    if not settings.asynchronous:
+        return None
+    workers = len(plan.claimed_ranks)
+    threads = Counter(plan.machines[workers:])
+    parts = [
+        (speed or 1) / threads[machine]
+        for speed, machine in zip(plan.speeds[workers:], plan.machines[workers:], strict=True)
+    ]
+    weights = [0] * workers + as_weights(parts)
+    return placement(dataclasses.replace(plan, weights=weights), settings)
 
 
 def _piece_bytes(plan: Plan, settings: Settings) -> int:

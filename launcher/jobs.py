@@ -38,6 +38,10 @@ def run_local_job(command: Sequence[str], workers: int, servers: int, transport:
         job.pop(cluster_setting, None)
     if transport is not None:
         job["BYTEPS_TRANSPORT"] = transport
+    if read_settings(job).asynchronous:
+        servers = servers or 1
+        job["DMLC_NUM_SERVER"] = str(servers)
+        read_settings(job).check_asynchronous(workers, servers)
     place = "BYTEPS_LOCAL_RANK"
     if read_settings(job).transport == "ucx":
         job |= {"DMLC_NUM_WORKER": str(workers), "BYTEPS_LOCAL_SIZE": "1"}
@@ -106,7 +110,7 @@ def _run(
     console = Console()
     unbuffered = {"PYTHONUNBUFFERED": "1"}
     with ProcessGroup(console) as group:
-        supervisor = Supervisor(group, console, scheduler)
+        supervisor = Supervisor(group, console, scheduler, read_settings(workers[0]).asynchronous)
         for environment in workers:
             rank = read_settings(environment).rank
             group.start(rank, str(rank), command, environment | unbuffered)

@@ -18,10 +18,17 @@ _SERVERS_EXIT = 10.0
 
 
 class Supervisor:
-    def __init__(self, group: ProcessGroup, console: Console, scheduler: Scheduler | None) -> None:
+    def __init__(
+        self,
+        group: ProcessGroup,
+        console: Console,
+        scheduler: Scheduler | None,
+        outlives_workers: bool,
+    ) -> None:
         self._group = group
         self._console = console
         self._scheduler = scheduler
+        self._outlives_workers = outlives_workers  # as in asynchronous mode
         self._signal: int | None = None
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
@@ -29,10 +36,10 @@ class Supervisor:
 
     def run(self) -> int:
         """Returns the job's exit code."""
-        self._wait(lambda: bool(self._failed()) or all(c.rank is None for c in self._running()))
-        if not self._failed() and self._job_started():
-            self._wait(lambda: False, _SERVERS_EXIT)
-        if self._failed():
+        self._wait(lambda: self._has_failed() or not any(map(self._is_working, self._running())))
+        if not self._has_failed() and self._job_started():
+            self._wait(lambda: all(c.rank is not None for c in self._running()), _SERVERS_EXIT)
+        if self._has_failed():
             self._wait(lambda: False, _LAST_WORDS)
             self._wait(lambda: not any(map(self._farewell, self._running())), _SLOW_EXIT)
 
@@ -42,12 +49,14 @@ class Supervisor:
             self._console.say(f"stopped the job on {_signal_name(number)}")
             return 128 + number
         culprit = min(self._failed(), key=self._order_of_blame, default=None)
+        frozen = [each for each in self._running() if self._is_lost(each)]
         self._stop(signal.SIGTERM)
         if culprit is None:
-            return 0
+            for each in frozen:
+                self._console.say(f"{each.label} (pid {each.process.pid}) had stopped answering")
+            return 1 if frozen else 0
         code = culprit.process.returncode
-        fate = f"exited with code {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
-        self._console.say(f"{culprit.label} (pid {culprit.process.pid}) {fate}; the job has ended")
+        self._console.say(f"{_fate(culprit)}; the job has ended")
         return code if code > 0 else 128 - code
 
     def _note_signal(self, number: int, _: object) -> None:
@@ -60,6 +69,8 @@ class Supervisor:
             if condition():
                 return
             for child in self._group.attend(_TICK):
+                if child.process.returncode and self._can_spare(child) and self._running():
+                    self._console.say(f"{_fate(child)}; the other workers may go on")
                 if self._scheduler is not None and child.rank is not None:
                     with self._scheduler.job() as job:
                         job.latest.on_exit(child.label)
@@ -76,6 +87,23 @@ class Supervisor:
         return [
             each for each in self._group.children if not each.running and each.process.returncode
         ]
+
+    def _has_failed(self) -> bool:
+        return not all(map(self._can_spare, self._failed()))
+
+    def _can_spare(self, child: Child) -> bool:
+        """One machine's launcher leaves a failed start to the job's scheduler."""
+        is_running = self._scheduler is None or self._job_started()
+        return self._outlives_workers and child.rank is not None and is_running
+
+    def _is_working(self, child: Child) -> bool:
+        return child.rank is not None and not self._is_lost(child)
+
+    def _is_lost(self, child: Child) -> bool:
+        if self._scheduler is None or child.rank is None or not self._outlives_workers:
+            return False
+        with self._scheduler.job() as job:
+            return job.has_lost(child.rank)
 
     def _job_started(self) -> bool:
         if self._scheduler is None:
@@ -96,6 +124,12 @@ class Supervisor:
         if done is None:
             return False, False, child.exited_at or 0.0
         return bool(done.failure), child.rank is None, done.left_at
+
+
+def _fate(child: Child) -> str:
+    code = child.process.returncode
+    fate = f"exited with code {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
+    return f"{child.label} (pid {child.process.pid}) {fate}"
 
 
 def _signal_name(number: int) -> str:

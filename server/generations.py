@@ -69,6 +69,11 @@ class Generations:
                 return each.done
         return None
 
+    def has_lost(self, rank: int) -> bool:
+        """Whether it fell silent without a last message."""
+        workers = (each for each in self.current.participants.values() if not each.is_server)
+        return any(each.lost for each in workers if each.settings.rank == rank)
+
     def _assembly_of(self, sender: bytes) -> Assembly:
         if sender in self.latest.participants or self._previous is None:
             return self.latest

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.ranks import collectives, exchange, parity, resources, training
+from benchmarks.ranks import collectives, exchange, methods, parity, resources, training
 from benchmarks.ranks.systems import SYSTEMS
 
 TASKS: dict[str, Callable[..., Any]] = {
@@ -15,6 +15,9 @@ TASKS: dict[str, Callable[..., Any]] = {
     "parity": parity.run_all,
     "training": training.time_steps,
     "priority": training.time_first_layer,
+    "compression": methods.time_compression,
+    "paced": methods.count_paced_steps,
+    "accuracy": methods.train_each,
     "memory": resources.memory,
     "idle": resources.idle,
 }

@@ -25,7 +25,7 @@ from byteps_like._process_sets import (
     global_process_set,
     remove_process_set,
 )
-from byteps_like.tensorflow import _batch_norm, _derivatives, _xla, distribute  # noqa: F401
+from byteps_like.tensorflow import _batch_norm, _derivatives, _xla, distribute, optimizers  # noqa: F401
 from byteps_like.tensorflow._dialect import BYTEPS as _BYTEPS
 from byteps_like.tensorflow._wrappers import (
     DistributedGradientTape,
@@ -62,6 +62,7 @@ from byteps_like.tensorflow.ops import (
     push_pull,
     rank_op,
     reducescatter,
+    settle_weights,
     size_op,
 )
 
@@ -111,6 +112,7 @@ __all__ = [
     "local_rank_op",
     "local_size",
     "local_size_op",
+    "optimizers",
     "process_set_included_op",
     "push_pull",
     "rank",
@@ -118,6 +120,7 @@ __all__ = [
     "reducescatter",
     "remove_process_set",
     "resume",
+    "settle_weights",
     "shutdown",
     "size",
     "size_op",

@@ -11,12 +11,13 @@ import tensorflow as tf
 from byteps_like import _job
 from byteps_like._collectives import mean_of_named
 from byteps_like._process_sets import global_process_set
-from byteps_like.tensorflow import _audit, _optimizer_state
+from byteps_like.tensorflow import _asynchronous, _audit, _optimizer_state
 from byteps_like.tensorflow._collectives import Collectives
 from byteps_like.tensorflow._dialect import Dialect
 from byteps_like.tensorflow._grafting import updates_of
 from byteps_like.tensorflow._graphs import exchange_name, on_device
 from byteps_like.tensorflow._keras_functions import run_now
+from byteps_like.tensorflow._legacy_optimizer import is_finalized_by_fit
 from byteps_like.tensorflow._notes import known_local
 from byteps_like.tensorflow._variables import as_variables, identity_of
 
@@ -46,10 +47,12 @@ class _Guarding(Callback):
 
     _dialect: Dialect
     _batches_to_audit = 0
+    _is_first = False
 
     def on_train_begin(self, logs: Logs = None) -> None:
         listed = _callbacks_beside(self)
-        if not _job.has_peers() or self is not next(c for c in listed if isinstance(c, _Guarding)):
+        self._is_first = self is next(each for each in listed if isinstance(each, _Guarding))
+        if not (_job.has_peers() and self._is_first):
             return
         for callback in _acting_on_own_metrics(listed):
             warnings.warn(
@@ -62,8 +65,22 @@ class _Guarding(Callback):
             return
         if _has_stock_step(model):
             warnings.warn(f"{_NOT_WRAPPED[0].upper()}{_NOT_WRAPPED[1:]}.", stacklevel=1)
-        else:
+        elif not _job.is_asynchronous():
             self._batches_to_audit = 2  # its own step may reduce in some other way
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        """Keras tells neither a legacy optimizer nor those of a custom step that it has ended."""
+        optimizer, weights = self.model.optimizer, self.model.trainable_weights
+        updates = updates_of(optimizer)
+        if not self._is_first or (updates is not None and is_finalized_by_fit(optimizer)):
+            return
+        if updates is not None:
+            pending = updates.finish(weights)
+        else:
+            held = [each for each in weights if _asynchronous.is_held(each, global_process_set)]
+            pending = _asynchronous.settle(held, self._dialect, global_process_set)
+        if pending:
+            run_now(pending)
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._batches_to_audit -= 1

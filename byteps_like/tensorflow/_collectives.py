@@ -12,7 +12,9 @@ from byteps_like._native import Collective
 from byteps_like._operations import AVERAGE, SUM, Op, code_of, resolve_average
 from byteps_like._process_sets import ProcessSet
 from byteps_like._process_sets import global_process_set as everyone
-from byteps_like.tensorflow._dialect import Dialect, preparing, wrong_dtype
+from byteps_like.errors import UsageError
+from byteps_like.tensorflow._codecs import Codec
+from byteps_like.tensorflow._dialect import BYTEPS, Dialect, preparing, wrong_dtype
 from byteps_like.tensorflow._exchange import (
     Query,
     exchange,
@@ -58,7 +60,7 @@ class Collectives:
         The rows of `tf.IndexedSlices` are gathered, and come back as such.
         """
         options = compression, device_dense, device_sparse, prescale_factor, postscale_factor
-        key = self._dialect.name(name, process_set, ignore_name_scope)
+        key = self._naming(compression).name(name, process_set, ignore_name_scope)
         return self._reduce([tensor], key, op, average, options, process_set, False)[0]
 
     @plain_python
@@ -80,7 +82,7 @@ class Collectives:
         if not (members := list(tensors)):
             return []
         options = compression, device_dense, device_sparse, prescale_factor, postscale_factor
-        key = self._dialect.name(name, process_set, ignore_name_scope)
+        key = self._naming(compression).name(name, process_set, ignore_name_scope)
         return self._reduce(members, key, op, average, options, process_set, True)
 
     @plain_python
@@ -303,6 +305,8 @@ class Collectives:
         compression, device, prescale, postscale = options
         with preparing(name, process_set), on_device(device):
             operation = code_of(op)
+            if isinstance(compression, Codec):
+                raise UsageError("reducescatter takes only Compression.fp16 or Compression.bf16")
             if operation > SUM and self._dialect.is_horovod:
                 raise tf.errors.AbortedError(None, None, "reducescatter takes only Sum and Average")
             spec = self._dialect.spec(
@@ -318,6 +322,10 @@ class Collectives:
         with on_device(device):
             pairs = zip(results, packed, strict=True)
             return [compression.decompress(result, context) for result, (_, context) in pairs]
+
+    def _naming(self, compression: Any) -> Dialect:
+        """Horovod pairs eager calls by order, but a compressor remembers a tensor by its name."""
+        return BYTEPS if isinstance(compression, Codec) else self._dialect
 
     def _reduce(
         self,

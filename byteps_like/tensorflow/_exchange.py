@@ -35,7 +35,7 @@ def exchange(
         return _xla.exchange(attribute, tensors, functools.partial(derivative, attribute))
     with on_host(), _after_last_join():
         results = _library.ops.byteps_like_exchange(tensors, spec=attribute)
-    return _overlapping(results, name)
+    return _overlapping(results, name.of_member(first) if name.members else name.text)
 
 
 def exchange_list(
@@ -81,7 +81,7 @@ def exchange_rows(
             result.set_shape(tf.TensorShape([None]).concatenate(tensor.shape[1:]))
             count.set_shape([None])
     return list(results) if spec.collective is Collective.JOIN else _overlapping(
-        results, name
+        results, name.text
     ), counts
 
 
@@ -144,7 +144,7 @@ def _attribute(
     spec: Spec, name: Name, tensors: Sequence[Tensor], labels: Sequence[str], first: int
 ) -> bytes:
     in_graph = not tf.executing_eagerly()
-    adds = spec.collective in (Collective.ALLREDUCE, Collective.REDUCESCATTER)
+    adds = spec.collective in (Collective.ALLREDUCE, Collective.REDUCESCATTER, Collective.UPDATE)
     for tensor in tensors if in_graph else ():
         if not (tensor.dtype.is_numeric or (tensor.dtype.is_bool and not adds)):
             raise TypeError(f"cannot exchange {tensor.dtype.name} here; cast it to a number type")
@@ -159,7 +159,7 @@ def _after_last_join() -> contextlib.AbstractContextManager[Any]:
     return scope
 
 
-def _overlapping(results: Sequence[Tensor], name: Name) -> list[Tensor]:
+def _overlapping(results: Sequence[Tensor], name: str) -> list[Tensor]:
     if not tf.executing_eagerly():
-        let_overlap(results[0].op, name.text)
+        let_overlap(results[0].op, name)
     return list(results)

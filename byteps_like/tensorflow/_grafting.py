@@ -52,6 +52,8 @@ def graft(optimizer: Any, mixin: type, updates: Updates) -> None:
 
     `__class__`, by which Keras saves it, stays the stock class, so a saved model loads anywhere.
     """
+    if updates.optimizer is None:
+        updates.optimizer = optimizer
     stock = optimizer.__class__
     members = {
         "__module__": stock.__module__,

@@ -25,6 +25,13 @@ class Name:
     # would be complete before the end, and the pull would not overlap the push.
     priority: int = 0
     label: str = ""  # only for messages
+    members: tuple[str, ...] = ()  # for a list whose tensors have names of their own
+
+    def of_member(self, position: int) -> str:
+        if self.members:
+            return self.members[position]
+        # Ranks whose lists differ still share the first name, and find out.
+        return f"{self.text}/{position}" if position else self.text
 
 
 @dataclass

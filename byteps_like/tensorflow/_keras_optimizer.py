@@ -79,6 +79,13 @@ class _Outer(Distributed, _Optimizer):
     def minimize(self, loss: Any, var_list: Any, tape: Any = None) -> None:
         self.apply_gradients(self.compute_gradients(loss, var_list, tape))
 
+    @plain_python
+    def finalize_variable_values(self, var_list: Any) -> None:
+        """`fit` ends with this."""
+        if self is self._updates.optimizer:
+            self._updates.finish(var_list)
+        super().finalize_variable_values(var_list)
+
 
 class _Updating(_Outer):
     @plain_python
@@ -88,9 +95,10 @@ class _Updating(_Outer):
             self._trainable_variables,
             super()._backend_apply_gradients,
         )
+        updates.clock.variable = self._iterations
         if not self.gradient_accumulation_steps:
             reduced = updates.before_applying(grads, variables, known)
-            updates.update(reduced, variables, lambda: apply(reduced, variables))
+            updates.update(reduced, variables, lambda: apply(reduced, variables), known=known)
             return
         # Keras clips only on the steps that apply what it has accumulated.
         reduce, clip = (
@@ -100,7 +108,7 @@ class _Updating(_Outer):
         overrides: Any = vars(self)
         overrides["_clip_gradients"] = lambda accumulated: clip(reduce(accumulated))
         try:
-            updates.update(grads, variables, lambda: apply(grads, variables))
+            updates.update(grads, variables, lambda: apply(grads, variables), known=known)
         finally:
             del overrides["_clip_gradients"]
 
@@ -118,8 +126,11 @@ class _Dispatching(_Outer):
             return
         known = self._trainable_variables
         variables = list(trainable_variables or known)
+        self._updates.clock.variable = self._iterations
         reduced = self._updates.before_applying(grads, variables, known)
-        self._updates.update(reduced, variables, lambda: apply(reduced, trainable_variables))
+        self._updates.update(
+            reduced, variables, lambda: apply(reduced, trainable_variables), known=known
+        )
 
 
 def _unbuilt_copy(optimizer: Any) -> Any:
@@ -167,7 +178,7 @@ def _keep_loss_scalers_in_step() -> None:
         finite, updates = check_locally(scaler, grads), updates_of(scaler)
         if updates is None:
             return finite
-        finite = tf.logical_not(updates.pipeline.any_rank(tf.logical_not(finite)))
+        finite = tf.logical_not(updates.any_rank(tf.logical_not(finite)))
         if tf.executing_eagerly() and not finite:
             take_notes(scaler._trainable_variables)  # the update that would have taken them is off
         return finite
@@ -177,11 +188,8 @@ def _keep_loss_scalers_in_step() -> None:
         """Reduces while the gradients are scaled, which is what keeps them within float16."""
         updates, inner = updates_of(scaler), scaler.inner_optimizer
         variables = list(trainable_variables or scaler._trainable_variables)
-        # A sum over several steps must not span a change of the scale.
-        accumulates = updates is not None and (
-            updates.passes > 1 or inner.gradient_accumulation_steps
-        )
-        if updates is not None and not accumulates and len(variables) == len(grads):
+        is_whole = len(variables) == len(grads) and not inner.gradient_accumulation_steps
+        if updates is not None and updates.reduces_while_scaled and is_whole:
             grads = updates.before_applying(grads, variables)
             note_reduced(grads, variables, by=updates)
         return apply_locally(scaler, grads, trainable_variables)

@@ -63,6 +63,10 @@ def distribute_in_place(optimizer: Any, updates: Updates) -> None:
         graft(optimizer, _New if _is_new(optimizer) else _Old, updates)
 
 
+def is_finalized_by_fit(optimizer: Any) -> bool:
+    return not is_legacy_keras_optimizer(optimizer) or _is_new(optimizer)
+
+
 def scale_state(optimizer: Any) -> list[Any]:
     """A dynamic loss scale's variables, which the optimizer does not list among its own."""
     if not (_is_scaler(optimizer) and optimizer.dynamic):
@@ -86,17 +90,21 @@ class _Outer(Distributed, _Base):
 
     def _prepared(self, pairs: Any) -> Pairs:
         gradients, variables = _unzipped(pairs)
+        self._updates.clock.variable = self.iterations
         reduced = self._updates.before_applying(gradients, variables)
         return list(zip(reduced, variables, strict=True))
 
     def _aggregate(self, pairs: Any, stock: Any) -> Any:
         """A loss scaler gets here before its check, and so all ranks check the same numbers."""
-        pairs, pipeline = self._prepared(pairs), self._updates.pipeline
-        local = [g for g, v in pairs if g is not None and identity_of(v) in known_local]
-        may_differ = pipeline.has_local() or local
+        pairs, updates = self._prepared(pairs), self._updates
+        all_own = updates.method.keeps_gradients
+        local = [
+            g for g, v in pairs if g is not None and (all_own or identity_of(v) in known_local)
+        ]
+        may_differ = updates.pipeline.has_local() or local
         if may_differ and vars(self).get("_is_wrapped_by_loss_scale_optimizer"):
             finite = [tf.reduce_all(tf.math.is_finite(getattr(g, "values", g))) for g in local]
-            overflows = pipeline.any_rank(tf.logical_not(tf.reduce_all([True, *finite])))
+            overflows = updates.any_rank(tf.logical_not(tf.reduce_all([True, *finite])))
             pairs[0] = (_spoilt_if(overflows, pairs[0][0]), pairs[0][1])
         with within_rank():
             return stock(pairs)
@@ -104,7 +112,7 @@ class _Outer(Distributed, _Base):
     def _apply(self, pairs: Any, aggregates: bool, *arguments: Any, **options: Any) -> Any:
         pairs = self._prepared(pairs) if aggregates else list(pairs)
         gradients, variables = _unzipped(pairs)
-        stock = super().apply_gradients
+        stock, self._updates.clock.variable = super().apply_gradients, self.iterations
 
         def apply() -> Any:
             note_reduced([True] * len(pairs), variables, by=self._updates)  # for the stock hook
@@ -120,6 +128,12 @@ class _Outer(Distributed, _Base):
 
 
 class _New(_Outer):
+    @plain_python
+    def finalize_variable_values(self, var_list: Any) -> None:
+        """`fit` ends with this."""
+        self._updates.finish(var_list)
+        super().finalize_variable_values(var_list)
+
     @plain_python
     def compute_gradients(self, loss: Any, var_list: Any, tape: Any = None) -> Pairs:
         return self._reduced(super().compute_gradients(loss, var_list, tape), tape)

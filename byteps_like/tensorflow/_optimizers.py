@@ -9,6 +9,7 @@ import tensorflow as tf
 from byteps_like._operations import ADASUM, SUM
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow import _keras_optimizer, _legacy_optimizer
+from byteps_like.tensorflow._methods import Method
 from byteps_like.tensorflow._pipeline import Pipeline
 from byteps_like.tensorflow._session_optimizer import AdasumOptimizer, SessionOptimizer
 from byteps_like.tensorflow._updates import Updates
@@ -24,9 +25,10 @@ def distribute_optimizer(
     *,
     local_layers: Any = None,
     use_locking: bool = False,
+    method: Method | None = None,
 ) -> Any:
     """Returns a new optimizer, and leaves the given one as it is."""
-    updates = Updates(pipeline, passes, average_passes)
+    updates = Updates(pipeline, passes, average_passes, method)
     for weight in weights_of_layers(local_layers):
         pipeline.register_local(weight)
     if isinstance(optimizer, tf.compat.v1.train.Optimizer):
@@ -57,12 +59,16 @@ def distribute_in_place(optimizer: Any, updates: Updates) -> None:
     _family_of(optimizer).distribute_in_place(optimizer, updates)
 
 
+def check_optimizer(optimizer: Any, error: type[Exception], argument: str = "optimizer") -> None:
+    known = keras.optimizers.Optimizer, tf.compat.v1.train.Optimizer
+    if not (isinstance(optimizer, known) or _legacy_optimizer.is_legacy_keras_optimizer(optimizer)):
+        raise error(
+            f"{argument} must be a Keras optimizer or a tf.compat.v1.train.Optimizer, not "
+            f"{optimizer!r}; with any other kind, use DistributedGradientTape"
+        )
+
+
 def _family_of(optimizer: Any) -> ModuleType:
-    if isinstance(optimizer, keras.optimizers.Optimizer):
-        return _keras_optimizer
-    if _legacy_optimizer.is_legacy_keras_optimizer(optimizer):
-        return _legacy_optimizer
-    raise UsageError(
-        f"optimizer must be a Keras optimizer or a tf.compat.v1.train.Optimizer, not "
-        f"{optimizer!r}; with any other kind, use DistributedGradientTape"
-    )
+    check_optimizer(optimizer, UsageError)
+    is_current = isinstance(optimizer, keras.optimizers.Optimizer)
+    return _keras_optimizer if is_current else _legacy_optimizer

@@ -71,7 +71,10 @@ class Pipeline:
         """A rank outside the process set keeps its own gradients."""
         members = self.reduction.process_set
         _job.current()
-        return members.process_set_id is None or (members.included() and members.size() != 1)
+        if members.process_set_id is None:
+            return True
+        # Even alone, a rank needs the momentum that the optimizer has left to the compressor.
+        return members.included() and (members.size() != 1 or self.reduction.has_momentum)
 
     def reduce(self, gradients: Sequence[Tensor], sources: Sequence[Any]) -> list[Tensor]:
         """None stays None, and must be on every rank, unless its source is local."""
@@ -101,6 +104,7 @@ class Pipeline:
             detail,
             [label_of(sources[index]) for index in order],
             batches.values(),
+            [sources[index] for index in order],
         )
         for index, gradient in zip(order, reduced, strict=True):
             results[index] = gradient

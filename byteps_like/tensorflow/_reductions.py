@@ -1,6 +1,7 @@
 """How tensors are reduced, for the ops, the tapes and the optimizers alike."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +13,17 @@ from byteps_like._arrays import summary
 from byteps_like._native import Collective
 from byteps_like._operations import ADASUM, AVERAGE, SUM, check_adasum
 from byteps_like._process_sets import ProcessSet, global_process_set
+from byteps_like.errors import UsageError
 from byteps_like.tensorflow import _xla
+from byteps_like.tensorflow._codecs import Codec
 from byteps_like.tensorflow._dialect import Dialect, preparing
 from byteps_like.tensorflow._exchange import exchange_list, exchange_rows, live_size
 from byteps_like.tensorflow._graphs import Name, Tensor, on_device
 from byteps_like.tensorflow._spec import Spec
+from byteps_like.tensorflow._variables import Serials, is_variable
 from byteps_like.tensorflow.compression import Compression
+
+_streams = Serials("stream")
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,14 @@ class Reduction:
     # As in BytePS's functions: sparse tensors come back dense, and the mean of integers float64.
     widens: bool = False
 
+    @property
+    def codec(self) -> Codec | None:
+        return self.compression if isinstance(self.compression, Codec) else None
+
+    @property
+    def has_momentum(self) -> bool:
+        return self.codec is not None and self.codec.momentum != 0
+
     def of_list(
         self,
         tensors: Sequence[Tensor],
@@ -40,8 +54,12 @@ class Reduction:
         detail: str = "",
         labels: Sequence[str] = (),
         batches: Iterable[int] | None = None,
+        sources: Sequence[Any] = (),
     ) -> list[Tensor]:
-        """The dense tensors go as `exchange_list` has it. The sparse ones' rows are gathered."""
+        """The dense tensors go as `exchange_list` has it. The sparse ones' rows are gathered.
+
+        A compressor remembers each tensor by its name, and by its source if that is a variable.
+        """
         with preparing(name, self.process_set):
             spec = self._spec(detail)
             values = [self._as_sent(tensor) for tensor in tensors]
@@ -49,6 +67,10 @@ class Reduction:
             dense = sorted(set(range(len(values))) - set(sparse))
             with on_device(self.device_dense):
                 packed = [self._pack(values[index]) for index in dense]
+            if self.codec and dense:
+                variables = [sources[index] if sources else None for index in dense]
+                streams = tuple(_streams.of(v) if is_variable(v) else 0 for v in variables)
+                spec = dataclasses.replace(spec, codec=_usable(self.codec, name), streams=streams)
         if sparse:
             spec = dataclasses.replace(
                 spec, detail=f"{detail}, sparse at {summary(sparse)}".lstrip(", ")
@@ -76,7 +98,7 @@ class Reduction:
         """Whether it travels as rows."""
         if not isinstance(value, tf.IndexedSlices) or _xla.is_compiling():
             return False
-        return self.operation in (AVERAGE, SUM)
+        return self.operation in (AVERAGE, SUM) and not self.has_momentum
 
     def _spec(self, detail: str) -> Spec:
         spec = self.dialect.spec(
@@ -87,6 +109,8 @@ class Reduction:
             postscale=float(self.postscale),
             detail=detail,
         )
+        if self.codec and self.operation > SUM:
+            raise UsageError("only a Sum or an Average can be compressed like that")
         if self.operation == ADASUM and _job.is_initialized():
             check_adasum(spec.process_set, _job.size())
         return spec
@@ -142,3 +166,14 @@ class Reduction:
                 result = tf.IndexedSlices(values, indices, own.dense_shape)
                 results.append(tf.convert_to_tensor(result) if self.widens else result)
         return results
+
+
+def _usable(codec: Codec, name: Name) -> Codec:
+    """Nothing says which earlier call an unnamed eager one continues."""
+    if name.text:
+        return codec
+    if codec.momentum:
+        raise UsageError("a compressor keeps a tensor's momentum by its name; give it one")
+    if codec.error_feedback:
+        warnings.warn("without a name, an eager call has no error feedback", stacklevel=2)
+    return codec.without_feedback()

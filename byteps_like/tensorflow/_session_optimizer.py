@@ -18,6 +18,7 @@ class SessionOptimizer(Distributed, tf.compat.v1.train.Optimizer):
         super().__init__(locking, name or f"Distributed{type(optimizer).__name__}")
         self._optimizer = optimizer
         self._updates = updates
+        updates.optimizer = optimizer
 
     @plain_python
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Pairs:
@@ -31,11 +32,15 @@ class SessionOptimizer(Distributed, tf.compat.v1.train.Optimizer):
         self, grads_and_vars: Any, global_step: Any = None, name: str | None = None
     ) -> Any:
         pairs = list(grads_and_vars)
-        trained = [variable for gradient, variable in pairs if gradient is not None]
-        take_notes(trained)
+        gradients, variables = [g for g, _ in pairs], [v for _, v in pairs]
+        self._updates.clock.variable = global_step
+        if not self._updates.method.reduces_early:
+            gradients = self._updates.before_applying(gradients, variables)
+            pairs = list(zip(gradients, variables, strict=True))
+        take_notes([variable for gradient, variable in pairs if gradient is not None])
         return self._updates.update(
-            [gradient for gradient, _ in pairs],
-            trained,
+            gradients,
+            variables,
             lambda: self._optimizer.apply_gradients(pairs, global_step, name),
             lambda: None if global_step is None else global_step.assign_add(1),
         )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from byteps_like._native import Collective
 from byteps_like._operations import SUM
+from byteps_like.tensorflow._codecs import Codec
 from byteps_like.tensorflow._graphs import Name
 
 
@@ -19,6 +20,9 @@ class Spec:
     allows_absent: bool = False  # an allgather to which a rank that has joined gives no rows
     for_horovod: bool = False
     detail: str = ""  # whatever else the ranks must agree on
+    codec: Codec | None = None
+    # With a codec, by position: what tells apart the tensors that share a name.
+    streams: tuple[int, ...] = ()
 
     def encode(self, name: Name, members: Sequence[tuple[int, str]], in_graph: bool) -> bytes:
         """`members` are the tensors' positions in their list, and their labels."""
@@ -32,22 +36,24 @@ class Spec:
             int(self.allows_absent),
             int(self.for_horovod),
             self.detail,
+            *(self.codec.fields() if self.codec else [0]),
             name.function,
             name.priority + members[0][0],
             int(in_graph),
             int(bool(self.detail) or len(members) > 1),
         ]
         for position, label in members:
-            # Ranks whose lists differ still share the first name, and find out.
-            fields += [f"{name.text}/{position}" if position else name.text, label]
+            fields += [name.of_member(position), label]
+            if self.codec:
+                fields.append(self.streams[position])
         texts = [str(field).encode(errors="backslashreplace") for field in fields]
         return b"".join([b"%d:%b" % (len(text), text) for text in texts])
 
 
 def decode(attribute: bytes) -> tuple[Spec, str]:
-    """The spec, without its detail, and the name of the op's first tensor."""
+    """The spec, without its detail and its codec, and the name of the op's first tensor."""
     fields: list[bytes] = []
-    while len(fields) < 14:
+    while attribute:
         size, _, rest = attribute.partition(b":")
         fields.append(rest[: int(size)])
         attribute = rest[int(size) :]
@@ -62,4 +68,4 @@ def decode(attribute: bytes) -> tuple[Spec, str]:
         absent == b"1",
         horovod == b"1",
     )
-    return spec, fields[13].decode()
+    return spec, fields[14 if fields[9] == b"0" else 18].decode()

@@ -5,7 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from byteps_like import _job
 from byteps_like._process_sets import ProcessSet
+from byteps_like.errors import UsageError
 from byteps_like.tensorflow._graphs import Tensor, plain_python
 from byteps_like.tensorflow._notes import BY_TAPE, local_to_a_tape, note_reduced
 from byteps_like.tensorflow._pipeline import Pipeline
@@ -17,6 +19,7 @@ _Pairs = list[tuple[Any, Tensor]]
 def distribute_tape(gradtape: Any, pipeline: Pipeline, local_layers: Any = None) -> Any:
     if not isinstance(gradtape, tf.GradientTape):
         raise TypeError(f"gradtape must be a tf.GradientTape, not {type(gradtape).__name__}")
+    _refuse_asynchronous_mode()
     local = getattr(gradtape, "_local_tape", gradtape)
     tape: Any = object.__new__(_distributed_class(local.__class__))
     tape.__dict__ = local.__dict__  # one recording, two views of it
@@ -29,6 +32,14 @@ def distribute_tape(gradtape: Any, pipeline: Pipeline, local_layers: Any = None)
 
 def is_distributed(tape: Any) -> bool:
     return hasattr(tape, "_local_tape")
+
+
+def _refuse_asynchronous_mode() -> None:
+    if _job.is_asynchronous():
+        raise UsageError(
+            "a tape never sees the weights, so it cannot train asynchronously; use a plain tape "
+            "with DistributedOptimizer, or unset BYTEPS_ENABLE_ASYNC"
+        )
 
 
 @functools.cache
@@ -61,6 +72,7 @@ def _distributed_class(base: type) -> type:
             unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
         ) -> Any:
             """Names here are always generic."""
+            _refuse_asynchronous_mode()  # it may have been wrapped before init()
             if isinstance(use_generic_names, str | tf.UnconnectedGradients):
                 unconnected_gradients = use_generic_names  # TensorFlow's own fourth argument
             flat = tf.nest.flatten(sources)

@@ -6,10 +6,19 @@ from typing import Any
 
 import tensorflow as tf
 
+from byteps_like import _job
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow import _audit
+from byteps_like.tensorflow._asynchronous import Asynchronous
 from byteps_like.tensorflow._graphs import Tensor
-from byteps_like.tensorflow._notes import BY_TAPE, local_to_a_tape, note_reduced, take_notes
+from byteps_like.tensorflow._methods import Method, Step, after, followed_by
+from byteps_like.tensorflow._notes import (
+    BY_TAPE,
+    known_local,
+    local_to_a_tape,
+    note_reduced,
+    take_notes,
+)
 from byteps_like.tensorflow._pipeline import Pipeline
 from byteps_like.tensorflow._tape import is_distributed
 from byteps_like.tensorflow._variables import State, identity_of
@@ -25,18 +34,50 @@ _NO_BROADCAST = (
 
 
 class Updates:
-    def __init__(self, pipeline: Pipeline, passes: int = 1, average_passes: bool = False) -> None:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        passes: int = 1,
+        average_passes: bool = False,
+        method: Method | None = None,
+    ) -> None:
         if not hasattr(passes, "__index__") or operator.index(passes) < 1:
             raise UsageError(f"backward_passes_per_step must be 1 or more, not {passes!r}")
         self.pipeline = pipeline
         self.passes = operator.index(passes)
         self._average_passes = average_passes
         self._states: dict[object, State] = {}
+        self.optimizer: Any = None  # the one that updates, inside any loss scaler
+        self._chosen, self._method = method is not None, method or Method(pipeline)
+        self.clock, self.readings = self._method.clock, self._method.readings
+
+    @property
+    def method(self) -> Method:
+        """An optimizer may be wrapped before `init` has told the job's mode."""
+        if self._chosen or not (_job.is_asynchronous() and self.pipeline.communicates()):
+            return self._method
+        return Asynchronous(self.pipeline)
+
+    @property
+    def reduces_while_scaled(self) -> bool:
+        """A sum over several steps, or a compressor's memory, must not span a change of scale."""
+        return self.method.reduces_early and self.passes == 1 and not self.pipeline.reduction.codec
+
+    def any_rank(self, condition: Tensor) -> Tensor:
+        """Whether it holds on any rank that must take this step together with this one."""
+        return self.pipeline.any_rank(condition) if self.method.keeps_pace else condition
+
+    def finish(self, variables: Sequence[Any]) -> list[Any]:
+        """When `fit` ends. Returns what a session has to run."""
+        shares = _job.has_peers() and self.pipeline.communicates()
+        return self.method.finish(self._shared(variables)) if shares else []
 
     def after_computing(
         self, gradients: _Gradients, variables: Sequence[Any], tape: Any = None
     ) -> list[Tensor]:
         """For `compute_gradients`. Between two updates it returns zeros."""
+        if not self.method.reduces_early:
+            return list(gradients)
         reduce = self.reducer(
             variables, [BY_TAPE if is_distributed(tape) else None] * len(variables)
         )
@@ -85,7 +126,7 @@ class Updates:
             if len(wanted) < len(notes) and all(gradient is None for gradient in by_place.values()):
                 return list(gradients)
             listed = [by_place.get(place) for place in range(len(everything))]
-            reduced = self.pipeline.reduce(listed, everything)
+            reduced = self.method.reduce(listed, everything)
             return [reduced[wanted[i]] if i in wanted else own for i, own in enumerate(gradients)]
 
         return reduce
@@ -96,15 +137,32 @@ class Updates:
         variables: Sequence[Any],
         apply: Callable[[], Any],
         skip: Callable[[], Any] = tf.no_op,
+        known: Sequence[Any] | None = None,
     ) -> Any:
-        """Calls `apply`, or between two updates `skip`."""
-        with tf.control_dependencies(self._audit(variables)), within_rank():
+        """Calls `apply`, or between two updates `skip`. `known` is as for `reducer`."""
+        method = self.method
+        if method.keeps_gradients and tf.distribute.has_strategy():
+            raise UsageError("ranks that exchange weights cannot use a tf.distribute strategy")
+        trained = [v for g, v in zip(gradients, variables, strict=True) if g is not None]
+        everything = self._shared(variables if known is None else known)
+
+        def take_step() -> Any:
+            step = Step(self.optimizer, gradients, self._shared(trained), everything, apply)
+            result = method.update(step)
+            with after(result):
+                return followed_by(result, self.clock.advance())
+
+        audit = [] if method.keeps_gradients else self._audit(trained)
+        with tf.control_dependencies(audit), within_rank():
             if self.passes == 1:
-                return apply()
+                return take_step()
             # In a v1 graph only the gradients tell that this pass has been counted.
             with tf.control_dependencies([each for each in gradients if each is not None]):
                 is_due = tf.equal(self._state("passes").read(), 0)
-            return tf.cond(is_due, lambda: _completed(apply), lambda: _completed(skip))
+            return tf.cond(is_due, lambda: _completed(take_step), lambda: _completed(skip))
+
+    def _shared(self, variables: Sequence[Any]) -> list[Any]:
+        return [v for v in variables if not known_local or identity_of(v) not in known_local]
 
     def _accumulated(
         self, gradients: _Gradients, variables: Sequence[Any], reduce: _Reducer, counts: bool

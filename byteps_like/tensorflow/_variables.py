@@ -1,5 +1,6 @@
 """Treats Keras's variables and TensorFlow's alike."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -31,6 +32,11 @@ def label_of(source: Any) -> str:
     return str(getattr(source, "path", None) or getattr(source, "name", None) or "")
 
 
+def value_of(variable: Any) -> Tensor:
+    """Read anew, which matters in a v1 graph."""
+    return backing(variable).read_value()
+
+
 def assign(variable: Any, value: Tensor) -> Any:
     inner = backing(variable)
     return inner.assign(tf.cast(value, inner.dtype.base_dtype))
@@ -55,6 +61,28 @@ def weights_of_layers(layers: Any) -> list[Any]:
     if not all(hasattr(layer, "trainable_weights") for layer in listed):
         raise UsageError(f"local_layers must be a layer or a list of layers, not {layers!r}")
     return [weight for layer in listed for weight in layer.trainable_weights]
+
+
+class Serials:
+    """Numbers variables as they are first asked about, so that other models do not count.
+
+    The number lives on the variable: it goes when that does, and two v1 graphs never share one.
+    """
+
+    def __init__(self, purpose: str) -> None:
+        self._attribute = f"_byteps_like_{purpose}"
+        self._counts = Counter[object]()
+
+    def has(self, variable: Any, scope: object = None) -> bool:
+        return scope in vars(backing(variable)).get(self._attribute, ())
+
+    def of(self, variable: Any, scope: object = None) -> int:
+        """From 1, within a scope."""
+        numbers: dict[object, int] = vars(backing(variable)).setdefault(self._attribute, {})
+        if scope not in numbers:
+            self._counts[scope] += 1
+            numbers[scope] = self._counts[scope]
+        return numbers[scope]
 
 
 class State:

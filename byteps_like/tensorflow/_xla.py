@@ -14,7 +14,7 @@ from byteps_like import _job
 from byteps_like._log import logger
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow import _library
-from byteps_like.tensorflow._graphs import Tensor, open_scopes
+from byteps_like.tensorflow._graphs import Tensor, open_scopes, own_scope
 
 _REMEDY = "pass jit_compile=False to model.compile() or tf.function()"
 _ELEMENT_TYPES = {
@@ -50,14 +50,13 @@ def exchange(
         )
     if not _register_handler():
         raise UsageError(f"TensorFlow {tf.__version__}'s XLA does not take the exchange; {_REMEDY}")
-    scopes = open_scopes()
-    tokens = [scope.xla_token for scope in scopes if scope.xla_token is not None]
+    scope, earlier = own_scope(), _token()
 
     def forward(*inputs: Tensor) -> tuple[list[Tensor], Any]:
         # XLA learns a size that is unknown here only as it compiles; one axis is easier to tell it.
         flat = [x if x.shape.is_fully_defined() else tf.reshape(x, [-1]) for x in inputs]
-        flat.append(tokens[0] if tokens else tf.constant(0, tf.uint8))
-        *results, scopes[0].xla_token = xla.call_module(
+        flat.append(earlier)
+        *results, scope.xla_token = xla.call_module(
             flat,
             version=9,
             module=_module_text(attribute, flat),
@@ -70,6 +69,17 @@ def exchange(
         return shaped, lambda *upstream: derivative(list(map(tf.convert_to_tensor, upstream)))
 
     return list(tf.custom_gradient(forward)(*tensors))
+
+
+def when(condition: Tensor, action: Callable[[], object]) -> Tensor:
+    """A conditional whose exchanges precede the later ones. XLA ignores control dependencies."""
+
+    def act() -> Tensor:
+        action()
+        return _token()
+
+    own_scope().xla_token = tf.cond(condition, act, _token)
+    return own_scope().xla_token
 
 
 def fall_back(wants_xla: bool) -> bool:
@@ -98,6 +108,12 @@ def guard_automatic_choice() -> None:
 def _say_once(notice: str) -> None:
     if _job.current().index == 0:
         logger.warning(notice)
+
+
+def _token() -> Tensor:
+    """What the last exchange has put out, and the next one takes in."""
+    tokens = [scope.xla_token for scope in open_scopes() if scope.xla_token is not None]
+    return tokens[0] if tokens else tf.constant(0, tf.uint8)
 
 
 def _accelerator() -> str:

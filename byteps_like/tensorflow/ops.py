@@ -12,13 +12,15 @@ from byteps_like._lifecycle import init, resume, shutdown, suspend
 from byteps_like._native import Collective
 from byteps_like._operations import SUM, Adasum, Average, Op, Sum, code_of, resolve_average
 from byteps_like._process_sets import ProcessSet, global_process_set
+from byteps_like.errors import UsageError
+from byteps_like.tensorflow import _asynchronous
 from byteps_like.tensorflow._collectives import Collectives
 from byteps_like.tensorflow._dialect import BYTEPS, preparing
 from byteps_like.tensorflow._exchange import exchange, zeros_after
-from byteps_like.tensorflow._graphs import Tensor, exchange_name, plain_python
+from byteps_like.tensorflow._graphs import Name, Tensor, exchange_name, plain_python
 from byteps_like.tensorflow._reductions import Reduction
 from byteps_like.tensorflow._sessions import BroadcastHook, broadcast_globals
-from byteps_like.tensorflow._variables import assign
+from byteps_like.tensorflow._variables import as_variables, assign
 from byteps_like.tensorflow.compression import Compression
 
 __all__ = [
@@ -57,6 +59,7 @@ __all__ = [
     "rank_op",
     "reducescatter",
     "resume",
+    "settle_weights",
     "shutdown",
     "size",
     "size_op",
@@ -105,17 +108,29 @@ def push_pull(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
+    initial_value: Tensor = None,
 ) -> Tensor:
     """Returns the reduction of `tensor` over the ranks; by default the average.
 
     Ranks are paired by `scope + name`, or without a name by the order of the calls in a function.
     The average of integers is float64, and `tf.IndexedSlices` come back dense. The gradient is the
     same reduction of the incoming gradient.
+
+    With `enable_async` it adds `tensor` to what the servers hold under that name, and returns the
+    total without waiting for any rank. That begins as rank 0's `initial_value`, or as zeros.
     """
+    if enable_async:
+        _asynchronous.refuse_compression(compression)
+        operation = code_of(resolve_average(op, average, stacklevel=3))
+        if operation > SUM or (prescale_factor, postscale_factor) != (1, 1):
+            raise UsageError("the servers only add an asynchronous tensor; drop op and the factors")
+        # Here all uses of a name are of one tensor, in whatever order they run.
+        key = Name(scope + name) if name else exchange_name(None, process_set, scope)
+        return _asynchronous.add_to_servers(tensor, initial_value, key, BYTEPS, process_set)
     key = exchange_name(name, process_set, scope)
     with preparing(key, process_set):
-        if enable_async:
-            raise NotImplementedError("asynchronous training is not available; drop enable_async")
+        if initial_value is not None:
+            raise UsageError("initial_value is for the servers' tensor; it needs enable_async=True")
         operation = code_of(resolve_average(op, average, stacklevel=3))
     options = compression, device_dense, device_sparse, prescale_factor, postscale_factor
     return Reduction(BYTEPS, operation, *options, process_set, True).of_list([tensor], key)[0]
@@ -166,6 +181,22 @@ def broadcast_variables(
     with preparing(key, process_set):
         listed = list(variables) if _job.size() > 1 else []
     return tf.group(_collectives.overwrite(listed, root_rank, key, process_set)[1])
+
+
+@plain_python
+def settle_weights(
+    variables: Iterable[Any], *, process_set: ProcessSet = global_process_set
+) -> Any:
+    """Assigns the servers' weights, once every rank has called it or is gone.
+
+    It ends asynchronous training in a custom loop, and in other modes does nothing. In a graph it
+    returns the op.
+    """
+    listed = as_variables(variables, "variables")
+    _job.current()
+    return tf.group(
+        _asynchronous.settle(listed, BYTEPS, process_set) if _job.is_asynchronous() else []
+    )
 
 
 def broadcast_global_variables(root_rank: int) -> Any:

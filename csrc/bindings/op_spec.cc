@@ -35,7 +35,7 @@ OpSpec::OpSpec(std::string_view text) {
   Request request{.interruptible = true};
   request.collective = static_cast<Collective>(integer());
   request.operation = static_cast<Operation>(integer());
-  if (request.collective > Collective::kJoin || request.operation > Operation::kProduct) refuse();
+  if (request.collective > Collective::kFetch || request.operation > Operation::kProduct) refuse();
   request.prescale = parse<double>(take_field(text));
   request.postscale = parse<double>(take_field(text));
   request.root = static_cast<PeerId>(integer());
@@ -43,6 +43,14 @@ OpSpec::OpSpec(std::string_view text) {
   request.allows_absent = integer() != 0;
   for_horovod = integer() != 0;
   request.detail = take_field(text);
+  Codec& codec = request.codec;
+  codec.scheme = static_cast<Scheme>(integer());
+  if (codec) {
+    codec.options = static_cast<std::uint8_t>(integer());
+    codec.momentum = static_cast<float>(parse<double>(take_field(text)));
+    codec.k = parse<double>(take_field(text));
+    codec.seed = parse<std::uint64_t>(take_field(text));
+  }
   request.function = take_field(text);
   request.priority = integer();
   in_graph = integer() != 0;
@@ -50,6 +58,7 @@ OpSpec::OpSpec(std::string_view text) {
   while (!text.empty()) {
     request.name = take_field(text);
     request.label = take_field(text);
+    if (codec) codec.stream = parse<std::uint64_t>(take_field(text));
     requests.push_back(request);
     ++request.priority;
   }

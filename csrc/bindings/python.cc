@@ -1,6 +1,7 @@
 // The module byteps_like._native; its types are in _native.pyi.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/chrono.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -84,9 +85,17 @@ void bind_set_up(nb::module_& module) {
           "__init__",
           [](Membership* self, PeerId index, const nb::bytes& token, std::uint32_t generation,
              std::uint32_t workers, const Peers& peers, Milliseconds timeout,
-             Milliseconds heartbeat_timeout) {
-            Membership membership{{.id = index}, generation,       workers, {},
-                                  timeout,       heartbeat_timeout};
+             Milliseconds heartbeat_timeout, bool asynchronous,
+             std::optional<std::uint64_t> max_staleness, std::size_t least_compressed_bytes) {
+            Membership membership{{.id = index},
+                                  generation,
+                                  workers,
+                                  {},
+                                  timeout,
+                                  heartbeat_timeout,
+                                  asynchronous,
+                                  max_staleness,
+                                  least_compressed_bytes};
             auto& words = membership.self.token;
             if (token.size() != sizeof words) throw Error(Code::kInvalid, "a token has 16 bytes");
             std::memcpy(words.data(), token.data(), sizeof words);
@@ -96,7 +105,8 @@ void bind_set_up(nb::module_& module) {
             new (self) Membership(std::move(membership));
           },
           "index"_a, "token"_a, "generation"_a, "workers"_a, "peers"_a, "timeout"_a,
-          "heartbeat_timeout"_a);
+          "heartbeat_timeout"_a, "asynchronous"_a, "max_staleness"_a.none(),
+          "least_compressed_bytes"_a);
 }
 
 void bind_layout(nb::module_& module) {
@@ -121,11 +131,14 @@ void bind_layout(nb::module_& module) {
 
   using Limits = std::tuple<std::size_t, std::size_t, std::size_t>;
   nb::class_<Layout>(module, "Layout")
-      .def("__init__", [](Layout* self, std::vector<std::vector<PeerId>> nodes,
-                          const Placement& placement, const Limits& window) {
-        const auto& [least, first, most] = window;
-        new (self) Layout{std::move(nodes), placement, {least, first, most}};
-      });
+      .def(
+          "__init__",
+          [](Layout* self, std::vector<std::vector<PeerId>> nodes, const Placement& placement,
+             const Limits& window, const std::optional<Placement>& keepers) {
+            const auto& [least, first, most] = window;
+            new (self) Layout{std::move(nodes), placement, {least, first, most}, keepers};
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
 }
 
 void bind_kernel(nb::module_& module) {
@@ -215,7 +228,12 @@ void bind_exchange(nb::module_& module) {
       .value("ALLGATHER", Collective::kAllgather)
       .value("ALLTOALL", Collective::kAlltoall)
       .value("REDUCESCATTER", Collective::kReducescatter)
-      .value("JOIN", Collective::kJoin);
+      .value("JOIN", Collective::kJoin)
+      .value("SEED", Collective::kSeed)
+      .value("UPDATE", Collective::kUpdate)
+      .value("SETTLE", Collective::kSettle)
+      .value("PUBLISH", Collective::kPublish)
+      .value("FETCH", Collective::kFetch);
 
   nb::class_<Request>(module, "Call")
       .def(

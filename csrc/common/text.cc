@@ -1,8 +1,22 @@
 #include "common/text.h"
 
 #include <algorithm>
+#include <array>
+#include <charconv>
 
 namespace bps {
+namespace {
+
+template <typename Float>
+std::string shortest(Float value) {
+  std::array<char, 32> digits{};
+  return {digits.data(), std::to_chars(digits.begin(), digits.end(), value).ptr};
+}
+
+}  // namespace
+
+std::string exactly(double value) { return shortest(value); }
+std::string exactly(float value) { return shortest(value); }
 
 std::string list_ranks(std::vector<std::uint32_t> ranks) {
   std::ranges::sort(ranks);

@@ -30,6 +30,10 @@ std::string list_ranks(std::vector<std::uint32_t> ranks);
 // "30 s" or "0.5 s".
 std::string in_seconds(std::chrono::milliseconds duration);
 
+// The shortest digits that give the number back.
+std::string exactly(double value);
+std::string exactly(float value);
+
 // A user's text in quotes, with control characters escaped so that it stays on one line.
 std::string quote(std::string_view text);
 

@@ -105,6 +105,11 @@ void Arbiter::on_leaving(PeerId rank) {
   std::erase_if(rounds_, [this](const auto& entry) { return decide(entry.first, entry.second); });
 }
 
+void Arbiter::on_loss(PeerId rank) {
+  for (auto entry = rounds_.begin(); entry != rounds_.end();) cancel(rank, Key(entry++->first));
+  on_leaving(rank);
+}
+
 bool Arbiter::decide(const Key& key, const Round& round) {
   Header verdict{.kind = Kind::kVerdict, .key = key};
   std::string reason;
@@ -199,6 +204,9 @@ std::vector<OpenRound> Arbiter::oldest_rounds(Clock::time_point now) const {
 
 std::string Arbiter::left_without(const std::string& title,
                                   const std::vector<PeerId>& missing) const {
+  for (const PeerId rank : missing) {
+    if (!mesh_.loss(rank).empty()) return cat(title, " cannot complete: ", mesh_.loss(rank));
+  }
   return cat(title, " cannot complete: ", name_all(missing),
              " left the job without submitting it. Every rank must make the same calls, and take "
              "the same number of steps or call join()");

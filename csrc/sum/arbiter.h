@@ -24,6 +24,8 @@ class Arbiter {
   void on_join(PeerId rank, const Key& key);
   // `rank` will describe nothing more.
   void on_leaving(PeerId rank);
+  // Nor will it serve the rounds that it has described.
+  void on_loss(PeerId rank);
   void tick(Clock::time_point now);
   // By rank, since the last call.
   std::vector<Lateness> take_lateness() {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdio>
+
 #include "sum/service.h"
 #include "transport/process.h"
 
@@ -23,6 +25,11 @@ class Server final : public Process {
   }
 
   void on_departure(PeerId peer) override {
+    if (const std::string& loss = mesh_.loss(peer);
+        !loss.empty() && mesh_.self() == membership().workers) {
+      std::fprintf(stderr, "byteps_like: warning: rank %u is out of the job: %s\n", peer,
+                   loss.c_str());
+    }
     service_.on_departure(peer);
     if (++departures_ == membership().workers) mesh_.close();
   }

@@ -1,12 +1,14 @@
 #pragma once
 
 #include "sum/arbiter.h"
+#include "sum/registrar.h"
 #include "sum/shard.h"
+#include "sum/store.h"
 
 namespace bps {
 
 // What a process does for the workers: a global shard, and the home of some names. A server is
-// little else, and every worker has one too.
+// little else, and every worker has one too. In asynchronous mode a server's also holds weights.
 class Service {
  public:
   explicit Service(Mesh& mesh)
@@ -14,9 +16,15 @@ class Service {
 
   void on_message(PeerId from, Message&& message) {
     if (from >= mesh_.membership().workers) throw ProtocolError("a request, and is no worker");
+    const bool solo = message.header.has(kSolo);
     switch (message.header.kind) {
-      case Kind::kPush: return shard_.on_push(from, std::move(message));
-      case Kind::kDescribe: return arbiter_.on_describe(from, message);
+      case Kind::kPush:
+        return solo ? store_.on_push(from, std::move(message))
+                    : shard_.on_push(from, std::move(message));
+      case Kind::kDescribe:
+        return solo ? registrar_.on_describe(from, message) : arbiter_.on_describe(from, message);
+      case Kind::kSeeded: return registrar_.on_seeded(from, message.header.key);
+      case Kind::kMilestone: roll_.on_milestone(from, message); return store_.review();
       case Kind::kJoin: return arbiter_.on_join(from, message.header.key);
       case Kind::kLeaving: return arbiter_.on_leaving(from);
       case Kind::kCancel:
@@ -26,11 +34,21 @@ class Service {
     }
   }
 
-  void on_departure(PeerId peer) { shard_.forget(peer); }
-  void on_closed() { shard_.clear(); }
+  void on_departure(PeerId peer) {
+    if (!mesh_.loss(peer).empty()) arbiter_.on_loss(peer);
+    shard_.forget(peer);
+    registrar_.on_departure(peer);
+    store_.review();
+  }
+  void on_closed() {
+    shard_.clear();
+    store_.clear();
+  }
   // `bytes` is what counts as the process's throughput.
   void tick(Clock::time_point now, std::uint64_t bytes) {
     arbiter_.tick(now);
+    registrar_.tick(now);
+    store_.tick(now);
     gauges_.show({now, bytes, arbiter_.take_lateness(), arbiter_.oldest_rounds(now)});
   }
   Gauges& gauges() { return gauges_; }
@@ -41,6 +59,9 @@ class Service {
   FinalReducer reducer_;
   Shard shard_;
   Arbiter arbiter_;
+  Roll roll_{mesh_};
+  Registrar registrar_{mesh_, roll_};
+  Store store_{mesh_, roll_};
   Gauges gauges_;
 };
 

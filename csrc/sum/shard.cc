@@ -5,7 +5,7 @@ namespace {
 
 bool agree(const Header& a, const Header& b) {
   return a.dtype == b.dtype && a.reduction == b.reduction && a.piece_bytes == b.piece_bytes &&
-         a.contributors == b.contributors && a.divisor == b.divisor;
+         a.contributors == b.contributors && a.divisor == b.divisor && a.encoding == b.encoding;
 }
 
 }  // namespace

@@ -57,6 +57,7 @@ void Slot::answer_dropped(Mesh& mesh, const Contribution& part) const {
 }
 
 void FinalReducer::reduce(Slot&& slot) {
+  if (slot.header.encoding != 0) return reduce_encoded(slot);
   std::vector<std::byte*> destinations;
   destinations.reserve(slot.parts.size());
   Buffer carried;
@@ -71,6 +72,29 @@ void FinalReducer::reduce(Slot&& slot) {
   }
   slot.reduce_into(destinations);
   slot.answer(mesh_, carried);
+}
+
+void FinalReducer::reduce_encoded(const Slot& slot) {
+  std::vector<Buffer> encoded;
+  for (const Contribution& part : slot.parts) {
+    if (!part.payload.empty()) encoded.push_back(part.payload);
+  }
+  if (encoded.empty()) throw ProtocolError("a compressed piece to which nobody gives");
+  const Preamble first = Preamble::of(encoded.front());
+  Buffer values = mesh_.pool().allocate(first.count * sizeof(float));
+  Encoder::decode(encoded, values);
+
+  Codec codec = first.codec;
+  codec.momentum = 0;  // the nodes have applied it
+  Header header = slot.header;
+  header.position = header.contributors;
+  const Encoder::Draft draft = encoder_.encode(codec, header, std::move(values));
+  encoder_.commit(draft);
+  for (const Contribution& part : slot.parts) {
+    if (!part.reply_to.empty())
+      std::memcpy(part.reply_to.data, draft.encoded.data, draft.encoded.size);
+  }
+  slot.answer(mesh_, draft.encoded);
 }
 
 }  // namespace bps

@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "sum/encoder.h"
 #include "transport/mesh.h"
 
 namespace bps {
@@ -43,11 +44,14 @@ class Reducer {
 // The top of the tree: the reduction is the result.
 class FinalReducer final : public Reducer {
  public:
-  explicit FinalReducer(Mesh& mesh) : mesh_(mesh) {}
+  explicit FinalReducer(Mesh& mesh) : mesh_(mesh), encoder_(mesh.pool()) {}
   void reduce(Slot&& slot) override;
 
  private:
+  void reduce_encoded(const Slot& slot);
+
   Mesh& mesh_;
+  Encoder encoder_;
 };
 
 }  // namespace bps

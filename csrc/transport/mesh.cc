@@ -20,7 +20,8 @@ Mesh::Mesh(Transports transports, Membership membership, Handler& handler)
     : transports_(std::move(transports)),
       membership_(std::move(membership)),
       handler_(handler),
-      links_(membership_.peers.size()) {
+      links_(membership_.peers.size()),
+      losses_(links_.size()) {
   if (self() >= links_.size() || membership_.workers > links_.size()) {
     throw Error(Code::kInvalid, "the membership lacks some of its own processes");
   }
@@ -105,6 +106,7 @@ void Mesh::on_message(PeerId from, Message&& message) {
   // Also while closing: the peers' last lines show how the job ended.
   if (header.kind == Kind::kTraceLines) return tracer_.on_message(from, message);
   if (is_closing() || header.kind == Kind::kHeartbeat) return;
+  if (header.kind == Kind::kLost) return on_news_of_loss(message);
   if (header.kind == Kind::kTraceOrder) return tracer_.on_message(from, message);
   if (header.kind == Kind::kPush && is_remote(from)) {
     // Credit returns on arrival. If it waited for the sum, two ranks that filled their windows
@@ -121,6 +123,10 @@ void Mesh::on_all_heard() {
 }
 
 void Mesh::on_last_message(PeerId from, const Message& message) {
+  if (message.header.kind == Kind::kAbort && outlives(from)) {
+    send(from, {.header = {.kind = Kind::kClose}});
+    return go_on_without(from, std::string(message.payload.text()));
+  }
   if (message.header.kind == Kind::kAbort) {
     abort({message.header.code, std::string(message.payload.text())});
   } else {
@@ -132,8 +138,36 @@ void Mesh::on_last_message(PeerId from, const Message& message) {
 
 void Mesh::on_loss(PeerId peer, const std::string& reason) {
   if (!is_open(peer)) return;
+  const std::string loss = cat("lost ", label(peer), ": ", reason);
+  if (outlives(peer)) return go_on_without(peer, loss);
   end_link(peer);
-  if (!is_closing()) abort({Code::kPeerLost, cat("lost ", label(peer), ": ", reason)});
+  if (!is_closing()) abort({Code::kPeerLost, loss});
+}
+
+void Mesh::on_news_of_loss(const Message& message) {
+  const PeerId worker = message.header.position;
+  const std::string reason(message.payload.text());
+  if (worker == self() || !outlives(worker)) return abort({Code::kPeerLost, reason});
+  if (is_open(worker)) go_on_without(worker, reason);
+}
+
+bool Mesh::outlives(PeerId peer) const {
+  return membership_.asynchronous && peer < membership_.workers && !is_closing();
+}
+
+// Everyone is told, the worker too: a round must not wait for it in one place and not in another.
+void Mesh::go_on_without(PeerId worker, const std::string& reason) {
+  if (!links_[worker].heard) {  // the job has not started
+    end_link(worker);
+    return abort({Code::kPeerLost, reason});
+  }
+  losses_[worker] = reason.empty() ? cat(label(worker), " failed") : reason;
+  const Message news = text_message({.kind = Kind::kLost, .position = worker}, losses_[worker]);
+  for (PeerId peer = 0; peer < links_.size(); ++peer) {
+    if (peer != self()) send(peer, news);
+  }
+  end_link(worker);
+  handler_.on_departure(worker);
 }
 
 void Mesh::end_link(PeerId peer) {

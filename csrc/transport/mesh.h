@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "transport/pool.h"
@@ -26,6 +27,10 @@ struct Membership {
   std::vector<Peer> peers;  // by PeerId, this process included
   Milliseconds timeout{};
   Milliseconds heartbeat_timeout{};
+  // Then the job outlives a worker that fails.
+  bool asynchronous = false;
+  std::optional<std::uint64_t> max_staleness;
+  std::size_t least_compressed_bytes = 0;
 };
 
 // They exist before the membership does, which is made of their addresses.
@@ -45,7 +50,8 @@ class Mesh final : private Receiver {
     virtual void on_message(PeerId from, Message&& message) = 0;
     // Every peer has been heard from.
     virtual void on_connected() = 0;
-    // The peer closed in good order. Nothing more comes from it or reaches it.
+    // Nothing more comes from the peer or reaches it. It closed in good order, unless it has a
+    // loss().
     virtual void on_departure(PeerId peer) = 0;
     // The last call. No transport holds a buffer any more.
     virtual void on_closed(const Status& status) = 0;
@@ -60,6 +66,8 @@ class Mesh final : private Receiver {
   Tracer& tracer() { return tracer_; }
   const Tracer& tracer() const { return tracer_; }
   bool is_open(PeerId peer) const { return links_[peer].open; }
+  // Why a worker that the job has outlived is gone; otherwise empty.
+  const std::string& loss(PeerId peer) const { return losses_[peer]; }
   bool is_closing() const { return phase_ != Phase::kOpen; }
   bool is_closed() const { return phase_ == Phase::kClosed; }
 
@@ -106,6 +114,9 @@ class Mesh final : private Receiver {
   void on_loss(PeerId peer, const std::string& reason) override;
   void on_all_heard();
   void on_last_message(PeerId from, const Message& message);
+  void on_news_of_loss(const Message& message);
+  bool outlives(PeerId peer) const;
+  void go_on_without(PeerId worker, const std::string& reason);
   void begin_closing(const Message& last, Status status, Milliseconds patience);
   void end_link(PeerId peer);
   void finish_closing();
@@ -116,6 +127,7 @@ class Mesh final : private Receiver {
   Tracer tracer_{*this};
   std::vector<Transport*> in_use_;
   std::vector<Link> links_;
+  std::vector<std::string> losses_;
   std::deque<Message> to_self_;
   std::vector<PeerId> creditors_;
   std::size_t in_flight_ = 0;

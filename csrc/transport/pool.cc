@@ -96,6 +96,8 @@ Buffer Pool::carve(Arena& arena, std::size_t begin, std::size_t size) {
 
 void Pool::release(Arena& arena, std::size_t begin, std::size_t end) {
   const std::scoped_lock lock(mutex_);
+  const auto condemned = condemned_.lower_bound(arena.segment.data() + begin);
+  if (condemned != condemned_.end() && std::less{}(*condemned, arena.segment.data() + end)) return;
   auto next = arena.free.lower_bound(begin);
   if (next != arena.free.end() && next->first == end) {
     end = next->second;
@@ -106,6 +108,11 @@ void Pool::release(Arena& arena, std::size_t begin, std::size_t end) {
   }
   arena.free[begin] = end;
   if (retired_ && !inherited_) arena.segment.discard(begin, end);
+}
+
+void Pool::condemn(const Buffer& buffer) {
+  const std::scoped_lock lock(mutex_);
+  if (!buffer.empty()) condemned_.insert(buffer.data);
 }
 
 std::optional<Pool::Location> Pool::locate(const Buffer& buffer) const {

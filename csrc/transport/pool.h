@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "common/buffer.h"
@@ -31,6 +32,10 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
   // Where `buffer` lies, if in this pool.
   std::optional<Location> locate(const Buffer& buffer) const;
+
+  // The allocation that holds `buffer` is never reused: a peer that was given up for lost may yet
+  // write to it.
+  void condemn(const Buffer& buffer);
 
   // Gives the system the memory that was not needed since the last call.
   void trim();
@@ -62,6 +67,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
   mutable std::mutex mutex_;
   std::vector<std::unique_ptr<Arena>> arenas_;
+  std::set<const std::byte*> condemned_;
   bool retired_ = false;
   bool inherited_ = false;  // in a forked child: the segments are the parent's
 };

@@ -6,18 +6,20 @@
 namespace bps {
 namespace {
 
-// The members, the counts, the title and the action follow it.
+// The codec if there is one, the members, the counts, the title and the action follow it.
 struct Prefix {
   std::uint64_t elements;
   Collective collective;
   Operation operation;
   DType dtype;
-  std::uint8_t allows_absent;
+  std::uint8_t options;
   std::uint32_t members;
   std::uint32_t counts;
   std::uint32_t title_bytes;
 };
 static_assert(sizeof(Prefix) == 24, "a prefix has no padding");
+
+constexpr unsigned kAllowsAbsent = 1, kHasCodec = 2;
 
 template <typename T>
 void append(std::string& bytes, const T* values, std::size_t count) {
@@ -46,13 +48,15 @@ std::string Descriptor::encode() const {
                       outline.collective,
                       outline.operation,
                       outline.dtype,
-                      static_cast<std::uint8_t>(outline.allows_absent),
+                      static_cast<std::uint8_t>((outline.allows_absent ? kAllowsAbsent : 0) |
+                                                (outline.codec ? kHasCodec : 0)),
                       static_cast<std::uint32_t>(members.size()),
                       static_cast<std::uint32_t>(counts.size()),
                       static_cast<std::uint32_t>(title.size())};
   std::string bytes;
   bytes.reserve(sizeof prefix + title.size() + action.size());
   append(bytes, &prefix, 1);
+  append(bytes, &outline.codec, outline.codec ? 1 : 0);
   append(bytes, members.data(), members.size());
   append(bytes, counts.data(), counts.size());
   bytes.append(title).append(action);
@@ -62,13 +66,17 @@ std::string Descriptor::encode() const {
 Descriptor Descriptor::decode(std::string_view bytes) {
   Prefix prefix{};
   std::ranges::copy(take(bytes, sizeof prefix), reinterpret_cast<char*>(&prefix));
-  if (prefix.elements > kMaxElements || prefix.collective > Collective::kJoin ||
+  if (prefix.elements > kMaxElements || prefix.collective > Collective::kFetch ||
       prefix.operation > Operation::kProduct ||
       static_cast<std::size_t>(prefix.dtype) >= kDTypes.size()) {
     throw ProtocolError("a descriptor of an impossible op");
   }
   Descriptor descriptor{.outline = {prefix.elements, prefix.collective, prefix.operation,
-                                    prefix.dtype, prefix.allows_absent != 0}};
+                                    prefix.dtype, (prefix.options & kAllowsAbsent) != 0}};
+  if ((prefix.options & kHasCodec) != 0) {
+    std::ranges::copy(take(bytes, sizeof(Codec)),
+                      reinterpret_cast<char*>(&descriptor.outline.codec));
+  }
   descriptor.members = values_of<PeerId>(take(bytes, prefix.members * sizeof(PeerId)));
   descriptor.counts = decode_counts(take(bytes, prefix.counts * sizeof(std::int64_t)));
   descriptor.title = take(bytes, prefix.title_bytes);

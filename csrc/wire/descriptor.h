@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/status.h"
+#include "wire/codec.h"
 #include "wire/types.h"
 
 namespace bps {
@@ -21,6 +22,7 @@ struct Outline {
   Operation operation = Operation::kSum;
   DType dtype = DType::kUint8;
   bool allows_absent = false;
+  Codec codec;
 };
 
 // What a rank says about an op. The home only compares and quotes the action, so that is text.

@@ -46,7 +46,7 @@ Header read_header(std::span<const std::byte> bytes) {
   require(header.kind >= Kind::kPush && header.kind <= Kind::kAbort, "an unknown kind of message");
   require(header.code <= Code::kInternal, "an unknown status code");
   require(header.kind != Kind::kAbort || header.code != Code::kOk, "an abort without a fault");
-  require(header.encoding == 0, "an unknown encoding");
+  require(header.encoding <= 1, "an unknown encoding");
   if (header.kind == Kind::kPush || header.kind == Kind::kResult) {
     require(header.piece_bytes <= kMaxPieceBytes, "an oversized piece");
     require(header.payload_bytes == 0 || header.payload_bytes == header.piece_bytes,

@@ -14,7 +14,7 @@ namespace bps {
 
 static_assert(std::endian::native == std::endian::little, "headers travel as they lie in memory");
 
-inline constexpr std::uint8_t kWireVersion = 1;
+inline constexpr std::uint8_t kWireVersion = 2;
 inline constexpr std::size_t kMaxPieceBytes = std::size_t{64} << 20U;
 inline constexpr std::size_t kMaxTextBytes = std::size_t{60} << 10U;
 
@@ -32,6 +32,9 @@ enum class Kind : std::uint8_t {
   kNote,        // between workers: text for the programs, about a long wait
   kTraceOrder,  // from rank 0: which rounds to record for the timeline
   kTraceLines,  // to rank 0: what was recorded
+  kMilestone,   // to the servers: the key counts my synchronous ops; the first lists the members
+  kSeeded,      // to an asynchronous tensor's home: its initial value has arrived everywhere
+  kLost,        // in asynchronous mode: the worker at `position` is out, for this reason
   kLeaving,     // I shall start no further op
   kClose,       // my last message; answered in kind
   kAbort,       // my last message: the job has failed, with `code` and a reason
@@ -44,6 +47,7 @@ enum Flag : std::uint8_t {
   kNewEpoch = 1U << 3U,     // kDescribe, kVerdict: a bad verdict ends the epoch
   kObjection = 1U << 4U,    // kDescribe, kInvite: a rank cannot take part, whatever the others say
   kUnprompted = 1U << 5U,   // kDescribe: by a rank that has joined, and for no call of its own
+  kSolo = 1U << 6U,         // kDescribe, kPush: of an op that this rank makes alone
 };
 
 // One use of one name. With the header's generation and piece it identifies a slot.
@@ -76,7 +80,7 @@ struct Header {
   Code code = Code::kOk;
   DType dtype = DType::kUint8;
   Reduction reduction = Reduction::kSum;
-  std::uint16_t encoding = 0;  // 0 is plain values; the rest is room for compression
+  std::uint16_t encoding = 0;  // 0 is plain values, and 1 a compressed partition
   std::uint32_t generation = 0;
   std::uint32_t credit = 0;  // bytes of the receiver's pushes that have arrived
   Key key{};

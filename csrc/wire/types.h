@@ -69,6 +69,12 @@ enum class Collective : std::uint8_t {
   kAlltoall,
   kReducescatter,
   kJoin,
+  // A rank makes the rest alone. These three are for weights that the servers hold.
+  kSeed,     // returns its input, which is the initial value if this rank is the first member
+  kUpdate,   // adds its input, and returns the weights
+  kSettle,   // as kSeed; then returns the weights once every member has settled or is gone
+  kPublish,  // returns its input, and shows it to the others
+  kFetch,    // returns what a random other member has published last
 };
 
 // What a caller asks a reduction for. The numbers are Horovod's.

@@ -38,7 +38,10 @@ void Courier::reduce(Reducing how, std::size_t bytes, const std::byte* source,
                      std::byte* destination) {
   const Header header = header_for(how);
   const auto first = static_cast<std::uint32_t>(op_.pieces.size());
-  const auto pieces = group_.placement.cut(op_.key.name, bytes, group_.tree.turn());
+  const Placement& placement = group_.placement;
+  const auto pieces = op_.request.codec
+                          ? placement.deal(op_.key.name, bytes, kPartitionValues * sizeof(float))
+                          : placement.cut(op_.key.name, bytes, group_.tree.turn());
   op_.pieces.resize(first + pieces.size());
   for (Piece piece : pieces) {
     piece.number += first;
@@ -117,6 +120,31 @@ void Courier::all_to_all(Blocks given, Blocks taken, const std::byte* source,
              });
 }
 
+void Courier::to_keepers(Reduction reduction, const std::byte* source, std::byte* destination) {
+  if (!group_.keepers) return;
+  const double turn =
+      static_cast<double>(group_.position) / static_cast<double>(group_.members.size());
+  for (const Piece& piece : group_.keepers->cut(op_.key.name, op_.request.bytes(), turn)) {
+    push_alone(reduction, piece, source, destination);
+  }
+}
+
+void Courier::fetch(PeerId peer, std::byte* destination) {
+  cut(0, op_.request.bytes(), [peer](std::size_t) { return peer; });
+  for (const Piece& piece : op_.pieces) push_alone(Reduction::kCopy, piece, nullptr, destination);
+}
+
+void Courier::push_alone(Reduction reduction, const Piece& piece, const std::byte* source,
+                         std::byte* destination) {
+  Header header = header_for({op_.request.dtype, reduction, false});
+  header.flags = kSolo;
+  header.piece = piece.number;
+  header.piece_bytes = piece.bytes;
+  header.contributors = 1;
+  enqueue({piece.shard, header, lend(source, piece.offset, piece.bytes),
+           lend(destination, piece.offset, piece.bytes)});
+}
+
 Header Courier::header_for(Reducing how) const {
   op_.averages = how.average;
   return {.kind = Kind::kPush,
@@ -145,8 +173,10 @@ void Courier::cut(std::size_t offset, std::size_t bytes,
 
 void Courier::push_through_tree(Header header, const Piece& piece, Push push) {
   const Tree& tree = group_.tree;
-  const bool via_owner = tree.has_node_level(header, op_.averages);
+  // The owner compresses, even in a node of one worker.
+  const bool via_owner = op_.request.codec || tree.has_node_level(header, op_.averages);
   via_owner ? tree.address_node(header, op_.averages) : tree.address_global(header, op_.averages);
+  if (op_.request.codec && op_.averages) header.divisor = static_cast<double>(tree.size());
   header.piece = piece.number;
   header.piece_bytes = piece.bytes;
   push.to = via_owner ? tree.owner(header, piece) : piece.shard;

@@ -41,6 +41,9 @@ class Courier {
   void gather(Blocks blocks, const std::byte* source, std::byte* destination);
   // Straight from worker to worker. Only here do the members' sizes differ.
   void all_to_all(Blocks given, Blocks taken, const std::byte* source, std::byte* destination);
+  // The whole of a solo op's tensor, to and from the servers that hold it; or from one worker.
+  void to_keepers(Reduction reduction, const std::byte* source, std::byte* destination);
+  void fetch(PeerId peer, std::byte* destination);
 
  private:
   Header header_for(Reducing how) const;
@@ -49,6 +52,8 @@ class Courier {
   void cut(std::size_t offset, std::size_t bytes, const std::function<PeerId(std::size_t)>& shard);
   void push_through_tree(Header header, const Piece& piece, Push push);
   void push_to_pair(PeerId giver, PeerId taker, std::uint32_t number, Push push);
+  void push_alone(Reduction reduction, const Piece& piece, const std::byte* source,
+                  std::byte* destination);
   void enqueue(Push push);
 
   Mesh& mesh_;

@@ -19,6 +19,7 @@ Group::Group(std::uint32_t serial, std::vector<PeerId> members, const Layout& la
       position(static_cast<std::size_t>(std::ranges::find(this->members, job.self.id) -
                                         this->members.begin())),
       placement(layout.placement),
+      keepers(layout.keepers),
       tree(layout.nodes, job.self.id, job.workers) {
   const auto in_tree = [this](PeerId rank) { return tree.has(rank); };
   if (position == this->members.size() || tree.size() != this->members.size() ||
@@ -32,6 +33,12 @@ Group::Group(std::uint32_t serial, std::vector<PeerId> members, const Layout& la
     if (share.shard >= job.peers.size() || (share.shard < job.workers && !in_tree(share.shard))) {
       throw Error(Code::kInvalid, "a shard is neither a member nor a server");
     }
+  }
+  const auto is_server = [&](const Share& share) {
+    return share.shard >= job.workers && share.shard < job.peers.size();
+  };
+  if (keepers && !std::ranges::all_of(keepers->shares(), is_server)) {
+    throw Error(Code::kInvalid, "only servers can hold weights");
   }
 }
 

@@ -7,6 +7,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "sum/roll.h"
 #include "transport/mesh.h"
 #include "worker/placement.h"
 #include "worker/tree.h"
@@ -18,6 +19,7 @@ struct Layout {
   std::vector<std::vector<PeerId>> nodes;
   Placement placement;
   WindowLimits window;
+  std::optional<Placement> keepers;  // of the weights, in asynchronous mode: the servers
 };
 
 // A process set, as one of its members sees it.
@@ -31,6 +33,7 @@ struct Group {
   const std::vector<PeerId> members;
   const std::size_t position;  // of this process among them
   const Placement placement;
+  const std::optional<Placement> keepers;
   const Tree tree;
 
   // The rest belongs to whoever has the loop's turn.
@@ -39,8 +42,15 @@ struct Group {
     std::uint64_t count = 0;
   };
 
+  // An asynchronous tensor.
+  struct Kept {
+    std::optional<std::uint64_t> signature;  // that its home has approved
+    std::uint64_t settlements = 0;
+  };
+
   void begin_epoch() {
     ++epoch;
+    synchronous_ops = 0;
     rounds.clear();
     runs.clear();
   }
@@ -56,7 +66,10 @@ struct Group {
   std::unordered_map<std::uint64_t, std::uint64_t> rounds;  // by name
   std::unordered_map<std::string, Runs> runs;               // by function
   std::deque<std::pair<std::int64_t, Status>> failed_steps;
-  std::size_t pending = 0;  // ops that a caller asked for
+  std::size_t pending = 0;                       // ops that a caller asked for
+  std::unordered_map<std::uint64_t, Kept> kept;  // by name
+  std::uint64_t synchronous_ops = 0;             // begun in this epoch
+  std::optional<Milestone> announced;
 };
 
 // What a program can ask about its place in the job, when a graph runs.

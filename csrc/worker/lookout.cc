@@ -12,7 +12,7 @@ constexpr std::size_t kMostDetailed = 16;
 
 }  // namespace
 
-void Lookout::observe(const Ops& ops, Clock::time_point now, PeerId self) {
+void Lookout::observe(const Ops& ops, Clock::time_point now, const Mesh& mesh) {
   // A join may rightly take long.
   const auto counts = [](const Op& op) { return op.request.collective != Collective::kJoin; };
   const bool any_long = std::ranges::any_of(ops, [&](const auto& entry) {
@@ -28,13 +28,15 @@ void Lookout::observe(const Ops& ops, Clock::time_point now, PeerId self) {
     for (const Op* op : oldest_first) {
       const bool detailed = waits.size() < kMostDetailed;
       waits.push_back({key_text(op->key), detailed ? op->request.title() : "",
-                       std::chrono::duration<double>(now - op->began).count(), op->approved,
+                       std::chrono::duration<double>(now - op->began).count(),
+                       op->approved && !op->request.is_solo(),
                        detailed ? op->group->members : std::vector<PeerId>{}});
+      std::erase_if(waits.back().members, [&](PeerId rank) { return !mesh.is_open(rank); });
     }
   }
   const std::scoped_lock lock(mutex_);
   waits_ = std::move(waits);
-  if (any_long && incoming_.empty()) incoming_.put({self, ""});
+  if (any_long && incoming_.empty()) incoming_.put({mesh.self(), ""});
 }
 
 std::deque<Lookout::Note> Lookout::take_outgoing() {

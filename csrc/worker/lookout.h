@@ -26,7 +26,7 @@ class Lookout {
   };
 
   // By whoever has the loop's turn.
-  void observe(const Ops& ops, Clock::time_point now, PeerId self);
+  void observe(const Ops& ops, Clock::time_point now, const Mesh& mesh);
   void receive(Note note) { incoming_.put(std::move(note)); }
   std::deque<Note> take_outgoing();
   void close();

@@ -48,6 +48,7 @@ struct Op : std::enable_shared_from_this<Op> {
 
   std::uint32_t stage = 0;
   std::size_t undelivered = 0;  // pushes of this stage
+  bool has_dropped = false;     // whether one of a solo op's was
   bool averages = false;        // whether they are divided by the number of members
   std::vector<Piece> pieces;    // by number: those of every stage that went through the tree
   std::vector<Buffer> scratch;

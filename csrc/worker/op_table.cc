@@ -17,11 +17,15 @@ constexpr std::chrono::seconds kHomeHeadStart{3};
 // An op that ends this soon lets the program handle an interrupt itself, and perhaps go on.
 constexpr std::chrono::seconds kInterruptGrace{2};
 
+// A rank that has joined waits for whatever the others may begin.
+constexpr std::uint64_t kAllOps = ~std::uint64_t{0};
+
 // What a rank that has joined asks for, to match the others' op.
 Request stand_in(const Descriptor& descriptor, const Group& group) {
   const Outline& outline = descriptor.outline;
   Request request{.collective = outline.collective,
                   .operation = outline.operation,
+                  .codec = outline.codec,
                   .dtype = outline.dtype,
                   .shape = {static_cast<std::int64_t>(outline.elements)}};
   if (outline.collective == Collective::kAllgather && outline.allows_absent) {
@@ -45,7 +49,15 @@ void OpTable::start(const std::shared_ptr<Op>& op) {
   const bool joins = op->request.collective == Collective::kJoin && op->request.objection.ok();
   if (join_ && (joins || join_->group == op->group)) {
     held_.push_back(op);
-  } else if (Status refusal = reason_to_refuse(*op); !refusal.ok()) {
+    return;
+  }
+  if (op->request.is_solo()) return begin_solo(op);
+  Group& group = *op->group;
+  if (op->request.collective != Collective::kAudit && group.synchronous_ops != kAllOps) {
+    ++group.synchronous_ops;
+    solo_.announce_milestone(group);
+  }
+  if (Status refusal = reason_to_refuse(*op); !refusal.ok()) {
     op->status = std::move(refusal);
   } else if (joins) {
     join_ = op;
@@ -111,12 +123,32 @@ void OpTable::begin(const std::shared_ptr<Op>& op) {
   if (request.objection.ok()) advance(*op);
 }
 
+void OpTable::begin_solo(const std::shared_ptr<Op>& op) {
+  const Request& request = op->request;
+  const Descriptor descriptor = request.describe(0);
+  if (!solo_.prepare(*op, descriptor)) {
+    if (!op->status.ok()) op->status = caused_by(request, op->status);
+    return;
+  }
+  enter(op, descriptor.title);
+  if (op->approved) return advance(*op);
+  const bool has_seed = request.collective != Collective::kUpdate;
+  mesh_.send(op->home, text_message({.kind = Kind::kDescribe,
+                                     .flags = kSolo,
+                                     .reduction = has_seed ? Reduction::kCopy : Reduction::kSum,
+                                     .key = op->key,
+                                     .signature = op->signature},
+                                    descriptor.encode()));
+}
+
 void OpTable::announce_join() {
   if (Status refusal = reason_to_refuse(*join_); !refusal.ok()) {
     std::exchange(join_, nullptr)->status = std::move(refusal);
     return;
   }
-  const Group& group = *join_->group;
+  Group& group = *join_->group;
+  group.synchronous_ops = kAllOps;
+  solo_.announce_milestone(group);
   const bool again = join_->began != Clock::time_point{};
   join_announced_ = true;
   join_->key = {.process_set = group.serial, .epoch = group.epoch};
@@ -155,20 +187,23 @@ void OpTable::on_invite(PeerId from, const Message& message) {
   if (request.objection.ok() && !header.has(kObjection)) advance(*op);
 }
 
-void OpTable::describe(const std::shared_ptr<Op>& op, Descriptor descriptor, bool prompted) {
-  Group& group = *op->group;
+void OpTable::enter(const std::shared_ptr<Op>& op, const std::string& title) {
   op->urgency = {op->request.priority, sequence_++};
-  op->home = group.placement.home(op->key.name);
   op->began = Clock::now();
   ops_.emplace(op->key, op);
   if (!op->absent) {
-    ++group.pending;
+    ++op->group->pending;
     exposure_.begin(op->began, op->request.step, op->key.round);
     Tracer& tracer = mesh_.tracer();
-    if (tracer.wants(op->key)) tracer.begin(op->key, descriptor.title, op->request.bytes());
+    if (tracer.wants(op->key)) tracer.begin(op->key, title, op->request.bytes());
   }
   busy_.store(true, std::memory_order_relaxed);
+}
 
+void OpTable::describe(const std::shared_ptr<Op>& op, Descriptor descriptor, bool prompted) {
+  const Group& group = *op->group;
+  op->home = group.placement.home(op->key.name);
+  enter(op, descriptor.title);
   Header header{.kind = Kind::kDescribe, .key = op->key, .signature = op->signature};
   if (op->request.has_siblings) header.flags |= kNewEpoch;
   if (!op->request.objection.ok()) header.flags |= kObjection;
@@ -179,19 +214,22 @@ void OpTable::describe(const std::shared_ptr<Op>& op, Descriptor descriptor, boo
 
 // The first stage's data leaves at once, but nothing follows it before the verdict.
 void OpTable::advance(Op& op) {
-  // A dropped piece leaves the op waiting for the verdict that explains it.
+  const bool solo = op.request.is_solo();
+  // A dropped piece leaves a collective waiting for the verdict that explains it.
   const auto on_answer = [this, &op](bool delivered) {
-    if (delivered && --op.undelivered == 0) advance(op);
+    if (!delivered && !op.request.is_solo()) return;
+    op.has_dropped = op.has_dropped || !delivered;
+    if (--op.undelivered == 0) advance(op);
   };
   while (op.undelivered == 0) {
     if (!op.approved && (op.stage > 0 || needs_counts(op.request.collective))) return;
     const auto entry = ops_.find(op.key);
     if (entry == ops_.end() || entry->second.get() != &op) return;  // it has failed meanwhile
     Courier courier(mesh_, sender_, op, on_answer);
-    if (!run_stage(op, courier)) {
+    if (!(solo ? solo_.run_stage(op, courier) : run_stage(op, courier))) {
       speed_log_.add(op.request.output.size, Clock::now());
       advanced_ = advanced_ || !op.absent;
-      end(entry, {});
+      end(entry, solo ? op.status : Status{});
       return;
     }
     ++op.stage;
@@ -262,7 +300,8 @@ void OpTable::fail_epoch(Group& group, const Status& cause) {
   for (auto entry = ops_.begin(); entry != ops_.end();) {
     const auto current = entry++;
     const Op& op = *current->second;
-    if (op.key.process_set != group.serial || op.key.epoch != group.epoch) continue;
+    if (op.key.process_set != group.serial || op.key.epoch != group.epoch || op.request.is_solo())
+      continue;
     if (current->second == join_) {  // it is announced again, in the new epoch
       sender_.cancel(op.urgency, op.key, op.home);
       remove(current, false);
@@ -285,11 +324,14 @@ Status OpTable::left_behind(const Op& op) const {
 
 void OpTable::on_departure(PeerId peer) {
   departed_.push_back(peer);
-  // Any other round that lacks it gets a verdict from its home.
+  // One that closed has served all that it began. Any other round that lacks it gets a verdict from
+  // its home.
+  const bool is_lost = !mesh_.loss(peer).empty();
   for (auto entry = ops_.begin(); entry != ops_.end();) {
     const auto current = entry++;
     const Op& op = *current->second;
-    if (op.home == peer && !op.approved) end(current, left_behind(op));
+    const bool is_stuck = is_lost ? op.group->tree.has(peer) : op.home == peer && !op.approved;
+    if (is_stuck && !op.request.is_solo()) end(current, left_behind(op));
   }
 }
 
@@ -307,7 +349,8 @@ void OpTable::tick(Clock::time_point now) {
       mesh_.abort({Code::kPeerLost, mesh_.label(mesh_.self()) + " was interrupted"});
       return;
     }
-    if (now - op->began < timeout + kHomeHeadStart) continue;
+    // The servers time a solo op out, since only they see whether the slow rank still advances.
+    if (now - op->began < timeout + kHomeHeadStart || op->request.uses_servers()) continue;
     mesh_.abort({Code::kTimeout, cat(op->request.title(), " waited ", in_seconds(timeout), " for ",
                                      awaited_by(*op), ", raise BYTEPS_TIMEOUT")});
     return;

@@ -6,6 +6,7 @@
 #include "sum/arbiter.h"
 #include "worker/exposure.h"
 #include "worker/op.h"
+#include "worker/solo.h"
 #include "worker/speed_log.h"
 
 namespace bps {
@@ -15,10 +16,11 @@ Status caused_by(const Request& request, const Status& cause);
 // A rank's ops, from their descriptor to their end. Only for whoever has the loop's turn.
 class OpTable {
  public:
-  OpTable(Mesh& mesh, Sender& sender, const Arbiter& arbiter, const Directory& directory,
-          SpeedLog& speed_log)
+  OpTable(Mesh& mesh, Sender& sender, Solo& solo, const Arbiter& arbiter,
+          const Directory& directory, SpeedLog& speed_log)
       : mesh_(mesh),
         sender_(sender),
+        solo_(solo),
         arbiter_(arbiter),
         directory_(directory),
         speed_log_(speed_log) {}
@@ -45,7 +47,9 @@ class OpTable {
  private:
   Status reason_to_refuse(const Op& op) const;
   void begin(const std::shared_ptr<Op>& op);
+  void begin_solo(const std::shared_ptr<Op>& op);
   void announce_join();
+  void enter(const std::shared_ptr<Op>& op, const std::string& title);
   void describe(const std::shared_ptr<Op>& op, Descriptor descriptor, bool prompted = true);
   void advance(Op& op);
   std::shared_ptr<Op> remove(Ops::iterator entry, bool succeeded);
@@ -57,6 +61,7 @@ class OpTable {
 
   Mesh& mesh_;
   Sender& sender_;
+  Solo& solo_;
   const Arbiter& arbiter_;
   const Directory& directory_;
   SpeedLog& speed_log_;

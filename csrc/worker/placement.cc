@@ -42,6 +42,22 @@ std::size_t Placement::home_index(std::uint64_t name) const {
   return static_cast<std::size_t>(found - running_weight_.begin());
 }
 
+std::vector<Piece> Placement::deal(std::uint64_t name, std::uint64_t bytes,
+                                   std::size_t piece_bytes) const {
+  // Steps of the golden ratio spread any number of pieces evenly.
+  constexpr std::uint64_t kGolden = 0x9e3779b97f4a7c15ULL;
+  const std::uint64_t total = running_weight_.back();
+  std::vector<Piece> pieces;
+  for (std::uint32_t number = 0; number * piece_bytes < bytes; ++number) {
+    const std::uint64_t offset = number * piece_bytes;
+    const std::uint64_t turn = number * kGolden;
+    const auto step = static_cast<std::uint64_t>((Wide{turn} * total) >> 64U);
+    pieces.push_back({offset, static_cast<std::uint32_t>(std::min(piece_bytes, bytes - offset)),
+                      home((name % total) + step), number});
+  }
+  return pieces;
+}
+
 std::vector<Piece> Placement::cut(std::uint64_t name, std::uint64_t bytes, double turn) const {
   if (bytes == 0) return {};
   const std::size_t first = home_index(name);

@@ -38,6 +38,9 @@ class Placement {
   // order: nodes with different turns do not all send to the same shard at once.
   std::vector<Piece> cut(std::uint64_t name, std::uint64_t bytes, double turn = 0) const;
 
+  // Pieces of one size whatever the shares, which only decide how many each shard gets.
+  std::vector<Piece> deal(std::uint64_t name, std::uint64_t bytes, std::size_t piece_bytes) const;
+
  private:
   std::size_t home_index(std::uint64_t name) const;
 

@@ -30,6 +30,7 @@ void Relay::reduce(Slot&& slot) {
   const bool in_place = op.request.input == op.request.output.data;
   const bool has_place = own != slot.parts.end() && !own->reply_to.empty() && !in_place;
   const Buffer place = has_place ? own->reply_to : mesh_.pool().allocate(slot.header.piece_bytes);
+  if (op.request.codec) return push_encoded(op, std::move(slot), place);
   const bool gives = slot.has_payload();
   if (gives) slot.reduce_into({&place.data, 1});
   // The root's node has a broadcast's result already.
@@ -49,6 +50,34 @@ void Relay::reduce(Slot&& slot) {
                                takes ? place : Buffer{},
                                {},
                                std::move(on_answer)});
+}
+
+void Relay::push_encoded(const Op& op, Slot&& slot, const Buffer& place) {
+  Header header = slot.header;
+  header.flags = 0;
+  op.group->tree.address_global(header, false);
+  const auto count = static_cast<std::uint32_t>(header.piece_bytes / sizeof(float));
+  Encoder::Draft draft;
+  if (slot.has_payload()) {
+    Buffer values = mesh_.pool().allocate(header.piece_bytes);
+    slot.reduce_into({&values.data, 1});
+    draft = encoder_.encode(op.request.codec, header, std::move(values));
+  }
+  for (Contribution& part : slot.parts) part.payload = {};
+
+  const Buffer result =
+      mesh_.pool().allocate(Preamble{.codec = op.request.codec, .count = count}.encoded_bytes());
+  header.encoding = 1;
+  header.dtype = DType::kUint8;
+  header.piece_bytes = static_cast<std::uint32_t>(result.size);
+  auto on_answer = [this, slot = std::move(slot), draft, result, place](bool delivered) {
+    if (!delivered) return drop(slot);
+    if (Encoder::decode({&result, 1}, place)) encoder_.commit(draft);
+    pass_on(slot, place);
+  };
+  sender_.enqueue(
+      op.urgency,
+      {op.pieces[header.piece].shard, header, draft.encoded, result, {}, std::move(on_answer)});
 }
 
 void Relay::pass_on(const Slot& slot, const Buffer& result) {

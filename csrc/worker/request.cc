@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <charconv>
 #include <cmath>
 
 #include "common/text.h"
@@ -19,17 +18,16 @@ std::string_view name_of(Operation operation) {
   return kOperationNames[static_cast<std::size_t>(operation)];
 }
 
-std::string exactly(double value) {
-  std::array<char, 32> digits{};
-  return {digits.data(), std::to_chars(digits.begin(), digits.end(), value).ptr};
-}
-
 std::string fault_of_reduction(const Request& request, std::size_t members) {
   const DType dtype = request.dtype;
   const Operation operation = request.operation;
   if (dtype == DType::kBool) return "bools cannot be added; cast them to a number type";
   if (!std::isfinite(request.prescale) || !std::isfinite(request.postscale)) {
     return "prescale_factor and postscale_factor must be finite";
+  }
+  if (request.codec && (!request.codec.is_valid() || dtype != DType::kFloat32 ||
+                        operation > Operation::kSum || !request.keeps_shape())) {
+    return "only a sum or an average of a whole tensor can be compressed like that";
   }
   if (operation <= Operation::kSum) return {};
   if (request.collective == Collective::kReducescatter) {
@@ -94,6 +92,7 @@ std::string fault_of(const Request& request, std::span<const PeerId> members) {
     case Collective::kAlltoall:
     case Collective::kReducescatter: return fault_of_rows(request, members.size());
     case Collective::kJoin: return request.process_set == 0 ? "" : "only the whole job can join";
+    case Collective::kUpdate: return fault_of_reduction(request, members.size());
     case Collective::kAudit: return request.bytes() == 8 ? "" : "a checksum has 8 bytes";
     default: return {};
   }
@@ -152,9 +151,10 @@ Descriptor Request::describe(std::size_t members) const {
   }
   if (collective == Collective::kJoin) return {title(), "joined", {.collective = collective}};
   const bool ragged = collective == Collective::kAllgather || collective == Collective::kAlltoall;
-  Descriptor descriptor{title(),
-                        cat("asked for ", what_is_asked(*this), " of ", info(dtype).name, " ["),
-                        {elements(ragged ? 1 : 0), collective, operation, dtype, allows_absent}};
+  Descriptor descriptor{
+      title(),
+      cat(is_solo() ? "" : cat("asked for ", what_is_asked(*this), " of "), info(dtype).name, " ["),
+      {elements(ragged ? 1 : 0), collective, operation, dtype, allows_absent, codec}};
   std::string& action = descriptor.action;
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
     action += axis > 0 ? cat(", ", shape[axis]) : ragged ? "any" : cat(shape[axis]);
@@ -170,6 +170,7 @@ Descriptor Request::describe(std::size_t members) const {
   } else if (!splits.empty()) {
     action += cat(" in blocks #", hash_text(encode_counts(splits)));
   }
+  if (codec) action += cat(" with ", codec.in_words());
   if (!detail.empty()) action += cat(" (", detail, ")");
   return descriptor;
 }

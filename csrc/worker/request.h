@@ -35,6 +35,7 @@ struct Request {
   Operation operation = Operation::kSum;
   double prescale = 1;
   double postscale = 1;
+  Codec codec;
   PeerId root = 0;
   std::int32_t process_set = 0;
   DType dtype = DType::kFloat32;
@@ -64,7 +65,9 @@ struct Request {
   // Called exactly once, on any thread, when nothing reads the input any more. It must not block.
   std::function<void(Outcome&&)> done;
 
-  bool keeps_shape() const { return collective <= Collective::kBroadcast; }
+  bool is_solo() const { return collective > Collective::kJoin; }
+  bool uses_servers() const { return is_solo() && collective <= Collective::kSettle; }
+  bool keeps_shape() const { return collective <= Collective::kBroadcast || is_solo(); }
   bool reduces() const {
     return collective == Collective::kAllreduce || collective == Collective::kReducescatter;
   }

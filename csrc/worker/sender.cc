@@ -126,7 +126,12 @@ void Sender::cancel(Urgency urgency, const Key& key, PeerId home) {
 void Sender::on_departure(PeerId peer) {
   for (auto entry = sent_.begin(); entry != sent_.end();) {
     const auto current = entry++;
-    if (current->second.push.to == peer) settle(current, false);
+    const auto& [push, mailbox] = current->second;
+    if (push.to != peer) continue;
+    if (mesh_.needs_pool(peer) && !mesh_.loss(peer).empty()) {
+      mesh_.pool().condemn(mailbox.empty() ? push.destination : mailbox);
+    }
+    settle(current, false);
   }
 }
 

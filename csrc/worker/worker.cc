@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "common/text.h"
+#include "wire/hash.h"
 
 namespace bps {
 namespace {
@@ -18,6 +19,18 @@ constexpr std::size_t kCacheBytes = std::size_t{1} << 20U;
 // Even an empty tensor takes some memory.
 std::size_t charge_for(const Request& request) {
   return std::max<std::size_t>(request.bytes(), 1024);
+}
+
+// A list shares one codec, but only its larger float32 tensors are compressed.
+void fit_codec(Request& request, std::size_t least_bytes) {
+  Codec& codec = request.codec;
+  if (!codec) return;
+  codec.stream = hash_text(codec.in_words(), scramble(codec.stream) + request.bytes());
+  if (request.dtype == DType::kFloat32 && request.bytes() >= least_bytes) return;
+  const bool needs_momentum = codec.momentum != 0 && request.dtype == DType::kFloat32;
+  codec = needs_momentum
+              ? Codec{.scheme = Scheme::kWhole, .momentum = codec.momentum, .stream = codec.stream}
+              : Codec{};
 }
 
 struct Current {
@@ -80,6 +93,7 @@ void Worker::submit(std::vector<Request> requests, bool wake_engine) {
     const std::scoped_lock lock(mailbox_mutex_);
     if (!refusal_.ok()) throw Error(refusal_.code, caused_by(requests.front(), refusal_).message);
     for (Request& request : requests) {
+      fit_codec(request, membership().least_compressed_bytes);
       if (request.objection.ok()) request.objection = fault_of(request, *group);
       Op& op = *mailbox_.emplace_back(std::make_shared<Op>(std::move(request), group));
       if (!op.request.objection.ok()) continue;
@@ -177,6 +191,7 @@ void Worker::on_message(PeerId from, Message&& message) {
     case Kind::kChecksum: return auditor_.on_checksum(message);
     case Kind::kCancel: node_shard_.cancel(from, header.key); break;
     case Kind::kPush:
+      if (header.has(kSolo)) return solo_.showcase().on_fetch(from, std::move(message));
       if (header.has(kNodeLevel)) return node_shard_.on_push(from, std::move(message));
       break;
     default: break;
@@ -188,13 +203,14 @@ void Worker::on_departure(PeerId peer) {
   service_.on_departure(peer);
   node_shard_.forget(peer);
   sender_.on_departure(peer);
+  solo_.showcase().on_departure(peer);
   ops_.on_departure(peer);
 }
 
 void Worker::tick(Clock::time_point now) {
   service_.tick(now, speed_log_.total());
   ops_.tick(now);
-  lookout_.observe(ops_.running(), now, mesh_.self());
+  lookout_.observe(ops_.running(), now, mesh_);
 }
 
 void Worker::on_closed(const Status& status) {
@@ -207,6 +223,7 @@ void Worker::on_closed(const Status& status) {
   for (const auto& op : unfinished) op->status = caused_by(op->request, status);
   sender_.clear();
   node_shard_.clear();
+  solo_.showcase().clear();
   service_.on_closed();
   unfinished.clear();
   lookout_.close();

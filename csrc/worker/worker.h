@@ -50,14 +50,15 @@ class Worker final : public Process {
   bool work() override;
   void tick(Clock::time_point now) override;
   bool has_work() const override;
-  bool expecting() const override { return !ops_.empty() || !sender_.idle(); }
+  bool expecting() const override { return is_waiting() || !solo_.showcase().empty(); }
 
   bool is_ahead() const override;
 
   Status fault_of(const Request& request, const Group& group) const;
   bool read_mail();
+  bool is_waiting() const { return !ops_.empty() || !sender_.idle(); }
   bool can_leave() const { return phase_ == Phase::kFinishing && !ops_.is_joining(); }
-  bool can_close() const { return phase_ == Phase::kLeaving && !expecting(); }
+  bool can_close() const { return phase_ == Phase::kLeaving && !is_waiting(); }
 
   enum class Phase : std::uint8_t { kWorking, kFinishing, kLeaving };
 
@@ -67,7 +68,8 @@ class Worker final : public Process {
   SpeedLog speed_log_;
   Service service_{mesh_};
   Sender sender_;
-  OpTable ops_{mesh_, sender_, service_.arbiter(), directory_, speed_log_};
+  Solo solo_{mesh_};
+  OpTable ops_{mesh_, sender_, solo_, service_.arbiter(), directory_, speed_log_};
   Relay relay_{mesh_, sender_, ops_.running()};
   Shard node_shard_{mesh_, relay_};
   Auditor auditor_;

@@ -42,7 +42,7 @@ TEST_CASE("wire: each field is checked") {
       [](Header& h) { h.dtype = static_cast<DType>(kDTypes.size()); },
       [](Header& h) { h.dtype = DType::kFloat64; },
       [](Header& h) { h.dtype = DType::kBool; },
-      [](Header& h) { h.encoding = 1; },
+      [](Header& h) { h.encoding = 2; },
       [](Header& h) { h.reduction = static_cast<Reduction>(9); },
       [](Header& h) { h.payload_bytes = 16; },
       [](Header& h) { h.piece_bytes = h.payload_bytes = 1U << 31U; },

@@ -22,3 +22,11 @@ def pair(tmp_path_factory):
     """Two ranks, for what does not depend on the layout."""
     with running_job("servers", tmp_path_factory.mktemp("job"), SETTINGS) as job:
         yield job
+
+
+@pytest.fixture(scope="session")
+def trio(tmp_path_factory):
+    """Three ranks in asynchronous mode, and the server that the launcher adds."""
+    settings = SETTINGS | {"BYTEPS_ENABLE_ASYNC": 1}
+    with running_job("host", tmp_path_factory.mktemp("job"), settings) as job:
+        yield job

@@ -1,7 +1,5 @@
 """The gradient pipeline, through each kind of wrapper. The reference is plain arithmetic."""
 
-import contextlib
-
 import keras
 import numpy as np
 import pytest
@@ -12,83 +10,12 @@ import byteps_like.horovod.keras as hvd_keras
 import byteps_like.horovod.tensorflow as hvd
 import byteps_like.tensorflow as bps
 from support.jobs import on_every_rank
-
-STOCK = {
-    "keras": lambda: keras.optimizers.SGD(1.0),
-    "tf_keras": lambda: tf_keras.optimizers.SGD(1.0),
-    "legacy": lambda: tf_keras.optimizers.legacy.SGD(1.0),
-    "v1": lambda: tf.compat.v1.train.GradientDescentOptimizer(1.0),
-}
-# The kind of optimizer, what computes the gradients, and where the step runs.
-OPTIMIZERS = [
-    ("keras", "tape", "eager"),
-    ("keras", "tape", "function"),
-    ("keras", "optimizer", "function"),
-    ("keras", "tape", "xla"),
-    ("tf_keras", "tape", "function"),
-    ("tf_keras", "optimizer", "eager"),
-    ("legacy", "tape", "eager"),
-    ("legacy", "optimizer", "function"),
-    ("legacy", "optimizer", "session"),
-    ("v1", "optimizer", "session"),
-]
-TAPES = [("keras", "distributed tape", mode) for mode in ("eager", "function", "xla")]
-
-
-def each_of(ways):
-    def decorate(body):
-        @pytest.mark.parametrize("way", ways, ids="-".join)
-        def test(pair, way):
-            pair.run(body, way)
-
-        return test
-
-    return decorate
+from tensorflow_api.loops import OPTIMIZERS, STOCK, TAPES, each_of, train
 
 
 @pytest.fixture
 def job(pair):
     return pair
-
-
-def train(way, shapes, loss_of, steps=1, local=(), module=hvd, **options):
-    """From zeros, at a rate of 1. Returns the weights after each step, and the step count."""
-    kind, computer, mode = way
-    with tf.Graph().as_default() if mode == "session" else contextlib.nullcontext():
-        make = keras.Variable if kind == "keras" else tf.Variable
-        weights = [make(np.zeros(shape, np.float32), name="same") for shape in shapes]
-        if isinstance(options.get("groups"), list):
-            options["groups"] = [[weights[i] for i in group] for group in options["groups"]]
-        optimizer = STOCK[kind]()
-        if computer != "distributed tape":
-            optimizer = module.DistributedOptimizer(optimizer, **options)
-            for index in local:
-                optimizer.register_local_var(weights[index])
-        count = tf.Variable(0) if kind == "v1" else optimizer.iterations
-
-        def step():
-            if kind == "v1":
-                return optimizer.minimize(loss_of(*weights), count, weights)
-            with tf.GradientTape() as tape:
-                loss = loss_of(*weights)
-            if computer == "optimizer":
-                update = optimizer.minimize(loss, weights, tape=tape)
-                return update if mode == "session" else None
-            if computer == "distributed tape":
-                tape = module.DistributedGradientTape(tape, **options)
-                for index in local:
-                    tape.register_local_source(weights[index])
-            optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
-            return None
-
-        if mode != "session":
-            run = step if mode == "eager" else tf.function(step, jit_compile=mode == "xla")
-            return [(run(), [w.numpy() for w in weights])[1] for _ in range(steps)], count.numpy()
-        update = step()
-        with tf.compat.v1.Session() as session:
-            session.run(tf.compat.v1.global_variables_initializer())
-            history = [(session.run(update), session.run(weights))[1] for _ in range(steps)]
-            return history, session.run(count)
 
 
 def assert_moved(weights, expected):

@@ -59,7 +59,8 @@ BYTEPS_OPTIMIZER = f"""(optimizer, name=None, use_locking=False, {WRAPPER},
 BYTEPS_TAPE = f"(gradtape, {WRAPPER}, op='Average', *, {PREDIVIDE}, {BYTEPS_EXTRAS})"
 LOAD = "load_model(filepath, custom_optimizers=None, custom_objects=None, compression=none"
 VALUES = "allgather(value, name=None) broadcast(value, root_rank, name=None)"
-BYTEPS_KERAS = f"""{BYTEPS_INIT} {PLACE} {SETS} {VALUES} {LOAD})
+BYTEPS_KERAS = f"""settle_weights(variables, *, process_set=G)
+    {BYTEPS_INIT} {PLACE} {SETS} {VALUES} {LOAD})
     broadcast_global_variables(root_rank) push_pull(value, name=None, average=True)
     allreduce(value, name=None, **options) reducescatter(value, name=None, op='Average')
     DistributedOptimizer(optimizer, name=None, {WRAPPER}, **options)
@@ -98,12 +99,30 @@ SIGNATURES = {
         allgather_object(obj, name=None, *, process_set=G)""",
     ".tensorflow": f"""{BYTEPS_JOB} {IN_TENSORFLOW}
         push_pull(tensor, scope='', average=None, {DEVICES}, op=None, enable_async=False, *,
-            name=None, {SCALES}, process_set=G)
+            name=None, {SCALES}, process_set=G, initial_value=None)
+        settle_weights(variables, *, process_set=G)
         _push_pull(tensor, scope='', name=None)
         broadcast(tensor, root_rank, scope='', name=None, is_variable=True, *, process_set=G)
         broadcast_variables(variables, root_rank, scope='', *, process_set=G)
         DistributedOptimizer{BYTEPS_OPTIMIZER} PartialDistributedOptimizer{BYTEPS_OPTIMIZER}
         DistributedGradientTape{BYTEPS_TAPE} PartialDistributedGradientTape{BYTEPS_TAPE}""",
+    ".tensorflow.optimizers": """
+        SynchronousSGDOptimizer(optimizer, nccl=False, nccl_fusion=False, hierarchical_nccl=False,
+            monitor=False, name=None, use_locking=False, with_keras=False)
+        SynchronousAveragingOptimizer(optimizer, name=None, alpha=0.1, use_locking=False,
+            with_keras=False)
+        PairAveragingOptimizer(optimizer, fuse_requests=True, fused_model_name=None, name=None,
+            use_locking=False, with_keras=False)
+        AdaptiveSGDOptimizer(optimizer, change_step, alpha=0.1, name=None, use_locking=False,
+            with_keras=False)
+        LocalSGDOptimizer(optimizer, period, outer_optimizer=None, *, name=None, use_locking=False)
+        MonitorGradientVarianceOptimizer(optimizer, monitor_interval=1, name=None,
+            use_locking=False, *, verbose=True)
+        MonitorGradientNoiseScaleOptimizer(optimizer, device_batch_size, monitor_interval=1,
+            name=None, use_locking=False, *, alpha=0.9, verbose=False)
+        all_reduce(t, op='sum') group_all_reduce(ts) group_nccl_all_reduce(ts) broadcast(t)
+        barrier() run_barrier() fuse(ts) defuse(y, shapes) map_maybe(f, lst)
+        current_rank() current_cluster_size() rank() cluster_size()""",
     ".tensorflow.distribute": "MirroredStrategy(devices=None, cross_device_ops=None)",
     ".tensorflow.keras": BYTEPS_KERAS,
     ".keras": BYTEPS_KERAS,

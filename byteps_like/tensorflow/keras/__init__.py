@@ -28,6 +28,7 @@ from byteps_like.tensorflow._dialect import BYTEPS
 from byteps_like.tensorflow._keras_functions import load_distributed, of_value, run_now
 from byteps_like.tensorflow.compression import Compression
 from byteps_like.tensorflow.keras import callbacks
+from byteps_like.tensorflow.ops import settle_weights
 
 __all__ = [
     "Average",
@@ -54,6 +55,7 @@ __all__ = [
     "rank",
     "reducescatter",
     "remove_process_set",
+    "settle_weights",
     "shutdown",
     "size",
     "start_timeline",

@@ -1,0 +1,91 @@
+"""How the ranks' training is combined. The default, here, is to reduce their gradients."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from byteps_like.tensorflow import _xla
+from byteps_like.tensorflow._graphs import Tensor
+from byteps_like.tensorflow._pipeline import Pipeline
+from byteps_like.tensorflow._variables import State, backing
+
+
+class Clock:
+    """The number of updates so far: the optimizer's own count, which a checkpoint restores."""
+
+    def __init__(self) -> None:
+        self.variable: Any = None  # a v1 optimizer may have none
+        self._own: State | None = None
+
+    def read(self) -> Tensor:
+        if self.variable is not None:
+            return tf.cast(backing(self.variable).read_value(), tf.int64) + 0
+        self._own = self._own or State((), tf.int64)
+        return self._own.read()
+
+    def advance(self) -> list[Tensor]:
+        return [] if self._own is None else [self._own.write(self._own.read() + 1)]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One update. Local variables are in neither list."""
+
+    optimizer: Any
+    gradients: Sequence[Tensor]
+    trained: Sequence[Any]  # the variables that have a gradient
+    known: Sequence[Any]  # all of the optimizer's
+    apply: Callable[[], Any]  # the wrapped optimizer's update
+
+
+class Method:
+    keeps_gradients = False  # then the ranks' weights differ
+    keeps_pace = True  # all ranks take each step, or skip it
+    # Whether gradients may be reduced before the update, and while they carry a loss scale.
+    reduces_early = True
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+        self.clock = Clock()
+        self.readings: dict[str, Any] = {}  # variables, by their names in Keras's logs
+
+    def reduce(self, gradients: Sequence[Tensor], variables: Sequence[Any]) -> list[Tensor]:
+        if self.keeps_gradients:
+            return list(gradients)
+        return self.pipeline.reduce(gradients, variables)
+
+    def update(self, step: Step) -> Any:
+        """Returns what `step.apply` does."""
+        return step.apply()
+
+    def finish(self, variables: Sequence[Any]) -> list[Any]:
+        """When `fit` ends. Returns what a session has to run."""
+        return []
+
+
+def after(dependencies: Any) -> Any:
+    """A scope. tf.function orders what touches a variable by itself, but a v1 graph does not."""
+    listed = dependencies if isinstance(dependencies, list | tuple) else [dependencies]
+    return tf.control_dependencies([each for each in listed if each is not None])
+
+
+def followed_by(result: Any, more: Sequence[Any]) -> Any:
+    """What an optimizer returned, of the same kind, but not done until `more` is."""
+    if result is None or not more or tf.executing_eagerly():
+        return result
+    with after([result, *more]):
+        return tf.no_op() if isinstance(result, tf.Operation) else tf.identity(result)
+
+
+def when(condition: Tensor, action: Callable[[], Sequence[Any]]) -> Tensor:
+    """Runs the updates that `action` makes only if `condition` holds."""
+    if _xla.is_compiling():
+        return _xla.when(condition, action)
+
+    def act() -> Tensor:
+        with after(list(action())):
+            return tf.identity(True)
+
+    return tf.cond(condition, act, lambda: tf.constant(False))

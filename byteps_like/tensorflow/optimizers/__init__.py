@@ -1,0 +1,198 @@
+"""Model averaging and gradient monitors, with the names and the argument order of KungFu's.
+
+Each function returns a wrapped copy of a Keras optimizer, or a wrapper around a `tf.compat.v1` one.
+All the work is done when gradients are applied, so they come from a plain tape. None of them
+broadcasts the initial weights. The NCCL flags, `monitor` and `with_keras` change nothing.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from byteps_like.tensorflow._dialect import BYTEPS
+from byteps_like.tensorflow._graphs import plain_python
+from byteps_like.tensorflow._methods import Method
+from byteps_like.tensorflow._optimizers import check_optimizer, distribute_optimizer
+from byteps_like.tensorflow._pipeline import Pipeline
+from byteps_like.tensorflow.optimizers import _averaging, _checks, _monitors
+from byteps_like.tensorflow.optimizers._ops import (
+    all_reduce,
+    barrier,
+    broadcast,
+    cluster_size,
+    current_cluster_size,
+    current_rank,
+    defuse,
+    fuse,
+    group_all_reduce,
+    group_nccl_all_reduce,
+    map_maybe,
+    rank,
+    run_barrier,
+)
+
+__all__ = [
+    "AdaptiveSGDOptimizer",
+    "LocalSGDOptimizer",
+    "MonitorGradientNoiseScaleOptimizer",
+    "MonitorGradientVarianceOptimizer",
+    "PairAveragingOptimizer",
+    "SynchronousAveragingOptimizer",
+    "SynchronousSGDOptimizer",
+    "all_reduce",
+    "barrier",
+    "broadcast",
+    "cluster_size",
+    "current_cluster_size",
+    "current_rank",
+    "defuse",
+    "fuse",
+    "group_all_reduce",
+    "group_nccl_all_reduce",
+    "map_maybe",
+    "rank",
+    "run_barrier",
+]
+
+
+@plain_python
+def SynchronousSGDOptimizer(
+    optimizer: Any,
+    nccl: bool = False,
+    nccl_fusion: bool = False,
+    hierarchical_nccl: bool = False,
+    monitor: bool = False,
+    name: str | None = None,
+    use_locking: bool = False,
+    with_keras: bool = False,
+) -> Any:
+    """Applies the mean of the ranks' gradients."""
+    return _wrap(optimizer, _monitors.Synchronous, name, use_locking)
+
+
+@plain_python
+def SynchronousAveragingOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    alpha: float = 0.1,
+    use_locking: bool = False,
+    with_keras: bool = False,
+) -> Any:
+    """Moves the weights by the share `alpha` toward the ranks' mean, then takes a step alone."""
+    method = functools.partial(_averaging.Mixing, alpha=_checks.share("alpha", alpha))
+    return _wrap(optimizer, method, name, use_locking)
+
+
+@plain_python
+def PairAveragingOptimizer(
+    optimizer: Any,
+    fuse_requests: bool = True,
+    fused_model_name: str | None = None,
+    name: str | None = None,
+    use_locking: bool = False,
+    with_keras: bool = False,
+) -> Any:
+    """Averages the weights with those of a random other rank, then takes a step alone.
+
+    The ranks meet at their first step. After it none waits for another, or needs it to stay.
+    """
+    method = functools.partial(_averaging.Pairing, fuses=fuse_requests, name=fused_model_name)
+    return _wrap(optimizer, method, name, use_locking)
+
+
+@plain_python
+def AdaptiveSGDOptimizer(
+    optimizer: Any,
+    change_step: int,
+    alpha: float = 0.1,
+    name: str | None = None,
+    use_locking: bool = False,
+    with_keras: bool = False,
+) -> Any:
+    """Takes `change_step` steps of synchronous averaging, and then synchronous SGD steps.
+
+    In between, all ranks get rank 0's weights and optimizer state.
+    """
+    method = functools.partial(
+        _averaging.Switching,
+        alpha=_checks.share("alpha", alpha),
+        change_step=_checks.count("change_step", change_step, 0),
+    )
+    return _wrap(optimizer, method, name, use_locking)
+
+
+@plain_python
+def LocalSGDOptimizer(
+    optimizer: Any,
+    period: int,
+    outer_optimizer: Any = None,
+    *,
+    name: str | None = None,
+    use_locking: bool = False,
+) -> Any:
+    """Takes steps alone, and after every `period` of them averages the ranks' changes of weight.
+
+    `outer_optimizer` gets the negative of that mean as its gradient, and applies it to the weights
+    that the period began with. With Nesterov momentum that is DiLoCo.
+    """
+    if outer_optimizer is not None:
+        check_optimizer(outer_optimizer, TypeError, "outer_optimizer")
+    method = functools.partial(
+        _averaging.Periodic, period=_checks.count("period", period, 1), outer=outer_optimizer
+    )
+    return _wrap(optimizer, method, name, use_locking)
+
+
+@plain_python
+def MonitorGradientVarianceOptimizer(
+    optimizer: Any,
+    monitor_interval: int = 1,
+    name: str | None = None,
+    use_locking: bool = False,
+    *,
+    verbose: bool = True,
+) -> Any:
+    """Synchronous SGD that keeps the variance between the ranks' gradients in `gradient_variance`.
+
+    That is the sum, over the tensors, of the L2 norm of each one's elementwise variance.
+    """
+    interval = _checks.count("monitor_interval", monitor_interval, 1)
+    method = functools.partial(_monitors.Variance, interval=interval, verbose=verbose)
+    return _wrap(optimizer, method, name, use_locking)
+
+
+@plain_python
+def MonitorGradientNoiseScaleOptimizer(
+    optimizer: Any,
+    device_batch_size: int,
+    monitor_interval: int = 1,
+    name: str | None = None,
+    use_locking: bool = False,
+    *,
+    alpha: float = 0.9,
+    verbose: bool = False,
+) -> Any:
+    """Synchronous SGD that keeps this rank's estimate in `gradient_noise_scale`.
+
+    That is about the largest total batch that still pays. `alpha` smooths it.
+    """
+    method = functools.partial(
+        _monitors.NoiseScale,
+        interval=_checks.count("monitor_interval", monitor_interval, 1),
+        verbose=verbose,
+        batch_size=_checks.count("device_batch_size", device_batch_size, 1),
+        alpha=_checks.share("alpha", alpha),
+    )
+    return _wrap(optimizer, method, name, use_locking)
+
+
+def _wrap(
+    optimizer: Any, make: Callable[[Pipeline], Method], name: str | None, use_locking: bool
+) -> Any:
+    check_optimizer(optimizer, TypeError)
+    method = make(Pipeline(BYTEPS))
+    wrapped = distribute_optimizer(
+        optimizer, method.pipeline, name, use_locking=use_locking, method=method
+    )
+    vars(wrapped).update(method.readings)  # past Keras, which would save them
+    return wrapped

@@ -1,0 +1,219 @@
+"""The methods in which ranks step on their own gradients, and exchange weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from byteps_like._arrays import summary
+from byteps_like._native import Collective
+from byteps_like._process_sets import global_process_set as everyone
+from byteps_like.tensorflow import _optimizer_state
+from byteps_like.tensorflow._collectives import Collectives
+from byteps_like.tensorflow._dialect import BYTEPS
+from byteps_like.tensorflow._exchange import exchange, exchange_list
+from byteps_like.tensorflow._graphs import Name, Tensor, exchange_name
+from byteps_like.tensorflow._methods import Method, Step, after, followed_by, when
+from byteps_like.tensorflow._pipeline import Pipeline
+from byteps_like.tensorflow._spec import Spec
+from byteps_like.tensorflow._variables import (
+    Serials,
+    State,
+    assign,
+    backing,
+    identity_of,
+    label_of,
+    value_of,
+)
+from byteps_like.tensorflow.optimizers._ops import defuse, fuse
+
+_published = Serials("published")
+
+
+class _Averaging(Method):
+    keeps_gradients, reduces_early = True, False
+
+
+class Mixing(_Averaging):
+    def __init__(self, pipeline: Pipeline, alpha: float) -> None:
+        super().__init__(pipeline)
+        self._alpha = alpha
+
+    def update(self, step: Step) -> Any:
+        with after(self._mix(step, step.trained)):
+            return step.apply()
+
+    def _mix(self, step: Step, variables: Sequence[Any]) -> list[Any]:
+        chosen = set(map(identity_of, variables))
+        own = [value_of(each) if identity_of(each) in chosen else None for each in step.known]
+        means = self.pipeline.reduce(own, step.known)
+        with after(step.gradients):  # they are of the weights as they were
+            return [
+                assign(variable, (1 - self._alpha) * value + self._alpha * mean)
+                for variable, value, mean in zip(step.known, own, means, strict=True)
+                if value is not None
+            ]
+
+
+class Switching(Mixing):
+    def __init__(self, pipeline: Pipeline, alpha: float, change_step: int) -> None:
+        super().__init__(pipeline, alpha)
+        self._change_step = change_step
+
+    def reduce(self, gradients: Sequence[Tensor], variables: Sequence[Any]) -> list[Tensor]:
+        places = [place for place, gradient in enumerate(gradients) if gradient is not None]
+
+        def keep() -> list[Tensor]:
+            # Of the same kind as the other branch's, which XLA makes dense.
+            own, is_sparse = (gradients[i] for i in places), self.pipeline.reduction.keeps_sparse
+            return [each if is_sparse(each) else tf.convert_to_tensor(each) for each in own]
+
+        def share() -> list[Tensor]:
+            means = self.pipeline.reduce(gradients, variables)
+            return [means[place] for place in places]
+
+        chosen = tf.cond(self.clock.read() < self._change_step, keep, share)
+        by_place = dict(zip(places, tf.nest.flatten(chosen), strict=True))
+        return [by_place.get(place) for place in range(len(gradients))]
+
+    def update(self, step: Step) -> Any:
+        count = self.clock.read()
+        with after(when(count < self._change_step, lambda: self._mix(step, step.known))):
+            result = step.apply()
+        state = [*step.known, *_shared_state(step.optimizer)]
+        with after(result):
+            switch = when(tf.equal(count + 1, self._change_step), lambda: _from_root(state))
+        return followed_by(result, [switch])
+
+
+class Periodic(_Averaging):
+    def __init__(self, pipeline: Pipeline, period: int, outer: Any) -> None:
+        super().__init__(pipeline)
+        self._period, self._outer = period, outer
+        self._starts: dict[object, State] = {}
+        self._has_begun: State | None = None
+
+    def update(self, step: Step) -> Any:
+        phase = self.clock.read() % self._period
+        with after([phase, *self._begin_period(step, phase)]):
+            result = step.apply()
+        with after(result):
+            merge = when(tf.equal(phase, self._period - 1), lambda: self._merge(step.known))
+        return followed_by(result, [merge])
+
+    def finish(self, variables: Sequence[Any]) -> list[Any]:
+        """A period that is cut short ends in a plain mean, from which it could go on."""
+        unfinished = tf.not_equal(self.clock.read() % self._period, 0)
+        return [when(unfinished, lambda: self._average(variables))]
+
+    def _begin_period(self, step: Step, phase: Tensor) -> list[Tensor]:
+        if self._outer is None:
+            return []
+        for each in step.known:
+            if identity_of(each) not in self._starts:
+                self._starts[identity_of(each)] = State(each.shape, backing(each).dtype.base_dtype)
+        if not isinstance(self._outer, tf.compat.v1.train.Optimizer):
+            with tf.init_scope():
+                _optimizer_state.build(self._outer, step.known)
+        has_begun = self._has_begun = self._has_begun or State((), tf.bool)
+        is_first = tf.logical_not(has_begun.read())
+
+        def remember() -> list[Tensor]:
+            return [self._starts[identity_of(v)].write(value_of(v) + 0) for v in step.known]
+
+        # Ranks that began from different weights would never come together.
+        with after(step.gradients):
+            aligned = when(is_first, lambda: _from_root(step.known))
+        with after(aligned):
+            remembered = when(is_first | tf.equal(phase, 0), remember)
+        with after(remembered):
+            return [has_begun.write(tf.constant(True))]
+
+    def _average(self, variables: Sequence[Any]) -> list[Any]:
+        means = self.pipeline.reduce(list(map(value_of, variables)), variables)
+        return list(map(assign, variables, means))
+
+    def _merge(self, variables: Sequence[Any]) -> list[Any]:
+        if self._outer is None:
+            return self._average(variables)
+        starts = [self._starts[identity_of(each)].read() for each in variables]
+        own = [start - value_of(each) for start, each in zip(starts, variables, strict=True)]
+        gradients = self.pipeline.reduce(own, variables)
+        with after(gradients):
+            rewound = list(map(assign, variables, starts))
+        targets = variables
+        if isinstance(self._outer, tf.compat.v1.train.Optimizer):
+            targets = list(map(backing, variables))
+        with after(rewound):
+            result = self._outer.apply_gradients(list(zip(gradients, targets, strict=True)))
+        return [result] if isinstance(result, tf.Operation) or tf.is_tensor(result) else []
+
+
+class Pairing(_Averaging):
+    keeps_pace = False
+
+    def __init__(self, pipeline: Pipeline, fuses: bool, name: str | None) -> None:
+        super().__init__(pipeline)
+        self._fuses, self._name = fuses, name
+        self._has_met: State | None = None
+
+    def update(self, step: Step) -> Any:
+        if not step.known:
+            return step.apply()
+        has_met = self._has_met = self._has_met or State((), tf.bool)
+        with after(when(tf.logical_not(has_met.read()), lambda: self._meet(step.known))):
+            theirs = self._exchange(Collective.FETCH, step.known)
+        trained = set(map(identity_of, step.trained))
+        with after(step.gradients):
+            mixed = [
+                assign(variable, (value_of(variable) + value) / 2)
+                for variable, value in zip(step.known, theirs, strict=True)
+                if identity_of(variable) in trained
+            ]
+        with after(mixed):
+            result = step.apply()
+        with after(result):
+            shown = self._exchange(Collective.PUBLISH, step.known)
+        with after(shown):
+            return followed_by(result, [has_met.write(tf.constant(True))])
+
+    def _meet(self, variables: Sequence[Any]) -> list[Tensor]:
+        """The barrier also compares the models, which a fetch does not."""
+        names = [name for name, _ in self._parcels(variables)]
+        shapes = [f"{backing(each).dtype.base_dtype.name}{list(each.shape)}" for each in variables]
+        detail = f"to average the weights {summary(shapes)}, as {summary(names)}"
+        name = exchange_name(None, everyone, eager="first step")
+        with after(self._exchange(Collective.PUBLISH, variables)):
+            return exchange(Spec(Collective.ALLREDUCE, detail=detail), name, [tf.zeros([0])])
+
+    def _parcels(self, variables: Sequence[Any]) -> list[tuple[str, list[int]]]:
+        """Names, and the places of the variables that travel under each."""
+        groups: dict[object, list[int]] = {}
+        for place, each in enumerate(variables):
+            groups.setdefault(backing(each).dtype if self._fuses else place, []).append(place)
+        prefix = self._name or "model"
+        return [(f"{prefix} {_published.of(variables[g[0]])}", g) for g in groups.values()]
+
+    def _exchange(self, collective: Collective, variables: Sequence[Any]) -> list[Tensor]:
+        names, groups = zip(*self._parcels(variables), strict=True)
+        vectors = [fuse(value_of(variables[place]) for place in group) for group in groups]
+        labels = [label_of(variables[group[0]]) for group in groups]
+        vectors = exchange_list(Spec(collective), Name("", members=names), vectors, labels)
+        if collective is Collective.PUBLISH:
+            return vectors
+        values: dict[int, Tensor] = {}
+        for vector, group in zip(vectors, groups, strict=True):
+            parts = defuse(vector, [variables[place].shape for place in group])
+            values.update(zip(group, parts, strict=True))
+        return [values[place] for place in range(len(variables))]
+
+
+def _shared_state(optimizer: Any) -> list[Any]:
+    if isinstance(optimizer, tf.compat.v1.train.Optimizer):
+        return list(optimizer.variables())
+    return _optimizer_state.variables_of(optimizer)
+
+
+def _from_root(variables: Sequence[Any]) -> list[Any]:
+    name = exchange_name(None, everyone, eager="variables")
+    return Collectives(BYTEPS).overwrite(variables, 0, name, everyone)[1]

@@ -1,0 +1,39 @@
+#include "wire/codec.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/text.h"
+
+namespace bps {
+
+bool Codec::is_valid() const {
+  const double most_levels = has(kNatural) ? 126 : 32767;
+  const bool fits = scheme == Scheme::kDithering ? k >= 1 && k <= most_levels && k == std::floor(k)
+                    : scheme >= Scheme::kTopK    ? k > 0 && std::isfinite(k)
+                                                 : true;
+  return fits && scheme <= Scheme::kDithering && momentum >= 0 && momentum < 1;
+}
+
+std::size_t Codec::kept(std::size_t count) const {
+  const auto all = static_cast<double>(count);
+  return static_cast<std::size_t>(std::clamp(k < 1 ? k * all : k, 1.0, all));
+}
+
+std::string Codec::in_words() const {
+  std::string text;
+  switch (scheme) {
+    case Scheme::kOneBit: text = has(kScaled) ? "onebit" : "onebit without scaling"; break;
+    case Scheme::kTopK: text = cat("topk(", exactly(k), ")"); break;
+    case Scheme::kRandomK: text = cat("randomk(", exactly(k), ", seed ", seed, ")"); break;
+    case Scheme::kDithering:
+      text = cat("dithering(", exactly(k), has(kNatural) ? ", natural" : "", has(kL2) ? ", l2" : "",
+                 ", seed ", seed, ")");
+      break;
+    default: text = "no compression";
+  }
+  if (has(kFeedback)) text += ", error feedback";
+  return momentum == 0 ? text : cat(text, ", momentum ", exactly(momentum));
+}
+
+}  // namespace bps

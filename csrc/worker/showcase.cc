@@ -1,0 +1,48 @@
+#include "worker/showcase.h"
+
+#include <cstring>
+
+#include "sum/slot.h"
+
+namespace bps {
+
+void Showcase::publish(const Key& key, std::uint64_t signature, const Buffer& value,
+                       std::size_t piece_bytes) {
+  if (value.empty()) return;
+  Exhibit& exhibit = exhibits_[{key.process_set, key.name}];
+  exhibit.signature = signature;
+  exhibit.piece_bytes = piece_bytes;
+  exhibit.value = mesh_.pool().copy(value);
+}
+
+void Showcase::on_fetch(PeerId from, Message&& message) {
+  const Header& header = message.header;
+  const Slot slot{header,
+                  {{.takes_result = true,
+                    .from = from,
+                    .ticket = header.ticket,
+                    .reply_to = message.reply_to}}};
+  const auto found = exhibits_.find({header.key.process_set, header.key.name});
+  if (found == exhibits_.end() || found->second.signature != header.signature) {
+    return slot.answer_dropped(mesh_, slot.parts.front());
+  }
+  Exhibit& exhibit = found->second;
+  Reader& reader = exhibit.readers[from];
+  if (reader.unread == 0 || reader.key != header.key) {
+    reader = {header.key, exhibit.value, exhibit.value.size};
+  }
+  const std::size_t offset = header.piece * exhibit.piece_bytes;
+  if (header.piece_bytes > reader.unread || offset > reader.value.size - header.piece_bytes) {
+    throw ProtocolError("a request for a piece that its tensor does not have");
+  }
+  const Buffer piece = reader.value.slice(offset, header.piece_bytes);
+  if (!message.reply_to.empty()) std::memcpy(message.reply_to.data, piece.data, piece.size);
+  slot.answer(mesh_, piece);
+  if ((reader.unread -= piece.size) == 0) exhibit.readers.erase(from);
+}
+
+void Showcase::on_departure(PeerId peer) {
+  for (auto& [name, exhibit] : exhibits_) exhibit.readers.erase(peer);
+}
+
+}  // namespace bps
