@@ -12,6 +12,7 @@ from benchmarks.report import Report
 
 OURS = "byteps_like tf"
 CASTS_AND_COMPRESSORS = ["none", "fp16", "onebit()", "topk(0.01)", "randomk(0.1)", "dithering(7)"]
+WITH_SGD = ["onebit(), SGD", "topk(0.01), SGD"]
 AVERAGING = ["synchronous averaging", "pair averaging", "adaptive SGD", "local SGD", "DiLoCo"]
 
 
@@ -44,19 +45,19 @@ def uneven_workers(report: Report) -> None:
 
 
 def accuracy(report: Report) -> None:
-    methods = ["none", "onebit()", "topk(0.01)"]
+    methods = ["none", "onebit()", "topk(0.01)", "none, SGD", *WITH_SGD]
     curves = _train(one_host(4, 1), methods, seeds=[0, 1, 2], epochs=8, looks=1)
     finals = {method: [curve[-1][1] for curve in runs] for method, runs in curves.items()}
     means = {method: statistics.mean(each) for method, each in finals.items()}
     rows = [[m, ", ".join(f"{x:.2f}" for x in finals[m]), f"{means[m]:.2f}"] for m in finals]
     report.table(["Fashion-MNIST, 8 epochs", "test accuracy by seed (%)", "mean"], rows)
-    for method in (*methods[1:], "asynchronous"):
-        loss = means["none"] - means[method]
+    for method in (each for each in means if not each.startswith("none")):
+        loss = means["none, SGD" if method in WITH_SGD else "none"] - means[method]
         report.at_most(f"Fashion-MNIST, {method}", "points of accuracy lost", loss, 1)
 
 
 def slow_link(report: Report) -> None:
-    methods = CASTS_AND_COMPRESSORS + AVERAGING
+    methods = CASTS_AND_COMPRESSORS + WITH_SGD + AVERAGING
     trained = _train(Place(4, 4, 200), methods, seeds=[0], epochs=4, looks=4)
     curves = {
         "synchronous" if method == "none" else method: each[0] for method, each in trained.items()

@@ -101,6 +101,12 @@ def id_of(process_set: ProcessSet) -> int:
     return process_set.process_set_id
 
 
+def serial_of(process_set: ProcessSet) -> int:
+    """Unlike its id, a set's serial is not the next one's too."""
+    number = id_of(process_set)
+    return _registry.serials[number] if number else 0
+
+
 def engine_root(root_rank: int, process_set: ProcessSet) -> int:
     """What the engine calls a root. One given before `init` is checked when its graph runs."""
     root = operator.index(root_rank)

@@ -64,6 +64,24 @@ assert (settle() == [15, 30, 45]).all()  # nor here
     start(body, BYTEPS_MAX_STALENESS=lead).go_on_and_succeed()
 
 
+def test_a_rank_that_waits_elsewhere_holds_nobody_back(sandbox):
+    body = """
+pair = bps.add_process_set([1, 2])
+def among_two(collective):
+    call = Call(collective, process_set=pair.process_set_id)
+    return begin(call, "theirs", np.ones(3, np.int64)).wait()
+for _ in range(5 * rank): among_two(Collective.UPDATE)
+bps.barrier()  # in another set
+for _ in range(5 * rank): begin(Call(Collective.UPDATE), "other", own).wait()
+settle()  # for another tensor
+for turn in range(20):  # two tensors and a sum at once, in different orders
+    kinds = [(Collective.UPDATE, "a"), (Collective.ALLREDUCE, "b"), (Collective.UPDATE, "c")]
+    handles = [begin(Call(k), name, own, None, False) for k, name in kinds[:: 1 - rank % 2 * 2]]
+    for handle in handles: handle.wait()
+"""
+    BareJob(sandbox, "shm", COUNTING + body, 3, **ASYNC, BYTEPS_MAX_STALENESS=0).go_on_and_succeed()
+
+
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP, signal.SIGINT])
 def test_the_others_go_on_when_the_root_fails(start, sandbox, fault):
     body = """

@@ -12,7 +12,7 @@ from benchmarks.ranks.exchange import WARM_UP, timed
 from benchmarks.ranks.systems import System
 
 BATCH = 64  # of each rank
-RATE = 2e-3
+ADAM_RATE, SGD_RATE, MOMENTUM = 2e-3, 0.1, 0.9
 _SENT = Path("/sys/class/net/eth0/statistics/tx_bytes")
 
 
@@ -147,8 +147,7 @@ def _trainer(method: str, seed: int, steps: int) -> tuple[Any, Callable[..., Non
             keras.layers.Dense(10),
         ]
     )
-    adam = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(RATE, steps))
-    optimizer = _wrapped(adam, method, steps)
+    optimizer = _optimizer(method, steps)
     optimizer.build(model.trainable_variables)
     loss_of = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
@@ -160,12 +159,23 @@ def _trainer(method: str, seed: int, steps: int) -> tuple[Any, Callable[..., Non
     return model, tf.function(step)
 
 
-def _wrapped(optimizer: Any, method: str, steps: int) -> Any:
+def _optimizer(method: str, steps: int) -> Any:
+    """Adam, unless the method ends in ", SGD"."""
     import keras
 
     import byteps_like.tensorflow as bps
     from byteps_like.tensorflow import optimizers
 
+    decay = keras.optimizers.schedules.CosineDecay
+    if method.endswith(", SGD"):
+        compression = {
+            "onebit(), SGD": bps.Compression.onebit(momentum=MOMENTUM),
+            "topk(0.01), SGD": bps.Compression.topk(0.01, momentum=MOMENTUM),
+        }.get(method)
+        sgd = keras.optimizers.SGD(decay(SGD_RATE, steps), 0.0 if compression else MOMENTUM, True)
+        return bps.DistributedOptimizer(sgd, compression=compression or bps.Compression.none)
+
+    optimizer = keras.optimizers.Adam(decay(ADAM_RATE, steps))
     outer = keras.optimizers.SGD(0.7, momentum=0.9, nesterov=True)
     wrappers: dict[str, Callable[[], Any]] = {
         "synchronous averaging": lambda: optimizers.SynchronousAveragingOptimizer(optimizer),

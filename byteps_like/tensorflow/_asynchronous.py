@@ -1,38 +1,46 @@
 """Asynchronous training: the servers hold the weights, and each rank adds its changes."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 import tensorflow as tf
 
 from byteps_like import _job
 from byteps_like._native import Collective
-from byteps_like._process_sets import ProcessSet
+from byteps_like._process_sets import ProcessSet, serial_of
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._dialect import Dialect
 from byteps_like.tensorflow._exchange import exchange, exchange_list
 from byteps_like.tensorflow._graphs import Name, Tensor
 from byteps_like.tensorflow._methods import Method, Step, after, followed_by
 from byteps_like.tensorflow._notes import known_local
+from byteps_like.tensorflow._pipeline import Pipeline
 from byteps_like.tensorflow._variables import (
-    Serials,
     assign,
     identity_of,
     label_of,
+    notes_on,
     value_of,
 )
 from byteps_like.tensorflow.compression import Compression
-
-_serials = Serials("held")
 
 
 class Asynchronous(Method):
     keeps_gradients, keeps_pace = True, False
 
+    def __init__(self, pipeline: Pipeline, name: str, wrapped_as: int) -> None:
+        super().__init__(pipeline)
+        self._identity = name, wrapped_as
+
+    def any_rank(self, condition: Tensor) -> Tensor:
+        return condition
+
     def update(self, step: Step) -> Any:
         reduction = self.pipeline.reduction
         refuse_compression(reduction.compression)
         weights = _Weights(step.known, reduction.dialect, reduction.process_set)
+        weights.enlist(*self._identity)
         before = weights.exchange(Collective.SEED, list(map(value_of, step.known)))
         with after(before):
             result = step.apply()
@@ -45,19 +53,25 @@ class Asynchronous(Method):
 
     def finish(self, variables: Sequence[Any]) -> list[Any]:
         reduction = self.pipeline.reduction
-        return settle(variables, reduction.dialect, reduction.process_set)
+        return settle(variables, reduction.dialect, reduction.process_set, self._identity[0])
 
 
 def is_held(variable: Any, process_set: ProcessSet) -> bool:
-    return _serials.has(variable, process_set.process_set_id)
+    return serial_of(process_set) in _places(variable)
 
 
-def settle(variables: Sequence[Any], dialect: Dialect, process_set: ProcessSet) -> list[Any]:
+def settle(
+    variables: Sequence[Any], dialect: Dialect, process_set: ProcessSet, name: str = ""
+) -> list[Any]:
     """Returns the updates that give the variables the servers' final values."""
     held = [each for each in variables if is_held(each, process_set)]
     # A rank that took no step has yet to learn which they are.
     held = held or [v for v in variables if v.trainable and identity_of(v) not in known_local]
-    return _Weights(held, dialect, process_set).take(Collective.SETTLE, list(map(value_of, held)))
+    return (
+        _Weights(held, dialect, process_set)
+        .enlist(name)
+        .take(Collective.SETTLE, list(map(value_of, held)))
+    )
 
 
 def add_to_servers(
@@ -84,21 +98,66 @@ def refuse_compression(compression: Any) -> None:
         )
 
 
+@dataclass(frozen=True)
+class _Family:
+    """Variables that were first trained together. Ranks pair families by name."""
+
+    name: str
+    detail: str  # which the servers compare
+
+
 class _Weights:
+    """An optimizer's own name identifies its variables. Without one only the order of first use
+    does, since a count of wrappers would include whatever models a rank builds on the side."""
+
+    _owners: ClassVar[dict[tuple[int, str], list[int]]] = {}  # by set and name, in that order
+
     def __init__(self, variables: Sequence[Any], dialect: Dialect, process_set: ProcessSet) -> None:
         self._variables, self._dialect, self._process_set = variables, dialect, process_set
-        numbers = [_serials.of(each, process_set.process_set_id) for each in variables]
-        self._name = Name("", members=tuple(f"weight {number}" for number in numbers))
+        self._scope = serial_of(process_set)
+
+    def enlist(self, name: str = "", wrapped_as: int | None = None) -> Self:
+        new = [each for each in self._variables if self._scope not in _places(each)]
+        if new:
+            owners = self._owners.setdefault((self._scope, name), [])
+            overtaken = 0 if wrapped_as is None else sum(each > wrapped_as for each in owners)
+            owners.append(wrapped_as or 0)
+            detail = (
+                f"one of {len(new)} weights, first trained after those of {overtaken} later "
+                "optimizers; if the ranks' orders differ, give each DistributedOptimizer a name"
+            )
+            family = _Family(f"{name or 'weights'} {len(owners)}", detail)
+            for place, variable in enumerate(new):
+                _places(variable)[self._scope] = family, place
+        return self
 
     def exchange(self, collective: Collective, values: Sequence[Tensor]) -> list[Tensor]:
-        if not values:
-            return []
-        spec = self._dialect.spec(collective, self._process_set)
-        return exchange_list(spec, self._name, values, list(map(label_of, self._variables)))
+        results = list(values)
+        families, places = [], []
+        for variable in self._variables:
+            family, place = _places(variable)[self._scope]
+            families.append(family)
+            places.append(f"{family.name}/{place}")
+        for family in dict.fromkeys(families):
+            own = [index for index, each in enumerate(families) if each is family]
+            received = exchange_list(
+                self._dialect.spec(collective, self._process_set, detail=family.detail),
+                Name("", members=tuple(places[index] for index in own)),
+                [values[index] for index in own],
+                [label_of(self._variables[index]) for index in own],
+            )
+            for index, result in zip(own, received, strict=True):
+                results[index] = result
+        return results
 
     def take(self, collective: Collective, values: Sequence[Tensor]) -> list[Any]:
         pairs = zip(self._variables, self.exchange(collective, values), strict=True)
         return [assign(variable, _constrained(variable, value)) for variable, value in pairs]
+
+
+def _places(variable: Any) -> dict[int, tuple[_Family, int]]:
+    """By process set."""
+    return notes_on(variable, "held")
 
 
 def _constrained(variable: Any, value: Tensor) -> Tensor:

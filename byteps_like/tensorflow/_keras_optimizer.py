@@ -65,6 +65,9 @@ class _Outer(Distributed, _Optimizer):
         self, loss: Any, var_list: Any, grad_loss: Any = None, tape: Any = None
     ) -> Pairs:
         pairs = tape_gradients(loss, var_list, grad_loss, tape, self.scale_loss)
+        is_scaled = isinstance(self, keras.optimizers.LossScaleOptimizer)
+        if is_scaled and self._updates.pipeline.reduction.codec:
+            return pairs  # they are compressed once the scale is off
         variables = [variable for _, variable in pairs]
         reduced = self._updates.after_computing([own for own, _ in pairs], variables, tape)
         return list(zip(reduced, variables, strict=True))
@@ -82,9 +85,7 @@ class _Outer(Distributed, _Optimizer):
     @plain_python
     def finalize_variable_values(self, var_list: Any) -> None:
         """`fit` ends with this."""
-        if self is self._updates.optimizer:
-            self._updates.finish(var_list)
-        super().finalize_variable_values(var_list)
+        self._updates.finalize(self, var_list, super().finalize_variable_values)
 
 
 class _Updating(_Outer):
@@ -178,7 +179,7 @@ def _keep_loss_scalers_in_step() -> None:
         finite, updates = check_locally(scaler, grads), updates_of(scaler)
         if updates is None:
             return finite
-        finite = tf.logical_not(updates.any_rank(tf.logical_not(finite)))
+        finite = tf.logical_not(updates.method.any_rank(tf.logical_not(finite)))
         if tf.executing_eagerly() and not finite:
             take_notes(scaler._trainable_variables)  # the update that would have taken them is off
         return finite

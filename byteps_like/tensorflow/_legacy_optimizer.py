@@ -104,7 +104,7 @@ class _Outer(Distributed, _Base):
         may_differ = updates.pipeline.has_local() or local
         if may_differ and vars(self).get("_is_wrapped_by_loss_scale_optimizer"):
             finite = [tf.reduce_all(tf.math.is_finite(getattr(g, "values", g))) for g in local]
-            overflows = updates.any_rank(tf.logical_not(tf.reduce_all([True, *finite])))
+            overflows = updates.method.any_rank(tf.logical_not(tf.reduce_all([True, *finite])))
             pairs[0] = (_spoilt_if(overflows, pairs[0][0]), pairs[0][1])
         with within_rank():
             return stock(pairs)
@@ -131,8 +131,7 @@ class _New(_Outer):
     @plain_python
     def finalize_variable_values(self, var_list: Any) -> None:
         """`fit` ends with this."""
-        self._updates.finish(var_list)
-        super().finalize_variable_values(var_list)
+        self._updates.finalize(self, var_list, super().finalize_variable_values)
 
     @plain_python
     def compute_gradients(self, loss: Any, var_list: Any, tape: Any = None) -> Pairs:

@@ -42,7 +42,7 @@ class Step:
 
 class Method:
     keeps_gradients = False  # then the ranks' weights differ
-    keeps_pace = True  # all ranks take each step, or skip it
+    keeps_pace = True  # the ranks wait for each other at every step, or every few
     # Whether gradients may be reduced before the update, and while they carry a loss scale.
     reduces_early = True
 
@@ -55,6 +55,10 @@ class Method:
         if self.keeps_gradients:
             return list(gradients)
         return self.pipeline.reduce(gradients, variables)
+
+    def any_rank(self, condition: Tensor) -> Tensor:
+        """Whether it holds on any rank that must take this step together with this one."""
+        return self.pipeline.any_rank(condition)
 
     def update(self, step: Step) -> Any:
         """Returns what `step.apply` does."""

@@ -29,6 +29,7 @@ def distribute_optimizer(
 ) -> Any:
     """Returns a new optimizer, and leaves the given one as it is."""
     updates = Updates(pipeline, passes, average_passes, method)
+    updates.name = name or ""
     for weight in weights_of_layers(local_layers):
         pipeline.register_local(weight)
     if isinstance(optimizer, tf.compat.v1.train.Optimizer):

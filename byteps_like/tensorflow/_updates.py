@@ -1,5 +1,6 @@
 """What every wrapped optimizer does around an update: accumulate, reduce once, and audit."""
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,6 +28,8 @@ from byteps_like.tensorflow.distribute import within_rank
 _Gradients = Sequence[Tensor]
 _Reducer = Callable[[_Gradients], list[Tensor]]
 
+_wrapped = itertools.count()
+
 _NO_BROADCAST = (
     "the ranks' weights differ after the first update, so they train different models. Broadcast "
     "the initial state, with BroadcastGlobalVariablesCallback or broadcast_variables"
@@ -49,6 +52,7 @@ class Updates:
         self._states: dict[object, State] = {}
         self.optimizer: Any = None  # the one that updates, inside any loss scaler
         self._chosen, self._method = method is not None, method or Method(pipeline)
+        self.name, self._wrapped_as = "", next(_wrapped)
         self.clock, self.readings = self._method.clock, self._method.readings
 
     @property
@@ -56,21 +60,27 @@ class Updates:
         """An optimizer may be wrapped before `init` has told the job's mode."""
         if self._chosen or not (_job.is_asynchronous() and self.pipeline.communicates()):
             return self._method
-        return Asynchronous(self.pipeline)
+        return Asynchronous(self.pipeline, self.name, self._wrapped_as)
 
     @property
     def reduces_while_scaled(self) -> bool:
         """A sum over several steps, or a compressor's memory, must not span a change of scale."""
         return self.method.reduces_early and self.passes == 1 and not self.pipeline.reduction.codec
 
-    def any_rank(self, condition: Tensor) -> Tensor:
-        """Whether it holds on any rank that must take this step together with this one."""
-        return self.pipeline.any_rank(condition) if self.method.keeps_pace else condition
-
     def finish(self, variables: Sequence[Any]) -> list[Any]:
         """When `fit` ends. Returns what a session has to run."""
         shares = _job.has_peers() and self.pipeline.communicates()
         return self.method.finish(self._shared(variables)) if shares else []
+
+    def finalize(
+        self, optimizer: Any, variables: Sequence[Any], stock: Callable[[Any], Any]
+    ) -> None:
+        """Around Keras's `finalize_variable_values`, which a loss scaler only passes on."""
+        if optimizer is self.optimizer:
+            self.finish(variables)
+        stock(variables)
+        if optimizer is self.optimizer and optimizer.use_ema:
+            self.finish(variables)  # each rank has just taken its own moving average
 
     def after_computing(
         self, gradients: _Gradients, variables: Sequence[Any], tape: Any = None

@@ -1,6 +1,6 @@
 """Treats Keras's variables and TensorFlow's alike."""
 
-from collections import Counter
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -63,26 +63,23 @@ def weights_of_layers(layers: Any) -> list[Any]:
     return [weight for layer in listed for weight in layer.trainable_weights]
 
 
-class Serials:
-    """Numbers variables as they are first asked about, so that other models do not count.
+def notes_on(variable: Any, purpose: str) -> dict[Any, Any]:
+    """They live on the variable: they go when it does, and two v1 graphs never share them."""
+    notes: dict[Any, Any] = vars(backing(variable)).setdefault(f"_byteps_like_{purpose}", {})
+    return notes
 
-    The number lives on the variable: it goes when that does, and two v1 graphs never share one.
-    """
+
+class Serials:
+    """Numbers variables from 1, as they are first asked about."""
 
     def __init__(self, purpose: str) -> None:
-        self._attribute = f"_byteps_like_{purpose}"
-        self._counts = Counter[object]()
+        self._purpose, self._next = purpose, itertools.count(1)
 
-    def has(self, variable: Any, scope: object = None) -> bool:
-        return scope in vars(backing(variable)).get(self._attribute, ())
-
-    def of(self, variable: Any, scope: object = None) -> int:
-        """From 1, within a scope."""
-        numbers: dict[object, int] = vars(backing(variable)).setdefault(self._attribute, {})
-        if scope not in numbers:
-            self._counts[scope] += 1
-            numbers[scope] = self._counts[scope]
-        return numbers[scope]
+    def of(self, variable: Any) -> int:
+        notes = notes_on(variable, self._purpose)
+        if not notes:
+            notes["number"] = next(self._next)
+        return int(notes["number"])
 
 
 class State:

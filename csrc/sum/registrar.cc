@@ -80,19 +80,15 @@ bool Registrar::admit(const Name& name, std::vector<Applicant>& applicants, Cloc
   return true;
 }
 
-// The first member that is left, unless it waits for the others in some synchronous op. A tensor
+// The first member that is left, unless it waits for the others in some other op. A tensor
 // that starts from zeros needs nobody.
 std::optional<std::size_t> Registrar::choose_founder(const std::vector<Applicant>& applicants,
                                                      Clock::time_point now) const {
   for (std::size_t index = 0; index < applicants.size(); ++index) {
     const Applicant& each = applicants[index];
-    const std::uint32_t set = each.header.key.process_set;
-    const std::vector<PeerId> present = roll_.present(set, each.rank);
+    const std::vector<PeerId> present = roll_.present(each.header.key.process_set, each.rank);
     if (!each.has_seed() || present.empty() || present.front() == each.rank) return index;
-    if (now - each.came >= kLongWait &&
-        roll_.milestone(set, present.front()) > roll_.milestone(set, each.rank)) {
-      return index;
-    }
+    if (now - each.came >= kLongWait && roll_.waits_for(present.front(), each.rank)) return index;
   }
   return std::nullopt;
 }

@@ -7,9 +7,13 @@
 
 namespace bps {
 
-// How many synchronous ops of a process set a rank has begun: its epoch, and the count in that. A
-// rank that is further than another waits for it there, so the other must not wait in turn.
-using Milestone = std::pair<std::uint32_t, std::uint64_t>;
+// How many of the ops that wait for all members of a process set a rank has begun.
+struct Milestone {
+  std::pair<std::uint32_t, std::uint64_t> synchronous;  // its epoch, and the count in that
+  std::uint64_t settlements = 0;
+
+  bool operator==(const Milestone&) const = default;
+};
 
 // What a server knows of the members of each process set, in asynchronous mode.
 class Roll {
@@ -20,12 +24,14 @@ class Roll {
 
   // Those that are still in the job, in order. Throws ProtocolError if `asker` is none of the set.
   std::vector<PeerId> present(std::uint32_t process_set, PeerId asker) const;
-  Milestone milestone(std::uint32_t process_set, PeerId rank) const;
+  // Whether `rank` is in an op that may be waiting for `other`, which then must not wait for it.
+  // That ends by itself with the other's own milestone, so no news of a verdict can come too late.
+  bool waits_for(PeerId rank, PeerId other) const;
 
  private:
   struct Set {
     std::vector<PeerId> members;
-    std::map<PeerId, Milestone> milestones;
+    std::map<PeerId, Milestone> milestones;  // of all members
   };
 
   const Mesh& mesh_;

@@ -10,7 +10,7 @@
 namespace bps {
 namespace {
 
-constexpr Milestone kSettled{~std::uint32_t{0}, ~std::uint64_t{0}};
+constexpr std::uint64_t kSettled = ~std::uint64_t{0};  // as a number of updates
 
 }  // namespace
 
@@ -34,48 +34,66 @@ void Store::on_push(PeerId from, Message&& message) {
                .payload = std::move(message.payload),
                .reply_to = std::move(message.reply_to)}}}};
   Buffer& payload = push.slot.parts.front().payload;
-  if (seeds) {
-    // A seed from a rank that was given up for lost may come after its successor's.
-    if (is_new) std::memcpy(weights.bytes.data(), payload.data, payload.size);
-    return push.slot.answer(mesh_, {});
-  }
+  if (seeds) return seed(weights, push, is_new);
 
+  weights.seeder.reset();
   weights.last_push = Clock::now();
-  if (!settles && !mesh_.membership().max_staleness) return apply(weights, {&push, 1});
-  const Milestone milestone = settles ? kSettled : roll_.milestone(key.process_set, from);
-  Progress& progress = weights.progress[from];
-  progress = {milestone, progress.first == milestone ? progress.second + 1 : 1};
-  push.progress = progress;
-  if (!settles && !payload.owner) payload = mesh_.pool().copy(payload);
+  const std::optional<std::uint64_t> lead = mesh_.membership().max_staleness;
+  if (settles) {
+    push.needs = weights.updates[from] = kSettled;
+  } else if (lead) {
+    const std::uint64_t number = ++weights.updates[from];
+    push.needs = number - std::min(number, *lead);
+    if (!payload.owner) payload = mesh_.pool().copy(payload);
+  } else {
+    return apply(weights, {&push, 1});
+  }
   weights.held.push_back(std::move(push));
   release(key);
 }
 
-std::pair<Store::Progress, PeerId> Store::slowest(const PieceKey& key,
-                                                  const Weights& weights) const {
-  const PeerId asker = weights.held.front().rank();
-  std::pair least{Progress{kSettled, 0}, asker};
-  for (const PeerId rank : roll_.present(key.process_set, asker)) {
-    Progress progress{roll_.milestone(key.process_set, rank), 0};
-    if (const auto known = weights.progress.find(rank); known != weights.progress.end()) {
-      progress = std::max(progress, known->second);
-    }
-    least = std::min(least, {progress, rank});
+// If a seeder is lost half-way, its pieces and its successor's may come in either order.
+void Store::seed(Weights& weights, const Held& push, bool is_new) {
+  const std::optional<PeerId> earlier = weights.seeder;
+  if (is_new || (earlier && (!mesh_.is_open(*earlier) || push.rank() > *earlier))) {
+    std::memcpy(weights.bytes.data(), push.slot.parts.front().payload.data, weights.bytes.size());
+    weights.seeder = push.rank();
   }
-  return least;
+  push.slot.answer(mesh_, {});
+}
+
+Store::Standings Store::standings(const PieceKey& key, const Weights& weights) const {
+  Standings ranks;
+  for (const PeerId rank : roll_.present(key.process_set, weights.held.front().rank())) {
+    const auto known = weights.updates.find(rank);
+    ranks.emplace_back(known == weights.updates.end() ? 0 : known->second, rank);
+  }
+  std::ranges::sort(ranks);
+  return ranks;
+}
+
+std::optional<PeerId> Store::obstacle(const Held& push, const Standings& ranks) const {
+  for (const auto& [updates, rank] : ranks) {
+    if (updates >= push.needs) break;
+    if (push.needs == kSettled || !roll_.waits_for(rank, push.rank())) return rank;
+  }
+  return std::nullopt;
 }
 
 void Store::release(PieceKey key) {
   Weights& weights = pieces_.at(key);
-  const Progress least = slowest(key, weights).first;
-  const std::uint64_t lead = mesh_.membership().max_staleness.value_or(0);
+  const Standings ranks = standings(key, weights);
   std::erase_if(weights.held, [this](const Held& each) { return !mesh_.is_open(each.rank()); });
-  const auto must_wait = [&](const Held& each) {
-    const auto& [milestone, updates] = each.progress;
-    if (milestone == kSettled) return least.first != kSettled;
-    return updates > lead && least < Progress{milestone, updates - lead};
-  };
-  const auto due = std::ranges::stable_partition(weights.held, must_wait);
+  const auto due = std::ranges::stable_partition(
+      weights.held, [&](const Held& each) { return obstacle(each, ranks).has_value(); });
+  // A rank that was passed while it waited need not make up for that. Its last update may only be
+  // on its way, so that one is not written off.
+  for (const Held& push : due) {
+    for (const auto& [updates, rank] : ranks) {
+      if (updates >= push.needs) break;
+      weights.updates[rank] = std::max(weights.updates[rank], push.needs - 1);
+    }
+  }
   apply(weights, due);
   weights.held.erase(due.begin(), due.end());
   if (!weights.held.empty()) {
@@ -83,7 +101,7 @@ void Store::release(PieceKey key) {
     return;
   }
   blocked_.erase(key);
-  if (least.first == kSettled) pieces_.erase(key);
+  if (ranks.empty() || ranks.front().first == kSettled) pieces_.erase(key);
 }
 
 // All are added before any is answered, so that no answer shows a greater lead than is allowed.
@@ -118,12 +136,14 @@ void Store::tick(Clock::time_point now) {
     const Weights& weights = pieces_.at(key);
     if (now - weights.last_push < timeout) continue;
     const Held& first = weights.held.front();
-    const char* const remedy = first.progress.first == kSettled
+    const std::optional<PeerId> late = obstacle(first, standings(key, weights));
+    if (!late) continue;
+    const char* const remedy = first.needs == kSettled
                                    ? " to settle its weights too; if that is only slow"
                                    : " to catch up (see BYTEPS_MAX_STALENESS); if it is only slow";
-    mesh_.abort({Code::kTimeout,
-                 cat("rank ", first.rank(), " waited ", in_seconds(timeout), " for ",
-                     mesh_.label(slowest(key, weights).second), remedy, ", raise BYTEPS_TIMEOUT")});
+    mesh_.abort(
+        {Code::kTimeout, cat("rank ", first.rank(), " waited ", in_seconds(timeout), " for ",
+                             mesh_.label(*late), remedy, ", raise BYTEPS_TIMEOUT")});
     return;
   }
 }

@@ -21,9 +21,6 @@ class Store {
   void clear();
 
  private:
-  // How far a rank is with one piece. Its updates are counted from its last milestone.
-  using Progress = std::pair<Milestone, std::uint64_t>;
-
   struct PieceKey {
     std::uint32_t process_set;
     std::uint64_t name;
@@ -33,19 +30,24 @@ class Store {
   };
   struct Held {
     Slot slot;  // of one push
-    Progress progress;
+    // The updates that every other rank must have made for it to go on.
+    std::uint64_t needs = 0;
 
     PeerId rank() const { return slot.parts.front().from; }
   };
   struct Weights {
     std::vector<std::byte> bytes;
-    std::map<PeerId, Progress> progress;
+    std::optional<PeerId> seeder;  // until the first update
+    std::map<PeerId, std::uint64_t> updates;
     std::vector<Held> held;
     Clock::time_point last_push;
   };
 
-  // The member that is least far, and how far that is.
-  std::pair<Progress, PeerId> slowest(const PieceKey& key, const Weights& weights) const;
+  void seed(Weights& weights, const Held& push, bool is_new);
+  // The members that are left, with their numbers of updates; the slowest first.
+  using Standings = std::vector<std::pair<std::uint64_t, PeerId>>;
+  Standings standings(const PieceKey& key, const Weights& weights) const;
+  std::optional<PeerId> obstacle(const Held& push, const Standings& ranks) const;
   void release(PieceKey key);
   void apply(Weights& weights, std::span<const Held> pushes);
 

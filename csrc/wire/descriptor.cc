@@ -76,6 +76,9 @@ Descriptor Descriptor::decode(std::string_view bytes) {
   if ((prefix.options & kHasCodec) != 0) {
     std::ranges::copy(take(bytes, sizeof(Codec)),
                       reinterpret_cast<char*>(&descriptor.outline.codec));
+    if (!descriptor.outline.codec.is_valid() || prefix.collective != Collective::kAllreduce) {
+      throw ProtocolError("a descriptor with an impossible codec");
+    }
   }
   descriptor.members = values_of<PeerId>(take(bytes, prefix.members * sizeof(PeerId)));
   descriptor.counts = decode_counts(take(bytes, prefix.counts * sizeof(std::int64_t)));

@@ -32,7 +32,7 @@ enum class Kind : std::uint8_t {
   kNote,        // between workers: text for the programs, about a long wait
   kTraceOrder,  // from rank 0: which rounds to record for the timeline
   kTraceLines,  // to rank 0: what was recorded
-  kMilestone,   // to the servers: the key counts my synchronous ops; the first lists the members
+  kMilestone,   // to the servers: a Milestone, in key and signature; the first lists the members
   kSeeded,      // to an asynchronous tensor's home: its initial value has arrived everywhere
   kLost,        // in asynchronous mode: the worker at `position` is out, for this reason
   kLeaving,     // I shall start no further op

@@ -69,6 +69,7 @@ struct Group {
   std::size_t pending = 0;                       // ops that a caller asked for
   std::unordered_map<std::uint64_t, Kept> kept;  // by name
   std::uint64_t synchronous_ops = 0;             // begun in this epoch
+  std::uint64_t settlements = 0;                 // begun in all
   std::optional<Milestone> announced;
 };
 

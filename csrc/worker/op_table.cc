@@ -253,7 +253,7 @@ void OpTable::on_verdict(PeerId from, const Message& message) {
   mesh_.tracer().approved(op->key);
   if (!message.payload.empty()) op->counts = decode_counts(message.payload.text());
   // The ranks have made different numbers of calls, so they start counting afresh.
-  if (op == join_) op->group->begin_epoch();
+  if (op == join_) begin_epoch(*op->group);
   advance(*op);
 }
 
@@ -312,7 +312,12 @@ void OpTable::fail_epoch(Group& group, const Status& cause) {
     end(current, cause);
   }
   while (steps.size() > kFailedStepsKept) steps.pop_front();
+  begin_epoch(group);
+}
+
+void OpTable::begin_epoch(Group& group) {
   group.begin_epoch();
+  solo_.announce_milestone(group);
 }
 
 Status OpTable::left_behind(const Op& op) const {

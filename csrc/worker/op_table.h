@@ -56,6 +56,7 @@ class OpTable {
   void end(Ops::iterator entry, Status status);
   void fail_step(const Op& op, const Status& cause);
   void fail_epoch(Group& group, const Status& cause);
+  void begin_epoch(Group& group);
   std::string awaited_by(const Op& op) const;
   Status left_behind(const Op& op) const;
 

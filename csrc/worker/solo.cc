@@ -38,6 +38,7 @@ bool Solo::prepare(Op& op, const Descriptor& descriptor) {
     // Weights that have been settled begin a new life, under a new name.
     name = scramble(name + kept.settlements);
     op.home = group.keepers->home(name);
+    if (request.collective == Collective::kSettle) ++group.settlements;
     announce_milestone(group);
   } else if (request.collective == Collective::kPublish) {
     showcase_.publish({.process_set = group.serial, .name = name}, op.signature,
@@ -122,16 +123,17 @@ void Solo::return_input(Op& op) const {
 }
 
 void Solo::announce_milestone(Group& group) {
-  const Milestone reached{group.epoch, group.synchronous_ops};
+  const Milestone reached{{group.epoch, group.synchronous_ops}, group.settlements};
   if (!group.keepers || group.announced == reached) return;
   std::vector<std::int64_t> members;
   if (!group.announced && group.serial != 0) {
     members.assign(group.members.begin(), group.members.end());
   }
   group.announced = reached;
-  const Key key{.process_set = group.serial, .epoch = reached.first, .round = reached.second};
+  const Key key{.process_set = group.serial, .epoch = group.epoch, .round = group.synchronous_ops};
   const Message message =
-      text_message({.kind = Kind::kMilestone, .key = key}, encode_counts(members));
+      text_message({.kind = Kind::kMilestone, .key = key, .signature = group.settlements},
+                   encode_counts(members));
   for (const Share& share : group.keepers->shares()) mesh_.send(share.shard, message);
 }
 

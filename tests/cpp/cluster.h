@@ -17,6 +17,8 @@ struct Shape {
   std::size_t window_bytes = 4096;
   Milliseconds timeout = kDeadline;
   Milliseconds heartbeat_timeout = kDeadline;
+  bool asynchronous = false;
+  std::optional<std::uint64_t> max_staleness;
 };
 
 // One exchange of int32 values, which owns its memory.
@@ -57,7 +59,8 @@ class Cluster {
     std::vector<Share> shares(count);
     for (PeerId id = 0; id < count; ++id) shares[id] = {id, shape.weights[id], shape.piece_bytes};
     const std::size_t window = shape.window_bytes;
-    const Layout layout{shape.nodes, Placement(shares), {window, window, 4 * window}};
+    Layout layout{shape.nodes, Placement(shares), {window, window, 4 * window}};
+    if (shape.asynchronous) layout.keepers = layout.placement;
     std::vector<std::size_t> host(count);
     std::iota(host.begin(), host.end(), shape.nodes.size());
     for (std::size_t node = 0; node < shape.nodes.size(); ++node) {
@@ -72,7 +75,14 @@ class Cluster {
       addresses.push_back({own.shm->address(), own.ucx ? own.ucx->address() : ""});
     }
     for (PeerId id = 0; id < count; ++id) {
-      Membership membership{{kToken, id}, 1, size, {}, shape.timeout, shape.heartbeat_timeout};
+      Membership membership{{kToken, id},
+                            1,
+                            size,
+                            {},
+                            shape.timeout,
+                            shape.heartbeat_timeout,
+                            shape.asynchronous,
+                            shape.max_staleness};
       for (PeerId other = 0; other < count; ++other) {
         const bool shared = route == Route::kShm || host[other] == host[id];
         const Route way = std::min(id, other) >= size ? Route::kNone : shared ? Route::kShm : route;

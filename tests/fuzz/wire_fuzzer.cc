@@ -1,4 +1,4 @@
-// Feeds bytes from three ranks through the decoders into a server's mesh, arbiter and shard. An
+// Feeds bytes from three ranks through the decoders into a server's mesh and service. An
 // input is a series of messages, each behind one byte that picks its sender.
 #include <cstdlib>
 
@@ -86,7 +86,8 @@ class Subject final : Mesh::Handler {
   Service service_{mesh_};
 };
 
-// A sum and an allgather that go well, and then the other requests: what mutations start from.
+// A sum, an allgather, a compressed sum and an asynchronous tensor that go well, and then the other
+// requests: what mutations start from.
 std::vector<std::byte> conversation() {
   std::vector<std::byte> bytes;
   const auto say = [&bytes](PeerId from, Header header, const std::string& payload) {
@@ -110,8 +111,28 @@ std::vector<std::byte> conversation() {
          .position = rank,
          .contributors = kWorkers},
         std::string(16, '@'));
+    say(rank, {.kind = Kind::kMilestone}, "");
+    say(rank, {.kind = Kind::kDescribe, .flags = kSolo, .reduction = Reduction::kCopy},
+        sum.encode());
+    for (const std::size_t size : {4U, 0U}) {
+      say(rank, {.kind = Kind::kPush, .flags = kSolo, .piece_bytes = 4, .contributors = 1},
+          std::string(size, '@'));
+    }
+    Preamble preamble{.codec = {static_cast<Scheme>(3 + rank), Codec::kFeedback, 0, 0, 2},
+                      .count = 3};
+    std::string encoded(preamble.encoded_bytes(), '\0');
+    encode(preamble, std::array{1.0F, -2.0F, 3.0F}.data(),
+           reinterpret_cast<std::byte*>(encoded.data()));
+    say(rank,
+        {.kind = Kind::kPush,
+         .encoding = 1,
+         .key = {.name = 2},
+         .piece_bytes = static_cast<std::uint32_t>(encoded.size()),
+         .contributors = 1},
+        encoded);
   }
-  for (const Kind kind : {Kind::kCancel, Kind::kTraceOrder, Kind::kLeaving, Kind::kClose}) {
+  for (const Kind kind :
+       {Kind::kSeeded, Kind::kCancel, Kind::kTraceOrder, Kind::kLeaving, Kind::kClose}) {
     say(0, {.kind = kind}, "");
   }
   return bytes;
@@ -137,7 +158,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   const Milliseconds minute{60000};
   const std::vector<Peer> peers(kWorkers + 1, {"a process", Route::kUcx, ""});
   Subject({pool, nullptr, std::make_unique<Script>(bytes)},
-          {{.id = kWorkers}, 0, kWorkers, peers, minute, minute})
+          {{.id = kWorkers}, 0, kWorkers, peers, minute, minute, size % 2 == 1, 1})
       .run();
   return 0;
 }

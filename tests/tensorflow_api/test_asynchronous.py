@@ -1,4 +1,4 @@
-"""Asynchronous training through TensorFlow. tests/test_asynchronous.py has its faults and limits."""
+"""Asynchronous training through TensorFlow. Its faults and limits are tested one folder up."""
 
 import keras
 import numpy as np
@@ -96,13 +96,45 @@ def test_only_the_rank_that_overflows_skips_its_step():
 
 @on_every_rank
 def test_a_process_set_has_weights_of_its_own():
-    pair = bps.add_process_set([1, 2])
-    weight = keras.Variable(10.0 * bps.rank())
-    optimizer = bps.DistributedOptimizer(keras.optimizers.SGD(1.0), process_set=pair)
-    optimizer.apply([tf.constant(1.0)], [weight])
+    for members, expected in (([1, 2], [-1, 8, 8]), ([0, 1], [-2, -2, 19])):  # under one id
+        pair = bps.add_process_set(members)
+        weight = keras.Variable(10.0 * bps.rank())
+        optimizer = bps.DistributedOptimizer(keras.optimizers.SGD(1.0), process_set=pair)
+        optimizer.apply([tf.constant(1.0)], [weight])
+        optimizer.finalize_variable_values([weight])
+        assert weight.numpy() == expected[bps.rank()]
+        bps.remove_process_set(pair)
+
+
+@on_every_rank
+def test_ranks_may_begin_named_optimizers_in_any_order():
+    def train(names):
+        weights = [keras.Variable(0.0) for _ in names]
+        wrapped = [bps.DistributedOptimizer(keras.optimizers.SGD(1.0), name) for name in names]
+        for turn in range(3):
+            for head in ((0, 1), (1, 0), (0, 1))[turn] * (turn == bps.rank()):
+                try:
+                    wrapped[head].apply([tf.constant(10.0**head)], [weights[head]])
+                except tf.errors.FailedPreconditionError as error:
+                    weights = [str(error)]
+            bps.barrier()
+        return weights
+
+    named = train(["left", "right"])
+    bps.settle_weights(named)
+    assert [each.numpy() for each in named] == [-3, -30]
+    unnamed = train([None, None])
+    assert bps.rank() != 1 or "give each DistributedOptimizer a name" in unnamed[0]
+
+
+@on_every_rank
+def test_ranks_with_moving_averages_end_equal():
+    weight = keras.Variable(0.0)
+    optimizer = bps.DistributedOptimizer(keras.optimizers.SGD(1.0, use_ema=True, ema_momentum=0.5))
+    for _ in range(2):
+        optimizer.apply([tf.constant(1.0 + bps.rank())], [weight])
     optimizer.finalize_variable_values([weight])
-    assert weight.numpy() == [-1, 8, 8][bps.rank()]
-    bps.remove_process_set(pair)
+    assert len(set(bps.allgather_object(float(weight.numpy())))) == 1
 
 
 def _push_pull(mode):

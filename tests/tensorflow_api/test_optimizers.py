@@ -1,5 +1,7 @@
 """Model averaging and the monitors, step by step against their formulas in NumPy."""
 
+import itertools
+
 import keras
 import numpy as np
 import pytest
@@ -169,7 +171,7 @@ def test_pair_averaging(way):
     with looping(way, lambda o: optimizers.PairAveragingOptimizer(o, fuses)) as loop:
         history = [starts()[bps.rank()], *map(joined, loop.run(4))]
     versions = bps.allgather_object(history)[1 - bps.rank()]
-    for before, after in zip(history, history[1:], strict=False):
+    for before, after in itertools.pairwise(history):
         stepped = before - gradients(np.array([before] * 2))[bps.rank()]
         theirs = 2 * (after - stepped) + before
         np.testing.assert_array_equal(after[9:], before[9:].astype(np.float32))
@@ -275,6 +277,12 @@ def test_ranks_that_average_weights_skip_an_overflow_together():
         assert weight.numpy() == bps.rank()
         scaler.apply_gradients([(tf.constant(0.0), weight)])
         assert weight.numpy() == 0.5
+
+    weight = keras.Variable(0.0)
+    pairing = optimizers.PairAveragingOptimizer(keras.optimizers.SGD(1.0))
+    scaler = keras.optimizers.LossScaleOptimizer(pairing, initial_scale=1.0)
+    scaler.apply([tf.constant([1, np.inf][bps.rank()], tf.float32)], [weight])
+    assert weight.numpy() == 0  # the first step has a barrier
 
 
 def _ops(mode):

@@ -155,12 +155,18 @@ class Pairing(_Averaging):
     def __init__(self, pipeline: Pipeline, fuses: bool, name: str | None) -> None:
         super().__init__(pipeline)
         self._fuses, self._name = fuses, name
-        self._has_met: State | None = None
+        self._has_met = State((), tf.bool)
+
+    def any_rank(self, condition: Tensor) -> Tensor:
+        """Only the first step is taken together."""
+        return tf.cond(
+            self._has_met.read(), lambda: condition, lambda: self.pipeline.any_rank(condition)
+        )
 
     def update(self, step: Step) -> Any:
         if not step.known:
             return step.apply()
-        has_met = self._has_met = self._has_met or State((), tf.bool)
+        has_met = self._has_met
         with after(when(tf.logical_not(has_met.read()), lambda: self._meet(step.known))):
             theirs = self._exchange(Collective.FETCH, step.known)
         trained = set(map(identity_of, step.trained))
