@@ -38,6 +38,9 @@ from byteps_like._process_sets import (
     global_process_set,
     remove_process_set,
 )
+from byteps_like._run import run
+from byteps_like._sharding import shard_data
+from byteps_like._stopping import should_stop
 from byteps_like._version import __version__
 from byteps_like.errors import (
     DeadlineError,
@@ -95,6 +98,9 @@ __all__ = [
     "reducescatter",
     "remove_process_set",
     "resume",
+    "run",
+    "shard_data",
+    "should_stop",
     "shutdown",
     "size",
     "start_timeline",

@@ -173,6 +173,13 @@ class Settings:
         "How long a process waits for the rest of the job to start.",
         shown="10min",
     )
+    grace_period: float = _setting(
+        "BYTEPS_GRACE_PERIOD",
+        _values.seconds,
+        7.0,
+        "How long workers have to save after SIGTERM or SIGUSR1. The other roles stay for it.",
+        shown="7s",
+    )
     most_bytes_in_flight: int = _setting(
         "BYTEPS_MAX_BYTES_IN_FLIGHT",
         _values.size(1 << 10, 1 << 50),

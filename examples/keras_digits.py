@@ -29,8 +29,6 @@ def main() -> int:
     x_train, x_test, y_train, y_test = train_test_split(
         images, labels, test_size=0.2, stratify=labels, random_state=0
     )
-    # Equal shards, since every rank must take the same number of steps.
-    shard = slice(rank, len(x_train) // size * size, size)
 
     model = keras.Sequential(
         [
@@ -51,18 +49,16 @@ def main() -> int:
         metrics=["accuracy"],
     )
     model.fit(
-        x_train[shard],
-        y_train[shard],
-        batch_size=max(1, GLOBAL_BATCH // size),
+        bps.shard_data((x_train, y_train), batch_size=max(1, GLOBAL_BATCH // size)),
         epochs=EPOCHS,
         callbacks=[
             bps.callbacks.BroadcastGlobalVariablesCallback(root_rank=0),
-            bps.callbacks.MetricAverageCallback(),
+            bps.callbacks.MetricAverageCallback(exact=True),
         ],
         verbose=1 if rank == 0 else 0,
     )
 
-    _, accuracy = model.evaluate(x_test, y_test, verbose=0)
+    _, accuracy = bps.evaluate(model, bps.shard_data((x_test, y_test)))
     digest = hashlib.sha256(b"".join(weight.tobytes() for weight in model.get_weights()))
     print(f"held-out accuracy {accuracy:.2%}, SHA-256 of the weights {digest.hexdigest()[:16]}")
     digests = byteps_like.allgather(np.frombuffer(digest.digest(), np.uint8)[np.newaxis])

@@ -2,8 +2,10 @@
 
 import argparse
 import os
+import signal
 import sys
 import textwrap
+import threading
 from collections.abc import Callable, Sequence
 
 from byteps_like import _alias, _values
@@ -32,6 +34,10 @@ def _launch(arguments: Sequence[str] | None) -> int | None:
     parser = _parser()
     options = parser.parse_args(arguments)
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if options.exit_with_input:
+        _exit_with_input()
+    if options.grace_period is not None:
+        os.environ["BYTEPS_GRACE_PERIOD"] = f"{options.grace_period:f}"
     if options.np is None:
         if options.servers is not None or options.transport is not None:
             parser.error("--servers and --transport need -np; a role is set up by its environment")
@@ -47,6 +53,20 @@ def _launch(arguments: Sequence[str] | None) -> int | None:
     if options.np is None:
         return run_machine(command)
     return run_local_job(command, options.np, options.servers or 0, options.transport)
+
+
+def _exit_with_input() -> None:
+    """For a caller that holds the other end, and may be killed. The job dies with the launcher."""
+    lifeline = os.dup(0)
+    with open(os.devnull, "rb") as nothing:  # noqa: PTH123
+        os.dup2(nothing.fileno(), 0)
+
+    def watch() -> None:
+        while os.read(lifeline, 4096):
+            continue
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -65,6 +85,13 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--transport", choices=TRANSPORTS, help="ucx makes every worker a node of its own"
     )
+    parser.add_argument(
+        "--grace-period",
+        type=argument(_values.seconds),
+        metavar="TIME",
+        help="for the workers to save after SIGTERM or SIGUSR1 (default: 7s)",
+    )
+    parser.add_argument("--exit-with-input", action="store_true", help=argparse.SUPPRESS)
     _alias.add_options(parser)
     parser.add_argument("--version", action="version", version=__version__)
     parser.add_argument(

@@ -15,7 +15,7 @@ from byteps_like.launcher.console import Console
 
 # It leads the process group, and kills it when its input ends: so also when the launcher is
 # killed with SIGKILL, and also the children's children.
-_GUARDIAN = ["/bin/sh", "-c", "trap '' HUP INT QUIT TERM; read -r _; kill -s KILL 0"]
+_GUARDIAN = ["/bin/sh", "-c", "trap '' HUP INT QUIT TERM USR1; read -r _; kill -s KILL 0"]
 _LAST_OUTPUT_TIME = 2.0
 
 
@@ -91,6 +91,10 @@ class ProcessGroup:
         for child in exited:
             child.exited_at = time.monotonic()
         return exited
+
+    def has_writers(self) -> bool:
+        """Whether a child, or a process that it has left behind, still has its output open."""
+        return bool(self._pipes.get_map())
 
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):

@@ -110,7 +110,7 @@ def _run(
     console = Console()
     unbuffered = {"PYTHONUNBUFFERED": "1"}
     with ProcessGroup(console) as group:
-        supervisor = Supervisor(group, console, scheduler, read_settings(workers[0]).asynchronous)
+        supervisor = Supervisor(group, console, scheduler, read_settings(workers[0]))
         for environment in workers:
             rank = read_settings(environment).rank
             group.start(rank, str(rank), command, environment | unbuffered)

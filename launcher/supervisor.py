@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 
 from byteps_like._messages import Done
+from byteps_like._settings import Settings
+from byteps_like._stopping import WARNINGS
 from byteps_like.launcher.console import Console
 from byteps_like.launcher.group import Child, ProcessGroup
 from byteps_like.server.scheduler import Scheduler
@@ -23,14 +25,15 @@ class Supervisor:
         group: ProcessGroup,
         console: Console,
         scheduler: Scheduler | None,
-        outlives_workers: bool,
+        settings: Settings,
     ) -> None:
         self._group = group
         self._console = console
         self._scheduler = scheduler
-        self._outlives_workers = outlives_workers  # as in asynchronous mode
+        self._outlives_workers = settings.asynchronous
+        self._grace_period = settings.grace_period
         self._signal: int | None = None
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in (signal.SIGINT, signal.SIGHUP, *WARNINGS):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, self._note_signal)
 
@@ -45,7 +48,7 @@ class Supervisor:
 
         if self._signal is not None:
             number, self._signal = self._signal, None
-            self._stop(number)
+            (self._let_save if number in WARNINGS else self._stop)(number)
             self._console.say(f"stopped the job on {_signal_name(number)}")
             return 128 + number
         culprit = min(self._failed(), key=self._order_of_blame, default=None)
@@ -74,6 +77,18 @@ class Supervisor:
                 if self._scheduler is not None and child.rank is not None:
                     with self._scheduler.job() as job:
                         job.latest.on_exit(child.label)
+
+    def _let_save(self, number: int) -> None:
+        """A shell around a worker dies at once, so this waits for what it has started too."""
+        self._group.signal(number)
+        deadline = time.monotonic() + self._grace_period
+        while self._running() or self._group.has_writers():
+            if time.monotonic() > deadline:
+                self._console.say("the grace period is over; to save, raise --grace-period")
+                return
+            if self._signal not in (None, *WARNINGS):
+                return
+            self._group.attend(_TICK)
 
     def _stop(self, number: int) -> None:
         """Leaving the group kills whatever ignores this."""

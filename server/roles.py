@@ -15,6 +15,7 @@ from byteps_like._log import logger
 from byteps_like._other_variables import doubts
 from byteps_like._settings import Settings, read_settings
 from byteps_like.errors import JobError, PeerLostError, SettingsError, UsageError
+from byteps_like.server.grace import stay_for_workers
 from byteps_like.server.scheduler import Scheduler
 
 SETTINGS_EXIT_CODE = 2
@@ -39,6 +40,7 @@ def serve(settings: Settings) -> None:
     elif settings.role == "scheduler":
         scheduler = Scheduler(_listening_endpoint(settings), settings)
         say_how_to_watch(settings)
+        stay_for_workers(settings.grace_period, scheduler.has_workers)
         scheduler.run_job()
     else:
         _run_server(settings)
@@ -75,11 +77,16 @@ def _run_server(settings: Settings) -> None:
     # Only the main thread would see KeyboardInterrupt. The workers report a server's death anyway.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    def run_engine(_: int) -> None:
+    serving = set[int]()
+    stay_for_workers(settings.grace_period, lambda: bool(serving))
+
+    def run_engine(number: int) -> None:
         with contextlib.closing(ControlClient(endpoint, settings)) as control:
             member = _rendezvous.join(control, settings, _start_server, count)
             while True:
+                serving.add(number)
                 member.finish()
+                serving.remove(number)
                 try:
                     member = _rendezvous.join(control, settings, _start_server, count)
                 except PeerLostError:

@@ -87,6 +87,10 @@ class Scheduler:
         with self._lock:
             yield self._job
 
+    def has_workers(self) -> bool:
+        """For a signal handler, which must not take the lock."""
+        return self._job.current.started and not self._job.current.finished
+
     def run_job(self) -> None:
         """Serves until the job is over. Raises if it failed."""
         job = self._job

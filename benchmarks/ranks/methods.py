@@ -94,7 +94,7 @@ def train_each(
 
 
 def _load() -> Any:
-    from examples.tape_fashion_mnist import load
+    from examples.fashion_mnist_data import load
 
     return load(None)
 

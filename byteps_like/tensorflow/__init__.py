@@ -25,7 +25,9 @@ from byteps_like._process_sets import (
     global_process_set,
     remove_process_set,
 )
+from byteps_like._stopping import should_stop
 from byteps_like.tensorflow import _batch_norm, _derivatives, _xla, distribute, optimizers  # noqa: F401
+from byteps_like.tensorflow._data import evaluate, shard_data
 from byteps_like.tensorflow._dialect import BYTEPS as _BYTEPS
 from byteps_like.tensorflow._wrappers import (
     DistributedGradientTape,
@@ -99,6 +101,7 @@ __all__ = [
     "cross_rank",
     "cross_size",
     "distribute",
+    "evaluate",
     "get_pushpull_speed",
     "global_process_set",
     "grouped_allgather",
@@ -121,6 +124,8 @@ __all__ = [
     "remove_process_set",
     "resume",
     "settle_weights",
+    "shard_data",
+    "should_stop",
     "shutdown",
     "size",
     "size_op",

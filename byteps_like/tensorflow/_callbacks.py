@@ -1,6 +1,6 @@
 """The callbacks that keep the ranks of `fit` together, for Keras 3 and tf_keras alike."""
 
-import inspect
+import contextlib
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -14,11 +14,14 @@ from byteps_like._process_sets import global_process_set
 from byteps_like.tensorflow import _asynchronous, _audit, _optimizer_state
 from byteps_like.tensorflow._collectives import Collectives
 from byteps_like.tensorflow._dialect import Dialect
+from byteps_like.tensorflow._evaluation import as_one_process, combined_metrics
+from byteps_like.tensorflow._fit import callbacks_beside, locals_of
 from byteps_like.tensorflow._grafting import updates_of
 from byteps_like.tensorflow._graphs import exchange_name, on_device
 from byteps_like.tensorflow._keras_functions import run_now
 from byteps_like.tensorflow._legacy_optimizer import is_finalized_by_fit
 from byteps_like.tensorflow._notes import known_local
+from byteps_like.tensorflow._sharding import ShardedDataset
 from byteps_like.tensorflow._variables import as_variables, identity_of
 
 Logs = dict[str, Any] | None
@@ -50,7 +53,7 @@ class _Guarding(Callback):
     _is_first = False
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        listed = _callbacks_beside(self)
+        listed = callbacks_beside(self)
         self._is_first = self is next(each for each in listed if isinstance(each, _Guarding))
         if not (_job.has_peers() and self._is_first):
             return
@@ -144,9 +147,37 @@ class Broadcasting(_Guarding):
 
 
 class Averaging(_Guarding):
-    def __init__(self, device: str = "") -> None:
+    def __init__(self, device: str = "", *, exact: bool = False) -> None:
         super().__init__()
-        self.device = device
+        self.device, self.exact = device, exact
+        self._combined: dict[str, Any] | None = None
+        self._validating = contextlib.ExitStack()
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._combined = None
+
+    def on_test_begin(self, logs: Logs = None) -> None:
+        if self.exact and _job.has_peers():
+            self._combine_training()  # validation is about to reset the metrics
+            known = locals_of("evaluate", self.model)
+            data = known.get("x")
+            self._validating.enter_context(as_one_process(self.model, data, self._dialect))
+            if isinstance(data, ShardedDataset) and "data_handler" in known and not known["steps"]:
+                # tf_keras would take a step less for lack of data, and never validate again.
+                known["data_handler"]._inferred_steps = data.steps()
+
+    def on_test_end(self, logs: Logs = None) -> None:
+        if self.exact and _job.has_peers():
+            self._validating.close()
+            results = combined_metrics(self.model, self._dialect)
+            self._combine_training().update({f"val_{key}": each for key, each in results.items()})
+            (logs or {}).update(results)
+
+    def _combine_training(self) -> dict[str, Any]:
+        if self._combined is None:
+            with _job.current().monitor.ending_epoch():
+                self._combined = combined_metrics(self.model, self._dialect)
+        return self._combined
 
     def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
         _job.current().monitor.count_steps(batch + 1)
@@ -154,27 +185,18 @@ class Averaging(_Guarding):
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if logs is None or _job.size() == 1:
             return
+        combined = self._combine_training() if self.exact else {}
         numbers = {key: each for key, each in logs.items() if np.asarray(each).dtype.kind in "biuf"}
         with self._dialect.as_tensorflow_errors(), _job.current().monitor.ending_epoch():
             means = mean_of_named(numbers, "metrics")
         for key, mean in means.items():
             rounded = mean.astype(np.float32) if self._dialect.is_horovod else mean
             logs[key] = float(rounded) if rounded.ndim == 0 else rounded
+        logs.update(combined)
 
 
 def _has_stock_step(model: Any) -> bool:
     return str(getattr(model.train_step, "__module__", "")).startswith(("keras.", "tf_keras."))
-
-
-def _callbacks_beside(callback: Any) -> list[Any]:
-    """Keras tells a callback nothing of the others, but their list is what calls it."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        listed = getattr(frame.f_locals.get("self"), "callbacks", None)
-        if isinstance(listed, list) and any(each is callback for each in listed):
-            return listed
-        frame = frame.f_back
-    return [callback]
 
 
 def _acting_on_own_metrics(listed: list[Any]) -> Iterator[Any]:

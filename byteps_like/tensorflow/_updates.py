@@ -1,13 +1,13 @@
 """What every wrapped optimizer does around an update: accumulate, reduce once, and audit."""
 
 import itertools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from byteps_like import _job
+from byteps_like._arguments import whole_number
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow import _audit
 from byteps_like.tensorflow._asynchronous import Asynchronous
@@ -44,10 +44,8 @@ class Updates:
         average_passes: bool = False,
         method: Method | None = None,
     ) -> None:
-        if not hasattr(passes, "__index__") or operator.index(passes) < 1:
-            raise UsageError(f"backward_passes_per_step must be 1 or more, not {passes!r}")
         self.pipeline = pipeline
-        self.passes = operator.index(passes)
+        self.passes = whole_number("backward_passes_per_step", passes, 1)
         self._average_passes = average_passes
         self._states: dict[object, State] = {}
         self.optimizer: Any = None  # the one that updates, inside any loss scaler
@@ -66,6 +64,10 @@ class Updates:
     def reduces_while_scaled(self) -> bool:
         """A sum over several steps, or a compressor's memory, must not span a change of scale."""
         return self.method.reduces_early and self.passes == 1 and not self.pipeline.reduction.codec
+
+    def is_between_updates(self) -> bool:
+        """False while it holds some of the passes of an update."""
+        return self.passes == 1 or int(self._state("passes").read()) == 0
 
     def finish(self, variables: Sequence[Any]) -> list[Any]:
         """When `fit` ends. Returns what a session has to run."""

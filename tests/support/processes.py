@@ -77,11 +77,14 @@ class Sandbox:
         for port in self._ports:
             port.close()
 
-    def start(self, command, env=None, **options):
+    def environment(self, env=None):
         foreign = ("DMLC_", "BYTEPS_", "UCX_", "NVIDIA_VISIBLE", "OMP_NUM", "TF_NUM")
         environment = {k: v for k, v in os.environ.items() if not k.startswith(foreign)}
         environment |= {MARK: self._mark, "PYTHONPATH": f"{ROOT / 'tests'}:{ROOT}"}
-        environment |= {name: str(value) for name, value in (env or {}).items()}
+        return environment | {name: str(value) for name, value in (env or {}).items()}
+
+    def start(self, command, env=None, **options):
+        environment = self.environment(env)
         log = self.folder / f"{len(self.processes)}.log"
         options.setdefault("cwd", self.folder)
         self.processes.append(Process([str(word) for word in command], environment, log, **options))

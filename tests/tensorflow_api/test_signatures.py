@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 
 import pytest
 import tensorflow as tf
@@ -59,7 +60,10 @@ BYTEPS_OPTIMIZER = f"""(optimizer, name=None, use_locking=False, {WRAPPER},
 BYTEPS_TAPE = f"(gradtape, {WRAPPER}, op='Average', *, {PREDIVIDE}, {BYTEPS_EXTRAS})"
 LOAD = "load_model(filepath, custom_optimizers=None, custom_objects=None, compression=none"
 VALUES = "allgather(value, name=None) broadcast(value, root_rank, name=None)"
-BYTEPS_KERAS = f"""settle_weights(variables, *, process_set=G)
+TRAINING_DAY = """settle_weights(variables, *, process_set=G) evaluate(model, data, **options)
+    shard_data(data, seed=0, remainder='pad', *, batch_size=None, shuffle=True, buffer_size=10000)
+    should_stop()"""
+BYTEPS_KERAS = f"""{TRAINING_DAY}
     {BYTEPS_INIT} {PLACE} {SETS} {VALUES} {LOAD})
     broadcast_global_variables(root_rank) push_pull(value, name=None, average=True)
     allreduce(value, name=None, **options) reducescatter(value, name=None, op='Average')
@@ -68,7 +72,9 @@ BYTEPS_KERAS = f"""settle_weights(variables, *, process_set=G)
 SCHEDULE = """multiplier, start_epoch=0, end_epoch=None, staircase=True, momentum_correction=True,
     steps_per_epoch=None"""
 WARM_UP = "warmup_epochs=5, momentum_correction=True, steps_per_epoch=None, verbose=0"
-CALLBACKS = "MetricAverageCallback(device='') StepTimeCallback(batch_size, log_dir=None, verbose=1)"
+CALLBACKS = """MetricAverageCallback(device='', *, exact=False)
+    BackupAndRestore(backup_dir, save_freq='epoch', *, delete_checkpoint=True)
+    StepTimeCallback(batch_size, log_dir=None, verbose=1)"""
 BYTEPS_CALLBACKS = f"""{CALLBACKS}
     BroadcastGlobalVariablesCallback(root_rank, device='', *, local_variables=None)
     LearningRateScheduleCallback({SCHEDULE}, initial_lr=None)
@@ -96,11 +102,13 @@ SIGNATURES = {
         grouped_allgather(arrays, name=None, *, process_set=G)
         grouped_reducescatter(arrays, name=None, op='Average', *, {SCALES}, process_set=G)
         broadcast_object(obj, root_rank=0, name=None, *, process_set=G)
-        allgather_object(obj, name=None, *, process_set=G)""",
+        allgather_object(obj, name=None, *, process_set=G)
+        shard_data(data, seed=0, remainder='pad', *, batch_size=32, shuffle=True) should_stop()
+        run(fn, np=1, servers=0, *, args=(), kwargs=None, env=None)""",
     ".tensorflow": f"""{BYTEPS_JOB} {IN_TENSORFLOW}
         push_pull(tensor, scope='', average=None, {DEVICES}, op=None, enable_async=False, *,
             name=None, {SCALES}, process_set=G, initial_value=None)
-        settle_weights(variables, *, process_set=G)
+        {TRAINING_DAY}
         _push_pull(tensor, scope='', name=None)
         broadcast(tensor, root_rank, scope='', name=None, is_variable=True, *, process_set=G)
         broadcast_variables(variables, root_rank, scope='', *, process_set=G)
@@ -128,6 +136,12 @@ SIGNATURES = {
     ".keras": BYTEPS_KERAS,
     ".tensorflow.keras.callbacks": BYTEPS_CALLBACKS,
     ".keras.callbacks": BYTEPS_CALLBACKS,
+    ".horovod": """run(func, args=(), kwargs=None, num_proc=1, min_num_proc=None, max_num_proc=None,
+        slots=None, reset_limit=None, cooldown_range=None, hosts=None, hostfile=None,
+        host_discovery_script=None, start_timeout=None, ssh_port=None, ssh_identity_file=None,
+        disable_cache=None, output_filename=None, verbose=None, use_gloo=None, use_mpi=None,
+        mpi_args=None, network_interface=None, network_interfaces=None, executable=None, np=None,
+        min_np=None, max_np=None)""",
     ".horovod.tensorflow": f"""{HOROVOD_OPS} {IN_TENSORFLOW}
         broadcast_variables(variables, root_rank, process_set=G, inplace=False)
         DistributedOptimizer(optimizer, name=None, use_locking=False, {WRAPPER},
@@ -184,8 +198,8 @@ def written(function):
 @pytest.mark.parametrize("path", SIGNATURES)
 def test_signatures(path):
     module = importlib.import_module(f"byteps_like{path}")
-    calls = "".join(SIGNATURES[path].split()).split(")")[:-1]
-    expected = {name: f"({rest})" for name, _, rest in (call.partition("(") for call in calls)}
+    calls = re.findall(r"(\w+)(\((?:[^()]|\(\))*\))", "".join(SIGNATURES[path].split()))
+    expected = dict(calls)
     assert {name: written(getattr(module, name)) for name in expected} == expected
     public = {
         name for name in getattr(module, "__all__", []) if inspect.isroutine(getattr(module, name))

@@ -1,6 +1,7 @@
 """The callbacks of `byteps_like.horovod.tensorflow.keras`, with a checkpoint for `keras`."""
 
 from byteps_like.horovod.tensorflow.keras.callbacks import (
+    BackupAndRestore,
     BroadcastGlobalVariablesCallback,
     LearningRateScheduleCallback,
     LearningRateWarmupCallback,
@@ -12,6 +13,7 @@ from byteps_like.horovod.tensorflow.keras.callbacks import (
 import keras
 
 __all__ = [
+    "BackupAndRestore",
     "BestModelCheckpoint",
     "BroadcastGlobalVariablesCallback",
     "LearningRateScheduleCallback",

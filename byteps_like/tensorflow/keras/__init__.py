@@ -23,7 +23,9 @@ from byteps_like._process_sets import (
     global_process_set,
     remove_process_set,
 )
+from byteps_like._stopping import should_stop
 from byteps_like.tensorflow import _wrappers, ops
+from byteps_like.tensorflow._data import evaluate, shard_data
 from byteps_like.tensorflow._dialect import BYTEPS
 from byteps_like.tensorflow._keras_functions import load_distributed, of_value, run_now
 from byteps_like.tensorflow.compression import Compression
@@ -45,6 +47,7 @@ __all__ = [
     "callbacks",
     "cross_rank",
     "cross_size",
+    "evaluate",
     "global_process_set",
     "init",
     "is_initialized",
@@ -56,6 +59,8 @@ __all__ = [
     "reducescatter",
     "remove_process_set",
     "settle_weights",
+    "shard_data",
+    "should_stop",
     "shutdown",
     "size",
     "start_timeline",

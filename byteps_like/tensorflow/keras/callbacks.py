@@ -4,12 +4,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from byteps_like.tensorflow._backup import BackingUp
 from byteps_like.tensorflow._callbacks import Averaging, Broadcasting
 from byteps_like.tensorflow._dialect import BYTEPS
 from byteps_like.tensorflow._rate_callbacks import Scheduling, WarmingUp
 from byteps_like.tensorflow._step_times import StepTiming
 
 __all__ = [
+    "BackupAndRestore",
     "BroadcastGlobalVariablesCallback",
     "LearningRateScheduleCallback",
     "LearningRateWarmupCallback",
@@ -33,7 +35,18 @@ class BroadcastGlobalVariablesCallback(Broadcasting):
 class MetricAverageCallback(Averaging):
     """Replaces each of an epoch's metrics by its unweighted mean over the ranks.
 
-    List it before the callbacks that act on metrics, so that all ranks act alike.
+    List it before the callbacks that act on metrics, so that all ranks act alike. With `exact`
+    the metrics' state is added up instead, which gives what one process would get.
+    """
+
+    _dialect = BYTEPS
+
+
+class BackupAndRestore(BackingUp):
+    """Saves after each epoch, or each `save_freq` steps, and resumes from what it finds.
+
+    Every rank lists it, but only rank 0 uses `backup_dir`. When any rank gets SIGTERM or SIGUSR1,
+    all save at the same step, and exit. The backup is deleted when `fit` completes.
     """
 
     _dialect = BYTEPS

@@ -9,12 +9,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from byteps_like._arguments import share, whole_number
 from byteps_like.tensorflow._dialect import BYTEPS
 from byteps_like.tensorflow._graphs import plain_python
 from byteps_like.tensorflow._methods import Method
 from byteps_like.tensorflow._optimizers import check_optimizer, distribute_optimizer
 from byteps_like.tensorflow._pipeline import Pipeline
-from byteps_like.tensorflow.optimizers import _averaging, _checks, _monitors
+from byteps_like.tensorflow.optimizers import _averaging, _monitors
 from byteps_like.tensorflow.optimizers._ops import (
     all_reduce,
     barrier,
@@ -79,7 +80,7 @@ def SynchronousAveragingOptimizer(
     with_keras: bool = False,
 ) -> Any:
     """Moves the weights by the share `alpha` toward the ranks' mean, then takes a step alone."""
-    method = functools.partial(_averaging.Mixing, alpha=_checks.share("alpha", alpha))
+    method = functools.partial(_averaging.Mixing, alpha=share("alpha", alpha))
     return _wrap(optimizer, method, name, use_locking)
 
 
@@ -115,8 +116,8 @@ def AdaptiveSGDOptimizer(
     """
     method = functools.partial(
         _averaging.Switching,
-        alpha=_checks.share("alpha", alpha),
-        change_step=_checks.count("change_step", change_step, 0),
+        alpha=share("alpha", alpha),
+        change_step=whole_number("change_step", change_step, 0),
     )
     return _wrap(optimizer, method, name, use_locking)
 
@@ -138,7 +139,7 @@ def LocalSGDOptimizer(
     if outer_optimizer is not None:
         check_optimizer(outer_optimizer, TypeError, "outer_optimizer")
     method = functools.partial(
-        _averaging.Periodic, period=_checks.count("period", period, 1), outer=outer_optimizer
+        _averaging.Periodic, period=whole_number("period", period, 1), outer=outer_optimizer
     )
     return _wrap(optimizer, method, name, use_locking)
 
@@ -156,7 +157,7 @@ def MonitorGradientVarianceOptimizer(
 
     That is the sum, over the tensors, of the L2 norm of each one's elementwise variance.
     """
-    interval = _checks.count("monitor_interval", monitor_interval, 1)
+    interval = whole_number("monitor_interval", monitor_interval, 1)
     method = functools.partial(_monitors.Variance, interval=interval, verbose=verbose)
     return _wrap(optimizer, method, name, use_locking)
 
@@ -178,10 +179,10 @@ def MonitorGradientNoiseScaleOptimizer(
     """
     method = functools.partial(
         _monitors.NoiseScale,
-        interval=_checks.count("monitor_interval", monitor_interval, 1),
+        interval=whole_number("monitor_interval", monitor_interval, 1),
         verbose=verbose,
-        batch_size=_checks.count("device_batch_size", device_batch_size, 1),
-        alpha=_checks.share("alpha", alpha),
+        batch_size=whole_number("device_batch_size", device_batch_size, 1),
+        alpha=share("alpha", alpha),
     )
     return _wrap(optimizer, method, name, use_locking)
 

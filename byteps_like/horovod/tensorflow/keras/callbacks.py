@@ -5,12 +5,14 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from byteps_like.errors import UsageError
+from byteps_like.tensorflow._backup import BackingUp
 from byteps_like.tensorflow._callbacks import Averaging, Broadcasting
 from byteps_like.tensorflow._dialect import HOROVOD
 from byteps_like.tensorflow._rate_callbacks import Scheduling, WarmingUp
 from byteps_like.tensorflow._step_times import StepTiming
 
 __all__ = [
+    "BackupAndRestore",
     "BestModelCheckpoint",
     "BroadcastGlobalVariablesCallback",
     "LearningRateScheduleCallback",
@@ -34,6 +36,12 @@ class MetricAverageCallback(Averaging):
 
     List it before the callbacks that act on metrics, so that all ranks act alike.
     """
+
+    _dialect = HOROVOD
+
+
+class BackupAndRestore(BackingUp):
+    """Not Horovod's: as in `byteps_like.keras.callbacks`, with Horovod's errors."""
 
     _dialect = HOROVOD
 

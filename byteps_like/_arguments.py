@@ -1,4 +1,4 @@
-"""Checks the optimizers' numbers."""
+"""Checks the numbers that callers give."""
 
 import numbers
 import operator
@@ -13,7 +13,7 @@ def share(argument: str, value: Any) -> float:
     return float(value)
 
 
-def count(argument: str, value: Any, least: int) -> int:
+def whole_number(argument: str, value: Any, least: int) -> int:
     if not hasattr(value, "__index__") or operator.index(value) < least:
-        raise UsageError(f"{argument} must be a whole number, {least} or more, not {value!r}")
+        raise UsageError(f"{argument} must be {least} or more, and whole, not {value!r}")
     return operator.index(value)

@@ -1,0 +1,155 @@
+"""A running `fit`, of which Keras tells its callbacks too little."""
+
+import functools
+import inspect
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from byteps_like import _job
+from byteps_like._sharding import Position
+from byteps_like.tensorflow._grafting import legacy_keras
+from byteps_like.tensorflow._sharding import ShardedDataset, samplers_in
+
+_running: weakref.WeakKeyDictionary[Any, "Fit"] = weakref.WeakKeyDictionary()  # by callback list
+
+
+def locals_of(method: str, model: Any) -> dict[str, Any]:
+    """Of Keras's own call, which is the innermost; empty if there is none."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        is_keras = str(frame.f_globals.get("__name__")).startswith(("keras.", "tf_keras."))
+        if is_keras and frame.f_code.co_name == method and frame.f_locals.get("self") is model:
+            return dict(frame.f_locals)
+        frame = frame.f_back
+    return {}
+
+
+def list_of(callback: Any) -> Any:
+    """The list that is calling it, or None."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        owner = frame.f_locals.get("self")
+        listed = getattr(owner, "callbacks", None)
+        if isinstance(listed, list) and any(each is callback for each in listed):
+            return owner
+        frame = frame.f_back
+    return None
+
+
+def callbacks_beside(callback: Any) -> list[Any]:
+    return list(getattr(list_of(callback), "callbacks", [callback]))
+
+
+def run_last(callback: Any) -> None:
+    """From `set_params`. The list is replaced, since Keras is going through it."""
+    if (owner := list_of(callback)) is not None:
+        owner.callbacks = [*(each for each in owner.callbacks if each is not callback), callback]
+
+
+def fit_of(callback: Any) -> "Fit":
+    """From `on_train_begin` on, if `follow_fits` was called before."""
+    return _running.get(list_of(callback) or callback) or Fit(callback.model)
+
+
+class Fit:
+    """Keeps sharded data at `fit`'s epoch and step, and can begin an epoch in its middle."""
+
+    def __init__(self, model: Any) -> None:
+        known = locals_of("fit", model)
+        data = known.get("x")
+        self.shard = data if isinstance(data, ShardedDataset) else None
+        self._samplers = samplers_in(data)
+        self._epochs: Any = known.get("epoch_iterator")  # Keras 3's
+        self._legacy_epochs: Any = known.get("data_handler")  # tf_keras's
+        # Then one iterator runs on through the epochs.
+        self._is_continuous = bool(known.get("steps_per_epoch"))
+        self._has_begun = False
+        self._skipped = self.steps_done = 0
+
+    def first_batch(self) -> Any:
+        return next(iter(self._epochs._get_iterator()))
+
+    def position(self) -> Position | None:
+        return None if self.shard is None else self.shard.sampler.position
+
+    def resume(self, step: int, size: int, position: Position | None) -> None:
+        """The first epoch had run for `step` steps, in a job of `size`, and reached `position`."""
+        self._skipped = step * size // _job.size()
+        if self.shard is not None and position is not None:
+            self.shard.sampler.seek(position)
+
+    def begin_epoch(self, epoch: int) -> None:
+        is_first, self._has_begun = not self._has_begun, True
+        if self.shard is None:
+            for sampler in self._samplers if is_first and epoch > 0 else ():
+                sampler.seek(Position(epoch))
+        elif not self._is_continuous:
+            self.shard.sampler.follow(self.shard.step, epoch)
+            # The steps that are left keep their numbers, which rate schedules go by.
+            self._skipped = self.shard.steps() - self.shard.steps(
+                self.shard.sampler.position.offset
+            )
+            if self._legacy_epochs is not None:  # it would end `fit` at a short epoch
+                self._legacy_epochs._inferred_steps = self.shard.steps() - self._skipped
+        elif is_first:
+            self.shard.sampler.follow(self.shard.step)
+        self.steps_done, self._skipped = self._skipped, 0
+        if self.steps_done and self._epochs is not None:
+            self._epochs._enumerate_iterator = functools.partial(
+                self._rest_of_epoch, self.steps_done
+            )
+
+    def end_step(self, step: int) -> None:
+        if self.shard is not None:
+            self.shard.count_steps(step + 1 - self.steps_done if self._epochs is not None else 1)
+        self.steps_done = step + 1
+
+    def end_epoch(self) -> None:
+        if self.shard is not None and not self._is_continuous:
+            self.shard.sampler.finish_epoch()
+
+    def _rest_of_epoch(self, skipped: int) -> Iterator[Any]:
+        epochs = self._epochs
+        del epochs._enumerate_iterator
+        at_once, steps = epochs.steps_per_execution, epochs._enumerate_iterator()
+        for _, _, iterator in itertools.islice(steps, skipped // at_once):
+            # A shard begins at its position by itself.
+            for _ in range(at_once if self.shard is None else 0):
+                iterator.get_next_as_optional()
+        ahead = skipped % at_once if self.shard is not None else 0
+        for first, last, iterator in steps:
+            yield first + ahead, last + ahead, iterator
+
+
+def follow_fits() -> None:
+    for package in filter(None, [keras, legacy_keras()]):
+        _follow(package.callbacks.CallbackList)
+
+
+@functools.cache
+def _follow(callback_list: Any) -> None:
+    """Sharded data has no callback of its own, so the list of callbacks tells it of the steps."""
+    begin = callback_list.on_train_begin
+
+    @functools.wraps(begin)
+    def on_train_begin(callbacks: Any, logs: Any = None) -> Any:
+        _running[callbacks] = Fit(callbacks.model)
+        return begin(callbacks, logs)
+
+    def telling(hook: Any, tell: Callable[[Fit, int], None]) -> Any:
+        @functools.wraps(hook)
+        def call(callbacks: Any, *args: Any, **kwargs: Any) -> Any:
+            if args and (fit := _running.get(callbacks)) is not None:
+                tell(fit, int(args[0]))
+            return hook(callbacks, *args, **kwargs)
+
+        return call
+
+    callback_list.on_train_begin = on_train_begin
+    callback_list.on_epoch_begin = telling(callback_list.on_epoch_begin, Fit.begin_epoch)
+    callback_list.on_train_batch_end = telling(callback_list.on_train_batch_end, Fit.end_step)
+    callback_list.on_epoch_end = telling(callback_list.on_epoch_end, lambda f, _: f.end_epoch())

@@ -1,0 +1,159 @@
+"""Runs a Python function as a job, and brings back what its ranks return or raise."""
+
+import codecs
+import contextlib
+import io
+import linecache
+import marshal
+import os
+import pickle
+import secrets
+import selectors
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+from byteps_like.errors import JobError
+from byteps_like.launcher.callee import ADDRESS, KEY, Failure
+
+_LAUNCHER = [sys.executable, "-P", "-m", "byteps_like.launcher.cli", "--exit-with-input"]
+_WORKER = [sys.executable, "-P", "-m", "byteps_like.launcher.callee"]
+_LAST_OUTPUT_TIME = 2.0
+
+
+class RemoteTraceback(Exception):
+    """Where a worker's exception came from."""
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """It keeps the name of a function's file, which cloudpickle drops."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
+def call_on_ranks(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    options: Sequence[str],
+    environment: Mapping[str, str],
+) -> list[Any]:
+    """`options` are those of `bpslaunch`."""
+    call = io.BytesIO()
+    try:
+        _Pickler(call).dump((function, tuple(args), dict(kwargs)))
+    except Exception as error:
+        raise TypeError(
+            f"cannot send the function to the workers ({error}); have it create what cannot be "
+            "pickled, instead of using a variable from outside"
+        ) from error
+    with _Desk(pickle.dumps((sys.path, _cells(), call.getvalue()))) as desk:
+        settings = {**os.environ, **environment, ADDRESS: desk.address, KEY: desk.key}
+        with _launched([*_LAUNCHER, *options, *_WORKER], settings) as launcher:
+            last_words = _relay(launcher, desk)
+    failures = [each for each in desk.outcomes.values() if isinstance(each, Failure)]
+    if failures:
+        first = failures[0]  # a rank reports its own before the others can notice that it has gone
+        raise first.exception() from RemoteTraceback(f"on rank {first.rank}:\n{first.traceback}")
+    if launcher.returncode != 0:
+        raise JobError(last_words or f"the job ended with code {launcher.returncode}")
+    return [pickle.loads(desk.outcomes[rank]) for rank in sorted(desk.outcomes)]
+
+
+def _cells() -> dict[str, Any]:
+    """A notebook's source, which is in no file. Tracebacks and AutoGraph need it."""
+    return {name: each for name, each in linecache.cache.items() if each[1:2] == (None,)}
+
+
+@contextlib.contextmanager
+def _launched(command: list[str], settings: Mapping[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+    """The launcher ends with its input, and so also if this process is killed."""
+    pipe = subprocess.PIPE
+    # In a session of its own, or an interrupt of a notebook's kernel would reach it too.
+    launcher = subprocess.Popen(
+        command, env=settings, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+    )
+    with launcher:
+        try:
+            yield launcher
+        finally:
+            assert launcher.stdin is not None
+            launcher.stdin.close()
+            launcher.wait()
+
+
+def _relay(launcher: subprocess.Popen[bytes], desk: "_Desk") -> str:
+    """Passes the job's output on until it ends. Returns the launcher's own last line."""
+    said, deadline = "", float("inf")
+    with selectors.DefaultSelector() as sources:
+        for pipe, name in ((launcher.stdout, "stdout"), (launcher.stderr, "stderr")):
+            assert pipe is not None
+            decoder = codecs.getincrementaldecoder("utf-8")("replace")
+            sources.register(pipe, selectors.EVENT_READ, (name, decoder))
+        sources.register(desk.listener, selectors.EVENT_READ)
+        while len(sources.get_map()) > 1 and time.monotonic() < deadline:
+            if launcher.poll() is not None:
+                deadline = min(deadline, time.monotonic() + _LAST_OUTPUT_TIME)
+            for source, _ in sources.select(0.2):
+                if source.fileobj is desk.listener:
+                    desk.accept()
+                elif data := os.read(source.fd, 1 << 16):
+                    name, text = source.data[0], source.data[1].decode(data)
+                    print(text, end="", file=getattr(sys, name), flush=True)
+                    said = (said + text)[-4096:] if name == "stderr" else said
+                else:
+                    sources.unregister(source.fileobj)
+    launcher.wait()
+    own = [line for line in said.splitlines() if line.startswith("bpslaunch: ")]
+    return own[-1].removeprefix("bpslaunch: ") if own else ""
+
+
+class _Desk:
+    """Hands the call to each worker that knows the key, and takes its outcome."""
+
+    def __init__(self, call: bytes) -> None:
+        self._call, self.key = call, secrets.token_hex(16)
+        self.address = f"byteps_like-call-{secrets.token_hex(8)}"
+        self.outcomes: dict[int, Any] = {}  # in the order of their coming
+        self._clerks: list[tuple[threading.Thread, socket.socket]] = []
+        self.listener = socket.socket(socket.AF_UNIX)
+        self.listener.bind(f"\0{self.address}")
+        self.listener.listen(socket.SOMAXCONN)
+
+    def __enter__(self) -> "_Desk":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.listener.close()
+        for clerk, link in self._clerks:
+            with link, contextlib.suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
+            clerk.join()
+
+    def accept(self) -> None:
+        link = self.listener.accept()[0]
+        clerk = threading.Thread(target=self._serve, args=[os.dup(link.fileno())], daemon=True)
+        self._clerks.append((clerk, link))
+        clerk.start()
+
+    def _serve(self, descriptor: int) -> None:
+        lost = contextlib.suppress(AuthenticationError, EOFError, OSError)  # the launcher says why
+        with Connection(descriptor) as worker, lost:
+            deliver_challenge(worker, self.key.encode())
+            answer_challenge(worker, self.key.encode())
+            worker.send_bytes(self._call)
+            rank, outcome = worker.recv()
+            self.outcomes[rank] = outcome
+            worker.send_bytes(b"")
