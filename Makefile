@@ -34,6 +34,7 @@ test: lint types with-cpp-tests native
 
 system-packages:
 	scripts/install-system-packages.sh
+	scripts/unpack-sshd.sh
 
 build/release/build.ninja: | .venv/installed
 	cmake -S . -B build/release -G Ninja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$(VENV)/bin/python"
@@ -95,6 +96,7 @@ fuzz: .venv/test-tools system-packages
 FAULTS ?= 504
 chaos: .venv/test-tools system-packages native
 	PYTHONPATH=tests python -m chaos --faults $(FAULTS) --seed $(SEED)
+	PYTHONPATH=tests python -m chaos.elastic --seed $(SEED)
 
 # PARTS picks some; `python -m benchmarks --help` lists them.
 bench: .venv/test-tools system-packages native

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import beside_horovod, host, methods, network, scaling, testnet
+from benchmarks import beside_horovod, elastic, host, methods, network, scaling, testnet
 from benchmarks.report import Report
 
 ON_CLUSTER = [
@@ -29,6 +29,8 @@ ON_HOST = [
     beside_horovod.parity,
     methods.uneven_workers,
     methods.accuracy,
+    elastic.recovery,
+    elastic.overhead,
     host.kernels,
     scaling.idle,
     scaling.balance,

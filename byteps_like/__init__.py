@@ -1,5 +1,6 @@
 """Push-pull for NumPy arrays. For TensorFlow and Keras, see `byteps_like.tensorflow`."""
 
+from byteps_like import elastic
 from byteps_like._alias import alias
 from byteps_like._collectives import (
     allgather,
@@ -81,6 +82,7 @@ __all__ = [
     "broadcast_object",
     "cross_rank",
     "cross_size",
+    "elastic",
     "get_pushpull_speed",
     "global_process_set",
     "grouped_allgather",

@@ -12,9 +12,12 @@ import zmq
 from byteps_like import _native, _ucx
 from byteps_like._log import logger
 from byteps_like._messages import (
+    DISMISSED,
     MAX_MESSAGE_BYTES,
+    Accepted,
     Goodbye,
     Message,
+    News,
     Refusal,
     Waiting,
     decode,
@@ -34,6 +37,10 @@ _SHORTEST_SILENCE = 3.0
 _FAREWELL_MS = 1000
 
 
+class Dismissal(SystemExit):
+    """An elastic job no longer needs this process."""
+
+
 class ControlClient:
     """It outlasts a generation: the scheduler knows a process by its connection."""
 
@@ -41,6 +48,10 @@ class ControlClient:
         self.endpoint = endpoint
         self.generation = 0
         self._where = f"the scheduler at {endpoint.removeprefix('tcp://')}"
+        self.outdated = 0  # the latest generation that should end
+        self.is_cut_off = False
+        self._last_word: BaseException | None = None
+        self._awaits_acceptance = False
         self._heard_at: float | None = None
         self._kept_from_children = _native.JobSockets()
         self._start_clock(settings)
@@ -53,6 +64,8 @@ class ControlClient:
 
     def begin_generation(self, settings: Settings) -> None:
         self.generation += 1
+        # What was meant for an attempt that has failed may still be on its way.
+        self._awaits_acceptance = settings.is_elastic and self.generation > 1
         self._start_clock(settings)
 
     def _start_clock(self, settings: Settings) -> None:
@@ -69,6 +82,8 @@ class ControlClient:
             self._socket.send(encode(message), zmq.NOBLOCK)
 
     def ask(self, question: Message, kind: type[_M]) -> _M:
+        if self._last_word is not None and self._settings.is_elastic:
+            raise self._last_word  # it came while the job was running
         self.send(question)
         if self._heard_at is not None:
             self._heard_at = time.monotonic()  # until now it had no reason to speak
@@ -80,7 +95,7 @@ class ControlClient:
             if message is not None:
                 raise JobError(f"{self._where} sent {type(message).__name__} out of turn")
             if is_lost:
-                raise PeerLostError(f"lost {self._where}; it has exited, or dropped this process")
+                raise self._loss(f"lost {self._where}; it has exited, or dropped this process")
             self._check_patience()
 
     def poll(self, seconds: float) -> Message | None:
@@ -93,15 +108,42 @@ class ControlClient:
             if self._heard_at is None:
                 self._keep_from_children()
             self._heard_at = time.monotonic()
+            seconds = 0
             if isinstance(message, Refusal):
-                raise _REFUSALS.get(message.error, JobError)(f"{self._where}: {message.reason}")
-            if not isinstance(message, Waiting):
+                self._on_refusal(message)
+            elif isinstance(message, Accepted):
+                self._awaits_acceptance &= message.generation != self.generation
+            elif isinstance(message, News):
+                self.outdated = max(self.outdated, message.generation)
+            elif isinstance(message, Waiting):
+                self._missing = message.missing or self._missing
+            elif not self._awaits_acceptance:
                 return message
-            self._missing, seconds = message.missing or self._missing, 0
         return None
 
-    def close(self) -> None:
-        self.send(Goodbye())
+    def _on_refusal(self, refusal: Refusal) -> None:
+        if refusal.error == DISMISSED:
+            self._last_word = Dismissal(0)
+        elif refusal.error != PeerLostError.__name__ or not self._settings.is_elastic:
+            error = _REFUSALS.get(refusal.error, JobError)
+            self._last_word = error(f"{self._where}: {refusal.reason}")
+        elif self._awaits_acceptance:
+            return
+        else:
+            raise PeerLostError(f"{self._where}: {refusal.reason}")
+        raise self._last_word
+
+    def _loss(self, reason: str) -> BaseException:
+        self.is_cut_off = True
+        if self._settings.is_elastic:
+            reason += (
+                ". The membership cannot change without it; run the job again, from its backup"
+            )
+            return self._last_word or PeerLostError(reason)
+        return PeerLostError(reason)
+
+    def close(self, has_finished: bool = False) -> None:
+        self.send(Goodbye(has_finished))
         is_heard = self._heard_at is not None and not self.has_lost_scheduler()
         self._socket.disable_monitor()
         self._context.destroy(linger=_FAREWELL_MS if is_heard else 0)
@@ -121,7 +163,7 @@ class ControlClient:
         now = time.monotonic()
         silence = max(self._settings.heartbeat_timeout * 3 / 4, _SHORTEST_SILENCE)
         if self._heard_at is not None and now - self._heard_at > silence:
-            raise PeerLostError(f"{self._where} has been silent for {silence:g} s")
+            raise self._loss(f"{self._where} has been silent for {silence:g} s")
         if self._heard_at is None and self._handshakes.are_refused():
             own = "unset" if self._settings.secret is None else "not its job's"
             raise SettingsError(
@@ -135,7 +177,8 @@ class ControlClient:
         else:
             state = f"{self._where} is waiting for {self._missing}"
         timeout = self._settings.start_timeout
-        if now - self._began > timeout:
+        is_timed_there = self._settings.is_elastic and self._heard_at is not None
+        if now - self._began > timeout and not is_timed_there:
             raise DeadlineError(f"no job after {timeout:g} s (BYTEPS_START_TIMEOUT): {state}")
         if now > self._next_notice:
             self._next_notice = now + _NOTICE_INTERVAL

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from byteps_like import _native
@@ -19,24 +20,41 @@ class Job:
     ) -> None:
         self.settings = settings
         self.member = member
-        workers = member.labels[: settings.size]
-        self.monitor = Monitor(member.engine, settings.rank, workers, member.agreed)
-        self.timeline = Timeline(member.engine, member.labels, writes=settings.rank == 0)
-        # By rank, the rank that the launcher gave it. They differ after init(comm=...).
+        roster = member.roster
+        self.engine_rank = own = roster.index
+        self.monitor = Monitor(member.engine, own, roster.labels[: roster.workers], member.agreed)
+        self.timeline = Timeline(member.engine, roster.labels, writes=own == 0)
+        # By rank, the engine's rank. They differ after init(comm=...).
         self.launched = list(launched)
-        self.index = self.launched.index(settings.rank)
-        self.rank = self.index if settings.global_rank is None else settings.global_rank
+        self.index = self.launched.index(own)
+        is_claimed = settings.global_rank is not None and not settings.is_elastic
+        self.rank = settings.global_rank or 0 if is_claimed else self.index
 
-        machine_sizes = Counter(rank // settings.local_size for rank in launched)
-        first_here = settings.worker_id * settings.local_size
-        self.local_rank = sum(first_here <= rank < settings.rank for rank in launched)
-        self.local_size = machine_sizes[settings.worker_id]
-        across = [machine for machine, size in machine_sizes.items() if size > self.local_rank]
-        self.cross_rank, self.cross_size = across.index(settings.worker_id), len(across)
+        machine_sizes, places = Counter[int](), {}
+        for rank in sorted(launched):
+            machine, slot = roster.seats[rank]
+            # An elastic worker keeps its slot, and with it the GPU that it has chosen.
+            places[rank] = machine, slot if settings.is_elastic else machine_sizes[machine]
+            machine_sizes[machine] += 1
+        machine, self.local_rank = places[own]
+        self.local_size = machine_sizes[machine]
+        machines = dict.fromkeys(places[rank][0] for rank in launched)
+        taken = set(places.values())
+        across = [each for each in machines if (each, self.local_rank) in taken]
+        self.cross_rank, self.cross_size = across.index(machine), len(across)
         self.is_homogeneous = len(set(machine_sizes.values())) == 1
 
 
+@dataclass
+class Training:
+    """How far this process's elastic training is. It outlasts the job's memberships."""
+
+    commit: int = 0
+    has_finished: bool = False
+
+
 running: Job | None = None
+training = Training()
 
 
 def current() -> Job:
@@ -56,7 +74,12 @@ def is_initialized() -> bool:
 
 
 def has_peers() -> bool:
-    return running is not None and len(running.launched) > 1
+    """Or may have some later, when what is being traced runs."""
+    return running is not None and (len(running.launched) > 1 or is_elastic())
+
+
+def is_elastic() -> bool:
+    return running is not None and running.settings.is_elastic
 
 
 def is_asynchronous() -> bool:

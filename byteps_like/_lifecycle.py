@@ -17,7 +17,7 @@ from byteps_like._control import ControlClient
 from byteps_like._other_variables import doubts
 from byteps_like._process_sets import ProcessSet
 from byteps_like._rank_lists import check_ranks, refuse_communicator, whole_numbers
-from byteps_like._settings import Settings, read_settings
+from byteps_like._settings import MAX_PROCESSES, Settings, read_settings
 from byteps_like._timeline import Recording
 from byteps_like.errors import JobError, SettingsError, UsageError
 
@@ -28,6 +28,7 @@ _lock = threading.RLock()
 _control: ControlClient | None = None
 _joined_as: int | None = None  # a process id
 _jobs_left = 0
+_sets_of_init: list[ProcessSet] = []
 
 
 def init(
@@ -50,6 +51,7 @@ def init(
         static = _process_sets.static_sets(process_sets)
         if _job.running is None:
             _start(comm, static)
+            _sets_of_init[:] = static
         _process_sets.adopt(static, process_sets == "dynamic")
 
 
@@ -70,8 +72,19 @@ def shutdown() -> None:
             afterwards.callback(job.timeline.wait_until_ended)
             afterwards.callback(job.monitor.wait_until_ended)
             afterwards.callback(_leave, job.member)
-            if job.settings.rank == 0:
+            if job.engine_rank == 0:
                 job.timeline.stop()
+
+
+def rejoin() -> None:
+    """Leaves this membership for the next, with the same process sets."""
+    with _lock:
+        job, is_dynamic = _job.current(), _process_sets.asked_for_dynamic()
+        is_whole = job.launched == list(range(job.member.roster.workers))
+        added = [each for each in _process_sets.registered() if each not in _sets_of_init]
+        shutdown()
+        _start(None if is_whole else job.launched, _sets_of_init, added)
+        _process_sets.adopt([], is_dynamic)
 
 
 def suspend() -> None:
@@ -113,18 +126,19 @@ def _hang_up() -> None:
     global _control
     control, _control = _control, None
     if control is not None:
-        control.close()
+        control.close(_job.training.has_finished)
+        _job.training = _job.Training()
 
 
-def _start(comm: Any, static: list[ProcessSet]) -> None:
+def _start(comm: Any, static: list[ProcessSet], added: Sequence[ProcessSet] = ()) -> None:
     global _joined_as
     settings = read_settings()
     _log.set_level(settings.log_level)
-    for doubt in doubts() if settings.local_rank == 0 else ():
+    for doubt in doubts() if settings.local_rank == 0 and _control is None else ():
         _log.logger.warning("%s", doubt)
     _check_settings(settings)
     launched = _checked_comm(comm, settings)
-    _process_sets.check_new(static, len(launched))
+    _process_sets.check_new(static, MAX_PROCESSES if settings.is_elastic else len(launched))
     wish = repr((launched if comm else None, [each.ranks for each in static]))
     recording = _checked_recording(settings)
     _joined_as = os.getpid()
@@ -138,20 +152,23 @@ def _start(comm: Any, static: list[ProcessSet]) -> None:
         raise
 
     wishes, claimed = member.plan.wishes, member.plan.claimed_ranks
-    if odd := [rank for rank in launched if wishes[rank] != wishes[settings.rank]]:
+    own = member.roster.index
+    if settings.is_elastic:
+        launched = list(range(member.roster.workers))
+    if odd := [rank for rank in launched if wishes[rank] != wishes[own]]:
         _leave(member)
         raise UsageError(
-            f"ranks {settings.rank} and {odd[0]} gave init() different comm or process_sets "
+            f"ranks {own} and {odd[0]} gave init() different comm or process_sets "
             "arguments; give the same on every rank"
         )
-    if not comm and sorted(claimed) == launched:
+    if not (comm or settings.is_elastic) and sorted(claimed) == launched:
         launched.sort(key=claimed.__getitem__)  # so that a root is the rank that says it is
     job = _job.running = _job.Job(settings, member, launched)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         _native.count_interrupts()
     member.engine.set_place(job.rank, job.local_rank, job.local_size)
     member.engine.limit_bytes_in_flight(settings.most_bytes_in_flight)
-    _process_sets.register_all(static)
+    _process_sets.register_all([*static, *added])
     if recording is not None:
         job.timeline.start(recording)
     _log.logger.info("rank %d of %d, in %d nodes", job.rank, len(launched), len(member.plan.nodes))
@@ -196,6 +213,8 @@ def _checked_comm(comm: Any, settings: Settings) -> list[int]:
         raise UsageError(f"comm must be a list of ranks, not {type(comm).__name__}")
     if not comm:
         return list(range(settings.size))
+    if settings.is_elastic:
+        raise UsageError("an elastic job's ranks change, so it takes no comm")
     launched = whole_numbers(comm, "comm")
     check_ranks(launched, settings.size, "comm")
     if settings.rank not in launched:
@@ -220,7 +239,9 @@ def _join(settings: Settings, wish: str) -> _Member:
         if endpoint == meeting_point and settings.rank == 0:
             _host_scheduler(endpoint)
         _control = ControlClient(endpoint, settings)
-    return _rendezvous.join(_control, settings, _native.start_worker, wish=wish)
+    return _rendezvous.join(
+        _control, settings, _native.start_worker, wish=wish, commit=_job.training.commit
+    )
 
 
 def _host_scheduler(endpoint: str) -> None:

@@ -10,6 +10,9 @@ MAX_REQUEST_BYTES = 256 << 10  # to it
 MOST_LISTED = 64  # ranks, in a Progress
 
 
+DISMISSED = "Dismissed"  # as a Refusal's error: the process is no longer needed, and exits with 0
+
+
 def report_interval(processes: int) -> float:
     """In seconds. The scheduler of a large job could not read one report a second from each."""
     return max(1.0, processes / 500)
@@ -27,6 +30,7 @@ class Register:
     process: str  # random; containers may share host names and process ids
     threads: int
     generation: int  # 1, and one more each time that the process starts again
+    commit: int = 0  # of an elastic worker: the number of the newest that it has; 0 for none
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Roster:
     labels: list[str]
     shm_addresses: list[str]
     agreed: dict[str, str]
+    seats: list[tuple[int, int]]  # by rank: DMLC_WORKER_ID and BYTEPS_LOCAL_RANK
 
 
 @dataclass(frozen=True)
@@ -98,6 +103,22 @@ class Done:
 class Goodbye:
     """To the scheduler: the process will not start again."""
 
+    has_finished: bool = False  # its elastic training
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """From an elastic job's scheduler: what follows answers the Register with this `generation`."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class News:
+    """From an elastic job's scheduler: this generation should end at the next commit."""
+
+    generation: int
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -123,7 +144,7 @@ class Answer:
 
 
 _StartUp = Register | Waiting | Roster | Report | Plan | Ready | Refusal
-Message = _StartUp | Done | Goodbye | Progress | Question | Answer
+Message = _StartUp | Accepted | News | Done | Goodbye | Progress | Question | Answer
 _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
 
 
@@ -140,7 +161,7 @@ def decode(data: bytes) -> Message:
     except (KeyError, TypeError, ValueError, msgpack.UnpackException) as error:
         raise ValueError("not a control message of this version") from error
     for field, expected in type(message).__annotations__.items():
-        if not _has_type(values[field], expected):
+        if not _has_type(getattr(message, field), expected):
             raise ValueError(f"{name}.{field} has the wrong type, or is out of range")
     return message
 

@@ -32,10 +32,27 @@ def requested_interface(settings: Settings) -> str | None:
     return settings.interface
 
 
-def interface_towards(host: str) -> str:
+def address_towards(host: str) -> str | None:
+    """This host's own, on the route there; None if the name or the route is unknown."""
+    try:
+        return _source_address(host)
+    except (OSError, UnicodeError):
+        return None
+
+
+def is_this_host(host: str) -> bool:
+    own = address_towards(host)
+    return own is not None and (own.startswith("127.") or own == socket.gethostbyname(host))
+
+
+def _source_address(host: str) -> str:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, 1))  # only looks up the route; nothing is sent
-        own_address = probe.getsockname()[0]
+        return str(probe.getsockname()[0])
+
+
+def interface_towards(host: str) -> str:
+    own_address = _source_address(host)
     return _interface_with(own_address, f"DMLC_INTERFACE is unset and the route uses {own_address}")
 
 

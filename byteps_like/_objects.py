@@ -22,7 +22,7 @@ def broadcast_object(
     """Returns a copy of the root's object. The other ranks may give anything."""
     name = checked_name(name)
     with declining(name, process_set):
-        is_root = engine_root(root_rank, process_set) == _job.current().settings.rank
+        is_root = engine_root(root_rank, process_set) == _job.current().engine_rank
         # An allgather to which only the root gives rows needs no exchange of the size.
         pickled = cloudpickle.dumps(obj) if is_root else b""
         rows = _gather(pickled, f"the object of rank {root_rank}", name, process_set)

@@ -144,10 +144,16 @@ def check_new(sets: Sequence[ProcessSet], size: int) -> None:
 def register_all(static: Sequence[ProcessSet]) -> None:
     job = _job.current()
     global_process_set.ranks = list(range(len(job.launched)))
-    if job.launched != list(range(job.settings.size)):
+    if job.launched != list(range(job.member.roster.workers)):
         _tell_engine(0, job.launched)
-    for each in static:
-        _register(each)
+    for number, each in enumerate(static, 1):
+        # An elastic job may have shrunk, and may grow again.
+        if each.ranks[-1] < len(job.launched):
+            _register(each, number)
+
+
+def registered() -> list[ProcessSet]:
+    return [objects[0] for _, objects in sorted(_registry.sets.items())]
 
 
 def adopt(static: Sequence[ProcessSet], dynamic: bool) -> None:
@@ -166,8 +172,8 @@ def forget_all() -> None:
     _registry = _Registry()
 
 
-def _register(process_set: ProcessSet) -> None:
-    number = next(each for each in itertools.count(1) if each not in _registry.sets)
+def _register(process_set: ProcessSet, number: int | None = None) -> None:
+    number = number or next(each for each in itertools.count(1) if each not in _registry.sets)
     _tell_engine(number, [_job.current().launched[rank] for rank in process_set.ranks])
     _registry.sets[number] = [process_set]
     process_set.process_set_id = number
@@ -179,7 +185,7 @@ def _tell_engine(number: int, members: Sequence[int]) -> None:
     # jobs that `comm` makes of one launch.
     following = ((_registry.last_serial + step) % (_SERIALS - 1) + 1 for step in range(_SERIALS))
     serial = next(each for each in following if each not in _registry.serials.values())
-    is_member = job.settings.rank in members
+    is_member = job.engine_rank in members
     layout = (
         _tuning.layout_among(members, job.member.plan, job.member.agreed) if is_member else None
     )

@@ -14,12 +14,13 @@ from byteps_like._messages import Done, Plan, Ready, Register, Report, Roster
 from byteps_like._reporter import Reporter
 from byteps_like._settings import Settings, read_settings
 from byteps_like._version import __version__
-from byteps_like.errors import JobError, SettingsError
+from byteps_like.errors import JobError, PeerLostError, SettingsError
 
 _E = TypeVar("_E", bound=_native.Worker | _native.Server)
 _Starter = Callable[[_native.Transports, _native.Membership, _native.Layout], _E]
 
-_PROCESS = secrets.token_hex(8)
+PROCESS_NAME = "_BYTEPS_PROCESS"  # by which a launcher knows its child at the scheduler
+_PROCESS = os.environ.get(PROCESS_NAME) or secrets.token_hex(8)
 _TIME_FOR_NEWS = 1.0
 
 
@@ -30,9 +31,13 @@ class Member(Generic[_E]):
     engine: _E
     control: ControlClient | None
     reporter: Reporter | None
-    labels: list[str]  # by index: the workers', then the servers'
+    roster: Roster
     plan: Plan
     agreed: Settings  # the process's own, and those of the whole job
+
+    def has_news(self) -> bool:
+        """Whether the scheduler wants another membership."""
+        return self.control is not None and self.control.outdated >= self.roster.generation
 
     def finish(self, left_at: float | None = None) -> None:
         """Waits for the engine to close and tells the scheduler. Raises if the job failed."""
@@ -50,11 +55,13 @@ class Member(Generic[_E]):
 
 
 def alone(settings: Settings) -> Member[_native.Worker]:
-    roster = Roster(0, 1, 0, bytes(16), ["rank 0"], [""], {})
+    roster = Roster(
+        0, 1, 0, bytes(16), ["rank 0"], [""], {}, [(settings.worker_id, settings.local_rank)]
+    )
     plan = Plan([0], [b""], [[0]], [1], [0.0], machines=[0], wishes=[""], claimed_ranks=[0])
     membership, layout = _membership(roster, plan, settings), _tuning.layout(plan, settings)
     engine = _native.start_worker(_native.Transports(), membership, layout)
-    return Member(engine, None, None, roster.labels, plan, settings)
+    return Member(engine, None, None, roster, plan, settings)
 
 
 def join(
@@ -63,15 +70,35 @@ def join(
     start: _Starter[_E],
     threads: int = 1,
     wish: str = "",
+    commit: int = 0,
 ) -> Member[_E]:
     """Joins the job's next generation. After a failure, `control` is good only for closing."""
+    while True:
+        try:
+            return _join_once(control, settings, start, threads, wish, commit)
+        except PeerLostError:
+            # To an elastic job, a loss while a membership forms is just another loss.
+            if not settings.is_elastic or control.is_cut_off:
+                raise
+
+
+def _join_once(
+    control: ControlClient,
+    settings: Settings,
+    start: _Starter[_E],
+    threads: int,
+    wish: str,
+    commit: int,
+) -> Member[_E]:
     control.begin_generation(settings)
     engine = None
     try:
         interface = _network.requested_interface(settings)
         transports = _native.Transports()
         given, place = settings.public(), (socket.gethostname(), os.getpid(), transports.open_shm())
-        register = Register(__version__, *place, given, _PROCESS, threads, control.generation)
+        register = Register(
+            __version__, *place, given, _PROCESS, threads, control.generation, commit
+        )
         roster = control.ask(register, Roster)
         settings = read_settings(given | roster.agreed)
         settings.check_asynchronous(roster.workers, len(roster.labels) - roster.workers)
@@ -95,7 +122,7 @@ def join(
         control.send(Done(reason, time.monotonic()))
         raise
     reporter = Reporter(engine, control, len(roster.labels))
-    return Member(engine, control, reporter, roster.labels, plan, settings)
+    return Member(engine, control, reporter, roster, plan, settings)
 
 
 def scheduler_endpoint(settings: Settings) -> str:

@@ -5,7 +5,7 @@ import heapq
 import threading
 
 from byteps_like import _native
-from byteps_like._control import ControlClient
+from byteps_like._control import ControlClient, Dismissal
 from byteps_like._messages import MOST_LISTED, Progress, report_interval
 from byteps_like.errors import JobError, SettingsError
 
@@ -29,7 +29,9 @@ class Reporter:
     def _run(self) -> None:
         while not self._stopping.wait(self._interval) and not self._control.has_lost_scheduler():
             self._control.send(self._progress())
-            with contextlib.suppress(JobError, SettingsError):  # nothing concerns a running job
+            with contextlib.suppress(
+                Dismissal, JobError, SettingsError
+            ):  # none stops a running job
                 self._control.poll(0)
 
     def _progress(self) -> Progress:

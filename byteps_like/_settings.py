@@ -173,6 +173,32 @@ class Settings:
         "How long a process waits for the rest of the job to start.",
         shown="10min",
     )
+    min_workers: int | None = _setting(
+        "BYTEPS_MIN_WORKERS",
+        _count,
+        None,
+        "Makes the job elastic; with fewer workers it waits. Set it for every role.",
+    )
+    max_workers: int | None = _setting(
+        "BYTEPS_MAX_WORKERS",
+        _count,
+        None,
+        "For an elastic job's scheduler: further workers wait for a free place.",
+        shown="no limit",
+    )
+    elastic_timeout: float = _setting(
+        "BYTEPS_ELASTIC_TIMEOUT",
+        _values.seconds,
+        600.0,
+        "For an elastic job's scheduler: how long the job waits for its next membership.",
+        shown="10min",
+    )
+    ssh: str = _setting(
+        "BYTEPS_SSH",
+        str,
+        "ssh -o BatchMode=yes -o ServerAliveInterval=15",
+        "The command, with its options, by which `bpslaunch` reaches a discovered host.",
+    )
     grace_period: float = _setting(
         "BYTEPS_GRACE_PERIOD",
         _values.seconds,
@@ -265,11 +291,14 @@ class Settings:
         0,
         "Stands in for `BYTEPS_TIMEOUT`, unless it is shorter than the time until a report.",
     )
+    horovod_elastic_timeout: float | None = _setting(
+        "HOROVOD_ELASTIC_TIMEOUT", _values.seconds, None, "Stands in for `BYTEPS_ELASTIC_TIMEOUT`."
+    )
     horovod_ignores_stalls: bool = _setting(
         "HOROVOD_STALL_CHECK_DISABLE",
         _values.flag,
         False,
-        "Turns off the report, and the variable above. `BYTEPS_TIMEOUT` still ends a wait.",
+        "Turns off the report, and Horovod's shutdown time. `BYTEPS_TIMEOUT` still ends a wait.",
         shown="0",
     )
 
@@ -287,14 +316,18 @@ class Settings:
     @property
     def distributed(self) -> bool:
         """Whether the job uses the scheduler at DMLC_PS_ROOT_URI, and servers."""
-        return self.machines > 1 or self.force_distributed
+        return self.machines > 1 or self.force_distributed or self.is_elastic
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.min_workers is not None
 
     @property
     def timeline_file(self) -> str | None:
         return None if (self.horovod_timeline or "").upper() == "DYNAMIC" else self.horovod_timeline
 
     def check_asynchronous(self, workers: int, servers: int) -> None:
-        if self.asynchronous and workers < 2:
+        if self.asynchronous and workers < 2 and not self.is_elastic:
             raise SettingsError(
                 "BYTEPS_ENABLE_ASYNC needs more than one worker; start some with `bpslaunch -np 2`,"
                 " or unset it"
@@ -334,9 +367,11 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
 
 
 def _implied_by_horovods(settings: Settings) -> dict[str, str]:
-    if settings.horovod_ignores_stalls:
-        return {"BYTEPS_STALL_TIME": "8760h"}
     implied = {}
+    if settings.horovod_elastic_timeout is not None:
+        implied["BYTEPS_ELASTIC_TIMEOUT"] = settings.given["HOROVOD_ELASTIC_TIMEOUT"]
+    if settings.horovod_ignores_stalls:
+        return implied | {"BYTEPS_STALL_TIME": "8760h"}
     if settings.horovod_stall_time is not None:
         implied["BYTEPS_STALL_TIME"] = settings.given["HOROVOD_STALL_CHECK_TIME_SECONDS"]
     if settings.horovod_timeout >= (settings.horovod_stall_time or settings.stall_time):
@@ -362,7 +397,9 @@ def _missing(settings: Settings) -> list[str]:
 
 def _contradictions(settings: Settings) -> list[str]:
     problems = []
-    if settings.role in (None, "worker"):
+    if (settings.min_workers or 0) > (settings.max_workers or MAX_PROCESSES):
+        problems.append("BYTEPS_MIN_WORKERS must not be above BYTEPS_MAX_WORKERS")
+    if settings.role in (None, "worker") and not settings.is_elastic:
         for index, index_name, count, count_name in (
             (settings.worker_id, "DMLC_WORKER_ID", settings.machines, "DMLC_NUM_WORKER"),
             (settings.local_rank, "BYTEPS_LOCAL_RANK", settings.local_size, "BYTEPS_LOCAL_SIZE"),

@@ -5,6 +5,7 @@ r-th on. So what all ranks have taken is a prefix of that order, from which any 
 """
 
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -39,6 +40,22 @@ class Pass:
         return np.random.RandomState(self.seed).permutation(samples)[places]
 
 
+# Samplers are told apart by their number of samples and their seed, which a new rank has too.
+Positions = dict[tuple[int, int], Position]
+_latest: weakref.WeakValueDictionary[tuple[int, int], "Sampler"] = weakref.WeakValueDictionary()
+_destinations: Positions = {}
+
+
+def positions() -> Positions:
+    return {key: sampler.position for key, sampler in _latest.items()} | _destinations
+
+
+def go_to(wanted: Positions) -> None:
+    """Each sampler does so at its next use, also one that has yet to be made."""
+    _destinations.clear()
+    _destinations.update(dict.fromkeys(_latest, Position()) | wanted)
+
+
 class Sampler:
     def __init__(self, samples: int, seed: int, remainder: str, shuffle: bool) -> None:
         if remainder not in ("pad", "drop"):
@@ -65,6 +82,7 @@ class Sampler:
         rank, size = _job.current().index, _job.size()
         if self.is_exact:
             return Pass(None, rank, size, self.length())
+        self._take_over()
         epoch, offset = self._next
         self._next = Position(epoch + 1)
         seed = int(np.random.SeedSequence([self.seed, epoch]).generate_state(1)[0])
@@ -72,11 +90,15 @@ class Sampler:
 
     @property
     def position(self) -> Position:
-        """What the consumer has had."""
+        """What the consumer has had. Without one that tells, a pass counts once it has begun."""
+        if self._per_step == 0:
+            return self._next
         epoch, offset = self._start
         return Position(epoch, min(offset + self._steps * self._per_step, self.samples))
 
     def seek(self, position: Position) -> None:
+        _destinations.pop((self.samples, self.seed), None)
+        _latest[self.samples, self.seed] = self
         self._next = self._start = Position(*position)
         self._steps = 0
 
@@ -85,9 +107,15 @@ class Sampler:
 
         A look at one batch does not count, since one rank alone may take it.
         """
+        self._take_over()
         start = self._start if self._steps <= 1 else Position(self._start.epoch + 1)
         self.seek(max(start, Position(least_epoch)))
         self._per_step = step * _job.size()
+
+    def _take_over(self) -> None:
+        _latest[self.samples, self.seed] = self
+        if (destination := _destinations.get((self.samples, self.seed))) is not None:
+            self.seek(destination)
 
     def took(self, steps: int = 1) -> None:
         self._steps += steps

@@ -12,14 +12,16 @@ from byteps_like import _alias, _values
 from byteps_like._settings import MAX_PROCESSES, TRANSPORTS, VARIABLES, read_settings
 from byteps_like._version import __version__
 from byteps_like.launcher.arguments import argument
+from byteps_like.launcher.elastic_job import Elasticity, run_elastic_job
 from byteps_like.launcher.jobs import run_local_job, run_machine
 from byteps_like.server.roles import exit_code_of, serve
 
 _DESCRIPTION = """\
-Starts a job, and ends all of it when any of its processes fails.
+Starts a job, and unless it is elastic ends all of it when any of its processes fails.
 
   bpslaunch -np 4 python train.py                a whole job on this host
   bpslaunch --alias horovod -np 4 python old.py  the same, for a Horovod script
+  bpslaunch -np 4 --min-np 2 python train.py     an elastic job, which outlives failures
   DMLC_ROLE=worker bpslaunch python train.py     this machine's workers, in a cluster
   DMLC_ROLE=server bpslaunch                     a summation server
   DMLC_ROLE=scheduler bpslaunch                  the scheduler
@@ -34,6 +36,7 @@ def _launch(arguments: Sequence[str] | None) -> int | None:
     parser = _parser()
     options = parser.parse_args(arguments)
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    elastic = options.min_np, options.max_np, options.host_discovery_script
     if options.exit_with_input:
         _exit_with_input()
     if options.grace_period is not None:
@@ -41,6 +44,8 @@ def _launch(arguments: Sequence[str] | None) -> int | None:
     if options.np is None:
         if options.servers is not None or options.transport is not None:
             parser.error("--servers and --transport need -np; a role is set up by its environment")
+        if any(elastic):
+            parser.error("the elastic options need -np; for a role, set BYTEPS_MIN_WORKERS")
         role = os.environ.get("DMLC_ROLE", "").strip().lower()
         if not role:
             parser.error("give -np N for a job on this host, or set DMLC_ROLE")
@@ -52,7 +57,12 @@ def _launch(arguments: Sequence[str] | None) -> int | None:
     os.environ.update(_alias.environment_for(options.alias, options.legacy_keras))
     if options.np is None:
         return run_machine(command)
-    return run_local_job(command, options.np, options.servers or 0, options.transport)
+    job = command, options.np, options.servers or 0, options.transport
+    if not any(elastic):
+        if os.environ.get("BYTEPS_MIN_WORKERS"):
+            parser.error("with -np, give --min-np instead of BYTEPS_MIN_WORKERS")
+        return run_local_job(*job)
+    return run_elastic_job(*job, Elasticity(*elastic, options.slots_per_host, options.max_restarts))
 
 
 def _exit_with_input() -> None:
@@ -90,6 +100,22 @@ def _parser() -> argparse.ArgumentParser:
         type=argument(_values.seconds),
         metavar="TIME",
         help="for the workers to save after SIGTERM or SIGUSR1 (default: 7s)",
+    )
+    elastic = parser.add_argument_group("an elastic job", "Any of the first three makes it one.")
+    for flag, meaning in (
+        ("min", "with fewer workers it waits (default: N)"),
+        ("max", "the most workers (default: all slots)"),
+    ):
+        spellings = f"--{flag}-np", f"--{flag}-num-proc"
+        elastic.add_argument(*spellings, type=_count(1), metavar="N", help=meaning)
+    elastic.add_argument(
+        "--host-discovery-script", metavar="SCRIPT", help="prints a `host:slots` line for each host"
+    )
+    elastic.add_argument(
+        "--slots-per-host", type=_count(1), default=1, metavar="N", help="where it names none"
+    )
+    elastic.add_argument(
+        "--max-restarts", type=_count(0), default=10, metavar="R", help="in all (default: 10)"
     )
     parser.add_argument("--exit-with-input", action="store_true", help=argparse.SUPPRESS)
     _alias.add_options(parser)

@@ -55,28 +55,49 @@ class ProcessGroup:
         self._pipes.close()
 
     def start(
-        self, rank: int | None, name: str, command: Sequence[str], environment: Mapping[str, str]
-    ) -> None:
+        self,
+        rank: int | None,
+        name: str,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        label: str | None = None,
+        order: bytes | None = None,
+    ) -> Child:
+        """With an `order` the command is ssh, whose input takes that and then any signals."""
         # Reading the terminal from outside its foreground group would stop the process.
         reads_input = rank == 0 and not os.isatty(0)
         try:
             process = subprocess.Popen(
                 command,
                 env=environment,
-                stdin=None if reads_input else subprocess.DEVNULL,
+                stdin=subprocess.PIPE if order else None if reads_input else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                process_group=self._guardian.pid,
+                process_group=0 if order else self._guardian.pid,
             )
         except OSError as error:
             hint = "; give a command's words as separate arguments" if " " in command[0] else ""
             raise UsageError(f"cannot run {command[0]!r}: {error.strerror}{hint}") from error
-        self.children.append(Child(rank, name if rank is None else f"rank {rank}", process))
+        child = Child(rank, label or (name if rank is None else f"rank {rank}"), process)
+        self.children.append(child)
+        _tell(child, order or b"")
         for pipe, target in ((process.stdout, 1), (process.stderr, 2)):
             assert pipe is not None
             self._pipes.register(
                 pipe, selectors.EVENT_READ, (pipe, self._console.stream(name, target))
             )
+        return child
+
+    def kill(self, child: Child, inner_pid: int | None = None) -> None:
+        """`inner_pid` is the worker's own, if the child is only a shell around it."""
+        with contextlib.suppress(ProcessLookupError):
+            if (
+                inner_pid
+                and not child.process.stdin
+                and os.getpgid(inner_pid) == self._guardian.pid
+            ):
+                os.kill(inner_pid, signal.SIGKILL)
+        child.process.kill()
 
     def attend(self, seconds: float) -> list[Child]:
         """Passes output on, waiting at most `seconds` for some. Returns who has just exited."""
@@ -90,6 +111,8 @@ class ProcessGroup:
         ]
         for child in exited:
             child.exited_at = time.monotonic()
+            if child.process.stdin:
+                child.process.stdin.close()
         return exited
 
     def has_writers(self) -> bool:
@@ -100,7 +123,11 @@ class ProcessGroup:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._guardian.pid, number)
         for child in self.children:
-            if child.process.poll() is None and os.getpgid(child.process.pid) != self._guardian.pid:
+            if child.process.stdin and number != signal.SIGKILL:
+                _tell(child, b"%d\n" % number)
+            elif (
+                child.process.poll() is None and os.getpgid(child.process.pid) != self._guardian.pid
+            ):
                 child.process.send_signal(number)  # it made a group of its own
 
     def _close(self, key: selectors.SelectorKey) -> None:
@@ -108,3 +135,9 @@ class ProcessGroup:
         self._console.finish(stream)
         self._pipes.unregister(pipe)
         pipe.close()
+
+
+def _tell(child: Child, data: bytes) -> None:
+    if child.process.stdin and not child.process.stdin.closed:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(child.process.stdin.fileno(), data)

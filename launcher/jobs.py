@@ -6,21 +6,25 @@ import secrets
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from byteps_like._cores import server_threads, thread_settings, usable_cores
-from byteps_like._settings import Settings, read_settings
+from byteps_like._settings import read_settings
 from byteps_like.launcher.console import Console
-from byteps_like.launcher.group import ProcessGroup
+from byteps_like.launcher.group import Child, ProcessGroup
 from byteps_like.launcher.supervisor import Supervisor
+from byteps_like.server.generations import Generations
 from byteps_like.server.roles import say_how_to_watch
 from byteps_like.server.scheduler import Scheduler
 
 _Environment = dict[str, str]
+_UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
 # -P: a folder called byteps_like in the working directory must not shadow the package.
 _SERVER_COMMAND = [sys.executable, "-P", "-m", "byteps_like.server"]
 
 
-def run_local_job(command: Sequence[str], workers: int, servers: int, transport: str | None) -> int:
+def whole_job(workers: int, servers: int, transport: str | None) -> _Environment:
+    """For a job whose scheduler is in the launcher."""
     job = {
         **os.environ,
         "DMLC_ROLE": "worker",
@@ -34,31 +38,42 @@ def run_local_job(command: Sequence[str], workers: int, servers: int, transport:
         "BYTEPS_FORCE_DISTRIBUTED": "1",
         "BYTEPS_SECRET": secrets.token_hex(16),
     }
-    for cluster_setting in ("DMLC_INTERFACE", "DMLC_NODE_HOST"):  # this job stays on loopback
+    for cluster_setting in ("DMLC_INTERFACE", "DMLC_NODE_HOST"):  # the scheduler's address decides
         job.pop(cluster_setting, None)
     if transport is not None:
         job["BYTEPS_TRANSPORT"] = transport
     if read_settings(job).asynchronous:
-        servers = servers or 1
-        job["DMLC_NUM_SERVER"] = str(servers)
-        read_settings(job).check_asynchronous(workers, servers)
-    place = "BYTEPS_LOCAL_RANK"
+        job["DMLC_NUM_SERVER"] = str(servers or 1)
+    return job
+
+
+def run_local_job(command: Sequence[str], workers: int, servers: int, transport: str | None) -> int:
+    job, place = whole_job(workers, servers, transport), "BYTEPS_LOCAL_RANK"
     if read_settings(job).transport == "ucx":
         job |= {"DMLC_NUM_WORKER": str(workers), "BYTEPS_LOCAL_SIZE": "1"}
         place = "DMLC_WORKER_ID"
+    settings = read_settings(job)
+    settings.check_asynchronous(workers, settings.servers)
 
-    with _hosted_scheduler(read_settings(job)) as scheduler:
-        job["DMLC_PS_ROOT_PORT"] = scheduler.endpoint.rpartition(":")[2]
-        if workers == 1 and servers == 0:
+    with hosted_scheduler(job, Generations(settings)) as scheduler:
+        if workers == 1 and settings.servers == 0:
             del job["BYTEPS_FORCE_DISTRIBUTED"]
         environments = [
-            _with_threads(job | {place: str(rank)}, workers, rank) for rank in range(workers)
+            with_threads(job | {place: str(rank)}, workers, rank) for rank in range(workers)
         ]
-        threads = read_settings(job).server_threads or server_threads(
-            usable_cores() // (workers + servers)
-        )
-        server = job | {"DMLC_ROLE": "server", "BYTEPS_SERVER_ENGINE_THREAD": str(threads)}
-        return _run(command, environments, [server] * servers, scheduler)
+        return _run(command, environments, [server_of(job)] * settings.servers, scheduler)
+
+
+def server_of(job: _Environment) -> _Environment:
+    settings = read_settings(job)
+    share = usable_cores() // (settings.size + settings.servers)
+    threads = settings.server_threads or server_threads(share)
+    return job | {"DMLC_ROLE": "server", "BYTEPS_SERVER_ENGINE_THREAD": str(threads)}
+
+
+def start_server(group: ProcessGroup, number: int, environment: _Environment) -> Child:
+    quiet = {"OMP_NUM_THREADS": "1"}  # NumPy's threads, which a server never uses
+    return group.start(None, f"server {number}", _SERVER_COMMAND, environment | _UNBUFFERED | quiet)
 
 
 def run_machine(command: Sequence[str]) -> int:
@@ -70,7 +85,7 @@ def run_machine(command: Sequence[str]) -> int:
     if not settings.distributed and not only_one:
         return run_local_job(command, settings.local_size, 0, None)
     environments = [
-        _with_threads(machine | {"BYTEPS_LOCAL_RANK": str(index)}, settings.local_size, index)
+        with_threads(machine | {"BYTEPS_LOCAL_RANK": str(index)}, settings.local_size, index)
         for index in ([settings.local_rank] if only_one else range(settings.local_size))
     ]
     if settings.rank == 0:
@@ -84,13 +99,16 @@ def _visible_gpus(environment: Mapping[str, str]) -> int:
     return max(1, sum(bool(device.strip()) for device in devices))
 
 
-def _with_threads(environment: _Environment, workers: int, index: int) -> _Environment:
+def with_threads(environment: _Environment, workers: int, index: int) -> _Environment:
     return environment | thread_settings(usable_cores(), workers, index, environment)
 
 
 @contextlib.contextmanager
-def _hosted_scheduler(settings: Settings) -> Iterator[Scheduler]:
-    scheduler = Scheduler("tcp://127.0.0.1:*", settings)
+def hosted_scheduler(environment: _Environment, job: Any) -> Iterator[Scheduler[Any]]:
+    """Puts its port into `environment`."""
+    settings = read_settings(environment)
+    scheduler = Scheduler(f"tcp://{settings.scheduler_host}:*", settings, job)
+    environment["DMLC_PS_ROOT_PORT"] = scheduler.endpoint.rpartition(":")[2]
     over = threading.Event()
     thread = threading.Thread(target=scheduler.serve_until, args=[over.is_set], name="scheduler")
     thread.start()
@@ -105,16 +123,14 @@ def _run(
     command: Sequence[str],
     workers: Sequence[_Environment],
     servers: Sequence[_Environment],
-    scheduler: Scheduler | None,
+    scheduler: Scheduler[Generations] | None,
 ) -> int:
     console = Console()
-    unbuffered = {"PYTHONUNBUFFERED": "1"}
     with ProcessGroup(console) as group:
         supervisor = Supervisor(group, console, scheduler, read_settings(workers[0]))
         for environment in workers:
             rank = read_settings(environment).rank
-            group.start(rank, str(rank), command, environment | unbuffered)
+            group.start(rank, str(rank), command, environment | _UNBUFFERED)
         for number, environment in enumerate(servers):
-            quiet = {"OMP_NUM_THREADS": "1"}  # NumPy's threads, which a server never uses
-            group.start(None, f"server {number}", _SERVER_COMMAND, environment | unbuffered | quiet)
+            start_server(group, number, environment)
         return supervisor.run()

@@ -9,6 +9,7 @@ from byteps_like._settings import Settings
 from byteps_like._stopping import WARNINGS
 from byteps_like.launcher.console import Console
 from byteps_like.launcher.group import Child, ProcessGroup
+from byteps_like.server.generations import Generations
 from byteps_like.server.scheduler import Scheduler
 
 _TICK = 0.05
@@ -24,13 +25,13 @@ class Supervisor:
         self,
         group: ProcessGroup,
         console: Console,
-        scheduler: Scheduler | None,
+        scheduler: Scheduler[Generations] | None,
         settings: Settings,
     ) -> None:
         self._group = group
         self._console = console
         self._scheduler = scheduler
-        self._outlives_workers = settings.asynchronous
+        self._outlives_workers = settings.asynchronous or settings.is_elastic
         self._grace_period = settings.grace_period
         self._signal: int | None = None
         for number in (signal.SIGINT, signal.SIGHUP, *WARNINGS):
@@ -39,6 +40,16 @@ class Supervisor:
 
     def run(self) -> int:
         """Returns the job's exit code."""
+        self._watch()
+        if self._signal is None:
+            return self._conclude()
+        number, self._signal = self._signal, None
+        (self._let_save if number in WARNINGS else self._stop)(number)
+        self._console.say(f"stopped the job on {_signal_name(number)}")
+        return 128 + number
+
+    def _watch(self) -> None:
+        """Until the job is over, or a signal comes."""
         self._wait(lambda: self._has_failed() or not any(map(self._is_working, self._running())))
         if not self._has_failed() and self._job_started():
             self._wait(lambda: all(c.rank is not None for c in self._running()), _SERVERS_EXIT)
@@ -46,11 +57,7 @@ class Supervisor:
             self._wait(lambda: False, _LAST_WORDS)
             self._wait(lambda: not any(map(self._farewell, self._running())), _SLOW_EXIT)
 
-        if self._signal is not None:
-            number, self._signal = self._signal, None
-            (self._let_save if number in WARNINGS else self._stop)(number)
-            self._console.say(f"stopped the job on {_signal_name(number)}")
-            return 128 + number
+    def _conclude(self) -> int:
         culprit = min(self._failed(), key=self._order_of_blame, default=None)
         frozen = [each for each in self._running() if self._is_lost(each)]
         self._stop(signal.SIGTERM)
@@ -58,9 +65,8 @@ class Supervisor:
             for each in frozen:
                 self._console.say(f"{each.label} (pid {each.process.pid}) had stopped answering")
             return 1 if frozen else 0
-        code = culprit.process.returncode
-        self._console.say(f"{_fate(culprit)}; the job has ended")
-        return code if code > 0 else 128 - code
+        self._console.say(f"{fate(culprit)}; the job has ended")
+        return exit_code(culprit)
 
     def _note_signal(self, number: int, _: object) -> None:
         self._signal = number
@@ -71,12 +77,15 @@ class Supervisor:
         while self._running() and self._signal is None and time.monotonic() < deadline:
             if condition():
                 return
-            for child in self._group.attend(_TICK):
-                if child.process.returncode and self._can_spare(child) and self._running():
-                    self._console.say(f"{_fate(child)}; the other workers may go on")
-                if self._scheduler is not None and child.rank is not None:
-                    with self._scheduler.job() as job:
-                        job.latest.on_exit(child.label)
+            self._attend()
+
+    def _attend(self) -> None:
+        for child in self._group.attend(_TICK):
+            if child.process.returncode and self._can_spare(child) and self._running():
+                self._console.say(f"{fate(child)}; the other workers may go on")
+            if self._scheduler is not None and child.rank is not None:
+                with self._scheduler.job() as job:
+                    job.latest.on_exit(child.label)
 
     def _let_save(self, number: int) -> None:
         """A shell around a worker dies at once, so this waits for what it has started too."""
@@ -141,10 +150,15 @@ class Supervisor:
         return bool(done.failure), child.rank is None, done.left_at
 
 
-def _fate(child: Child) -> str:
+def exit_code(child: Child) -> int:
     code = child.process.returncode
-    fate = f"exited with code {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
-    return f"{child.label} (pid {child.process.pid}) {fate}"
+    return code if code > 0 else 128 - code
+
+
+def fate(child: Child) -> str:
+    code = child.process.returncode
+    end = f"exited with code {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
+    return f"{child.label} (pid {child.process.pid}) {end}"
 
 
 def _signal_name(number: int) -> str:

@@ -10,7 +10,9 @@ packages=(
   iproute2               # the emulated cluster
   libclang-rt-dev        # libFuzzer
   libucx0                # the oldest supported UCX
+  libwrap0               # sshd
   nftables               # partitions in the emulated cluster
+  openssh-client         # discovered hosts
   util-linux             # unshare and setarch
 )
 if [ "$(uname -m)" = x86_64 ]; then

@@ -6,8 +6,8 @@ import sys
 
 from byteps_like._settings import read_settings
 from byteps_like.errors import JobError
+from byteps_like.server.hosting import run_scheduler
 from byteps_like.server.roles import exit_code_of, serve
-from byteps_like.server.scheduler import Scheduler
 
 
 def _main() -> None:
@@ -19,7 +19,7 @@ def _main() -> None:
         serve(read_settings())
     else:
         with contextlib.suppress(JobError):  # the workers say what went wrong
-            Scheduler(meeting_point, read_settings()).run_job()
+            run_scheduler(meeting_point, read_settings())
 
 
 if __name__ == "__main__":

@@ -17,10 +17,10 @@ from byteps_like._messages import (
     Roster,
     Waiting,
 )
-from byteps_like._settings import VARIABLES, Settings, read_settings
+from byteps_like._settings import Settings
 from byteps_like._shares import fill_in_speeds, group_nodes, shard_weights
-from byteps_like._version import __version__
 from byteps_like.errors import PeerLostError, SettingsError
+from byteps_like.server.agreement import Agreement, Expected
 
 _MOST_NAMED = 8
 _REPORTS_KEPT = 10
@@ -32,6 +32,7 @@ class Participant:
     register: Register
     settings: Settings
     label: str
+    rank: int  # of a worker
     report: Report | None = None
     ready: bool = False
     done: Done | None = None
@@ -56,14 +57,18 @@ class Assembly:
     """One generation. It takes in messages and events, and leaves its answers in `outbox`."""
 
     def __init__(
-        self, settings: Settings, outbox: list[tuple[bytes, Message]], generation: int
+        self,
+        settings: Settings,
+        outbox: list[tuple[bytes, Message]],
+        generation: int,
+        agreement: Agreement | None = None,
     ) -> None:
         self.outbox, self.generation = outbox, generation
         self.participants: dict[bytes, Participant] = {}
         self.refusal: Refusal | None = None  # why the job will never start
         self._settings = settings
         self._servers = settings.servers if settings.distributed else 0
-        self._agreed = {name: (text, "the scheduler") for name, text in settings.agreed().items()}
+        self._agreement = agreement or Agreement(settings)
         self._workers: dict[int, Participant] = {}
         self._server_threads: dict[str, int] = {}  # by process; each thread takes part by itself
         self._threads_come: Counter[str] = Counter()
@@ -134,7 +139,7 @@ class Assembly:
         if self.is_complete:
             late = [each for each in self.participants.values() if each.report is None]
             late = late or [each for each in self.participants.values() if not each.ready]
-            return _some([each.label for each in late])
+            return some([each.label for each in late])
         size = self._local_size()
         names = [
             f"rank {rank} (DMLC_WORKER_ID={rank // size})"
@@ -142,7 +147,7 @@ class Assembly:
             if rank not in self._workers
         ]
         servers = self._servers - len(self._server_threads)
-        parts = [_some(names), f"{servers} of {self._servers} servers" if servers else ""]
+        parts = [some(names), f"{servers} of {self._servers} servers" if servers else ""]
         return " and ".join(filter(None, parts))
 
     def _local_size(self) -> int:
@@ -165,15 +170,14 @@ class Assembly:
             self.outbox.append((sender, Refusal(SettingsError.__name__, str(error))))
             return
         role = "a server" if settings.role == "server" else f"rank {settings.rank}"
-        participant = Participant(register, settings, _label(role, register))
+        participant = Participant(register, settings, label_of(role, register), settings.rank)
         self.participants[sender] = participant
         if participant.is_server:
             self._server_threads[register.process] = register.threads
             self._threads_come[register.process] += 1
         else:
             self._workers[settings.rank] = participant
-        for name, text in settings.agreed().items():
-            self._agreed.setdefault(name, (text, participant.label))
+        self._agreement.adopt(settings, participant.label)
 
         expected = self._settings.machines * self._local_size() + sum(self._server_threads.values())
         if len(self.participants) == expected and len(self._server_threads) == self._servers:
@@ -182,36 +186,29 @@ class Assembly:
             self.outbox.append((sender, Waiting(self.missing())))
             self._fail_if_hopeless()
 
+    def seat(self, everyone: list[tuple[bytes, Participant]]) -> None:
+        """Instead of admitting them one by one, for a membership that has been chosen."""
+        self.participants = dict(everyone)
+        self._workers = {each.rank: each for _, each in everyone if not each.is_server}
+        self._send_rosters()
+
     def _fail_if_hopeless(self) -> None:
         if self._never_coming and self._workers:
             self.fail(PeerLostError, f"{self._never_coming} exited without calling init()")
 
     def _checked_settings(self, register: Register) -> Settings:
-        if register.version != __version__:
-            raise SettingsError(
-                f"this process has byteps_like {register.version}, but the job has {__version__}"
-            )
+        settings = self._agreement.read(register)
         if self.is_complete:
             raise SettingsError("its job has all its processes already; use another port")
-        settings = read_settings(register.settings)
         is_server = settings.role == "server"
-        expected: dict[str, tuple[object, object, str]] = {
+        expected: Expected = {
             "DMLC_NUM_WORKER": (settings.machines, self._settings.machines, "the scheduler")
         }
         if self._settings.distributed:
             expected["DMLC_NUM_SERVER"] = (settings.servers, self._servers, "the scheduler")
         if self._workers and not is_server:
             expected["BYTEPS_LOCAL_SIZE"] = (settings.local_size, self._local_size(), "other ranks")
-        for name in settings.agreed().keys() & self._agreed.keys():
-            (text, holder), parse = self._agreed[name], VARIABLES[name].parse
-            expected[name] = (parse(settings.given[name]), parse(text), holder)
-        conflicts = [
-            f"{name} is {own} here, but {theirs} for {holder}"
-            for name, (own, theirs, holder) in sorted(expected.items())
-            if own != theirs
-        ]
-        if conflicts:
-            raise SettingsError("; ".join(conflicts))
+        self._agreement.check(settings, expected)
 
         if is_server:
             self._check_threads(register)
@@ -238,14 +235,15 @@ class Assembly:
         numbers: dict[str, int] = {}
         for server in ordered[len(self._workers) :]:
             number = numbers.setdefault(server.register.process, len(numbers))
-            server.label = _label(f"server {number}", server.register)
+            server.label = label_of(f"server {number}", server.register)
         token = secrets.token_bytes(16)
         labels = [each.label for each in ordered]
         addresses = [each.register.shm_address for each in ordered]
-        agreed = {name: text for name, (text, _) in self._agreed.items()}
+        agreed = self._agreement.texts()
+        seats = [(e.settings.worker_id, e.settings.local_rank) for e in ordered if not e.is_server]
         for index, address in enumerate(self._order):
             roster = Roster(
-                index, len(self._workers), self.generation, token, labels, addresses, agreed
+                index, len(self._workers), self.generation, token, labels, addresses, agreed, seats
             )
             self.outbox.append((address, roster))
 
@@ -273,11 +271,11 @@ class Assembly:
 
 
 def _place(each: Participant) -> tuple[bool, int, str, int, str]:
-    rank = 0 if each.is_server else each.settings.rank
+    rank = 0 if each.is_server else each.rank
     return each.is_server, rank, each.register.host, each.register.pid, each.register.process
 
 
-def _label(role: str, register: Register) -> str:
+def label_of(role: str, register: Register) -> str:
     return f"{role} (pid {register.pid} on {_host(register)})"
 
 
@@ -286,6 +284,6 @@ def _host(register: Register) -> str:
     return name if name.isprintable() else repr(name)
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     more = len(names) - _MOST_NAMED
     return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")

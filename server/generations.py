@@ -56,6 +56,9 @@ class Generations:
         if assembly is not self.latest:
             self.latest.fail(PeerLostError, self._ending.reason)
 
+    def remind(self) -> None:
+        self.latest.remind()
+
     def dismiss(self) -> None:
         """Leaves word for those that may yet call `init` again."""
         refusal = self.current.refusal or self._ending

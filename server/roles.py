@@ -9,14 +9,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from byteps_like import _native, _rendezvous
-from byteps_like._control import ControlClient
+from byteps_like._control import ControlClient, Dismissal
 from byteps_like._cores import server_threads, usable_cores
 from byteps_like._log import logger
 from byteps_like._other_variables import doubts
 from byteps_like._settings import Settings, read_settings
 from byteps_like.errors import JobError, PeerLostError, SettingsError, UsageError
 from byteps_like.server.grace import stay_for_workers
-from byteps_like.server.scheduler import Scheduler
+from byteps_like.server.hosting import run_scheduler
 
 SETTINGS_EXIT_CODE = 2
 
@@ -38,10 +38,7 @@ def serve(settings: Settings) -> None:
             file=sys.stderr,
         )
     elif settings.role == "scheduler":
-        scheduler = Scheduler(_listening_endpoint(settings), settings)
-        say_how_to_watch(settings)
-        stay_for_workers(settings.grace_period, scheduler.has_workers)
-        scheduler.run_job()
+        run_scheduler(_listening_endpoint(settings), settings, lambda: say_how_to_watch(settings))
     else:
         _run_server(settings)
 
@@ -81,15 +78,19 @@ def _run_server(settings: Settings) -> None:
     stay_for_workers(settings.grace_period, lambda: bool(serving))
 
     def run_engine(number: int) -> None:
-        with contextlib.closing(ControlClient(endpoint, settings)) as control:
+        control = ControlClient(endpoint, settings)
+        with contextlib.closing(control), contextlib.suppress(Dismissal):
             member = _rendezvous.join(control, settings, _start_server, count)
             while True:
                 serving.add(number)
-                member.finish()
+                with contextlib.suppress(*[JobError] * settings.is_elastic):
+                    member.finish()
                 serving.remove(number)
                 try:
                     member = _rendezvous.join(control, settings, _start_server, count)
                 except PeerLostError:
+                    if settings.is_elastic:
+                        raise
                     return  # the workers have exited, rather than called init() again
 
     with ThreadPoolExecutor(count) as threads:

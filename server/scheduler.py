@@ -5,6 +5,7 @@ import json
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
 from urllib.parse import urlsplit
 
 import zmq
@@ -22,7 +23,8 @@ from byteps_like._messages import (
 from byteps_like._settings import Settings
 from byteps_like._trust import protect_scheduler
 from byteps_like._version import __version__
-from byteps_like.errors import DeadlineError, JobError, SettingsError
+from byteps_like.errors import SettingsError
+from byteps_like.server.elastic import Memberships
 from byteps_like.server.generations import Generations
 from byteps_like.server.local_status import LocalStatus
 from byteps_like.server.metrics import serving_metrics
@@ -35,14 +37,15 @@ _SEARCH_TIME = 1.0
 # A flood from one peer must neither fill the memory, nor keep the scheduler from its other work.
 _QUEUE_LENGTH, _MESSAGES_PER_TURN = 16, 1000
 _HANDSHAKE_MS = 10_000
-# They should hear why the start failed. But a new attempt will soon want the port.
-_TIME_FOR_LATECOMERS = 5.0
 
 
-class Scheduler:
-    def __init__(self, endpoint: str, settings: Settings) -> None:
+_J = TypeVar("_J", Generations, Memberships)
+
+
+class Scheduler(Generic[_J]):
+    def __init__(self, endpoint: str, settings: Settings, job: _J) -> None:
         self._settings = settings
-        self._job = Generations(settings)
+        self._job: _J = job
         self._lock = threading.Lock()
         with contextlib.ExitStack() as resources:
             context = zmq.Context()
@@ -82,7 +85,7 @@ class Scheduler:
             ) from error
 
     @contextlib.contextmanager
-    def job(self) -> Iterator[Generations]:
+    def job(self) -> Iterator[_J]:
         """Lends its state to another thread."""
         with self._lock:
             yield self._job
@@ -90,35 +93,6 @@ class Scheduler:
     def has_workers(self) -> bool:
         """For a signal handler, which must not take the lock."""
         return self._job.current.started and not self._job.current.finished
-
-    def run_job(self) -> None:
-        """Serves until the job is over. Raises if it failed."""
-        job = self._job
-        timeout = self._settings.start_timeout
-        deadline = time.monotonic() + timeout
-        last_call = deadline
-
-        def is_over() -> bool:
-            nonlocal last_call
-            now = time.monotonic()
-            if now > deadline and not job.has_started:
-                job.latest.fail(
-                    DeadlineError,
-                    f"waited {timeout:g} s (BYTEPS_START_TIMEOUT) for {job.latest.missing()}",
-                )
-            if job.is_over and not job.has_started and not job.latest.is_complete:
-                last_call = min(last_call, now + _TIME_FOR_LATECOMERS)
-                return now > last_call
-            return job.is_over
-
-        self.serve_until(is_over)
-        if job.current.refusal is not None:
-            raise JobError(f"the job did not start: {job.current.refusal.reason}")
-        everyone = job.current.participants.values()
-        faults = [each.done.failure for each in everyone if each.done and each.done.failure]
-        faults += [f"lost {each.label}" for each in everyone if each.lost and not each.done]
-        if faults:
-            raise JobError(f"the job failed: {faults[0]}")
 
     def serve_until(self, is_over: Callable[[], bool]) -> None:
         poller = zmq.Poller()
@@ -141,7 +115,7 @@ class Scheduler:
                         self._find_the_lost()
                     if now > next_reminder:
                         next_reminder = now + _REMINDER_INTERVAL
-                        self._job.latest.remind()
+                        self._job.remind()
                     if over := is_over():
                         self._job.dismiss()
                     for address, message in self._job.outbox:

@@ -29,7 +29,7 @@ def status_of(assembly: Assembly, now: float) -> Status:
 
     threads: defaultdict[object, list[Participant]] = defaultdict(list)
     for each in everyone:
-        threads[each.register.process if each.is_server else each.settings.rank].append(each)
+        threads[each.register.process if each.is_server else each.rank].append(each)
     processes, servers, hosts = [], 0, Counter(e.report.host for e in everyone if e.report)
     for first, *others in threads.values():
         state = _state(first, now - first.heard_at >= silence)
@@ -37,13 +37,13 @@ def status_of(assembly: Assembly, now: float) -> Status:
         processes.append(
             {
                 "role": "server" if first.is_server else "worker",
-                "index": servers if first.is_server else first.settings.rank,
+                "index": servers if first.is_server else first.rank,
                 "host": first.host,
                 "pid": first.register.pid,
                 "state": state,
                 "transport": _transport(first, hosts),
                 "bytes_per_second": sum(map(_rate, live)),
-                "seconds_behind": None if first.is_server else behind.get(first.settings.rank, 0.0),
+                "seconds_behind": None if first.is_server else behind.get(first.rank, 0.0),
                 "waits_for": _oldest_wait(live, open_rounds),
             }
         )

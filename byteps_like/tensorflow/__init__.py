@@ -26,7 +26,7 @@ from byteps_like._process_sets import (
     remove_process_set,
 )
 from byteps_like._stopping import should_stop
-from byteps_like.tensorflow import _batch_norm, _derivatives, _xla, distribute, optimizers  # noqa: F401
+from byteps_like.tensorflow import _batch_norm, _derivatives, _xla, distribute, elastic, optimizers  # noqa: F401
 from byteps_like.tensorflow._data import evaluate, shard_data
 from byteps_like.tensorflow._dialect import BYTEPS as _BYTEPS
 from byteps_like.tensorflow._wrappers import (
@@ -101,6 +101,7 @@ __all__ = [
     "cross_rank",
     "cross_size",
     "distribute",
+    "elastic",
     "evaluate",
     "get_pushpull_speed",
     "global_process_set",

@@ -81,6 +81,11 @@ def add_to_servers(
         raise UsageError("enable_async needs a job that was started with BYTEPS_ENABLE_ASYNC=1")
     if not name.text:
         raise UsageError("the servers keep an asynchronous tensor by its name; give it one")
+    if initial_value is None and _job.is_elastic():
+        raise UsageError(
+            "in an elastic job the servers may lose a tensor; keep its last total in your state, "
+            "and give that as initial_value"
+        )
     change, seeded = tf.convert_to_tensor(change), []
     if initial_value is not None:
         seed = tf.convert_to_tensor(initial_value, change.dtype)

@@ -74,8 +74,13 @@ class BackingUp(Callback):
         self._unsaved, self.model._initial_epoch = 0, None
         updates = self._updates = updates_of(self.model.optimizer)
         self._keeps_pace = updates is None or updates.method.keeps_pace
-        with self._dialect.as_tensorflow_errors():
-            self._restore()
+        counters = (each.state for each in self._others if hasattr(each, "counts_epochs"))
+        self._elastic_state = next(counters, None)
+        if (
+            _job.training.commit <= 1 or not _job.is_elastic()
+        ):  # otherwise an elastic job has something newer
+            with self._dialect.as_tensorflow_errors():
+                self._restore()
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._epoch, self._step = epoch, 0
@@ -121,6 +126,8 @@ class BackingUp(Callback):
 
     def _save(self, epoch: int, step: int) -> None:
         self._unsaved = 0
+        if self._elastic_state is not None:  # `fit` may count from the last reset
+            epoch = self._elastic_state.epoch
         own = RankState(self.model).pack()
         archives = _move([own, *[b""] * (_job.size() - 1)])
         position = self._fit.position()
@@ -145,7 +152,8 @@ class BackingUp(Callback):
             return
         progress, own = Progress.decode(record), _move(archives)[0]
         with self._failing_together("load", remedy):
-            self._build()
+            self._fit.build()
+            _optimizer_state.build(model.optimizer, model.trainable_variables)
             if copy is not None:
                 model.load_weights(copy / WEIGHTS)
         state, name = RankState(model), exchange_name("backup", global_process_set)
@@ -154,6 +162,8 @@ class BackingUp(Callback):
             state.unpack(own, progress.size, ("saved", "seed"))
 
         model._initial_epoch = progress.epoch
+        if self._elastic_state is not None:
+            self._elastic_state.epoch = progress.epoch
         position = None if progress.position is None else Position(*progress.position)
         self._fit.resume(progress.step, progress.size, position)
         if progress.step:
@@ -163,16 +173,6 @@ class BackingUp(Callback):
             vars(callback).update(progress.callbacks.get(_key_of(callback), {}))
             if isinstance(callback, Broadcasting):
                 callback.broadcast_done = True  # it would overwrite each rank's own state
-
-    def _build(self) -> None:
-        """What the first step would make. A custom step may not allow it, and is built by then."""
-        model = self.model
-        try:
-            model._symbolic_build(data_batch=self._fit.first_batch())
-        except Exception:
-            if not model.built:
-                raise
-        _optimizer_state.build(model.optimizer, model.trainable_variables)
 
     def _memories(self) -> dict[str, dict[str, Any]]:
         return {

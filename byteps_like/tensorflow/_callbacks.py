@@ -98,6 +98,7 @@ class Broadcasting(_Guarding):
         self.root_rank = root_rank
         self.device = device
         self.broadcast_done = False
+        self._generation: int | None = None
         self._local: list[Any] = []
         for variable in as_variables(local_variables, "local_variables"):
             self.register_local_var(variable)
@@ -106,6 +107,12 @@ class Broadcasting(_Guarding):
         """It keeps this rank's value, and so do its slots in the optimizer."""
         self._local.append(var)
         known_local.add(identity_of(var))
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        super().on_train_begin(logs)
+        if _job.is_elastic() and self._generation != _job.current().member.roster.generation:
+            # A rank that has just joined will broadcast.
+            self._generation, self.broadcast_done = _job.current().member.roster.generation, False
 
     def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
         # Not in on_train_begin, where a callback later in the list may yet restore a backup.
@@ -155,6 +162,7 @@ class Averaging(_Guarding):
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._combined = None
+        self._validating.close()  # if a failure has cut the last validation short
 
     def on_test_begin(self, logs: Logs = None) -> None:
         if self.exact and _job.has_peers():

@@ -108,11 +108,12 @@ def _results_of(model: Any) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _keeping(variables: list[Any]) -> Iterator[None]:
-    values = list(map(value_of, variables))
+    values, job = list(map(value_of, variables)), _job.running
     try:
         yield
     finally:
-        for variable, value in zip(variables, values, strict=True):
+        # In a later membership, they have been restored already.
+        for variable, value in zip(variables, values, strict=True) if _job.running is job else ():
             assign(variable, value)
 
 

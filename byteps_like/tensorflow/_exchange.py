@@ -130,7 +130,7 @@ def derivative(attribute: bytes, upstream: Sequence[Tensor]) -> list[Tensor]:
     operation = AVERAGE if spec.for_horovod else SUM
     reduction = dataclasses.replace(spec, collective=Collective.ALLREDUCE, operation=operation)
     reduced = exchange(reduction, name, upstream)
-    is_root = _job.current().settings.rank == spec.root
+    is_root = _job.current().engine_rank == spec.root
     return reduced if is_root else list(map(zeros_after, reduced))
 
 

@@ -61,6 +61,7 @@ class Fit:
     def __init__(self, model: Any) -> None:
         known = locals_of("fit", model)
         data = known.get("x")
+        self._model: Any = None if model is None else weakref.proxy(model)
         self.shard = data if isinstance(data, ShardedDataset) else None
         self._samplers = samplers_in(data)
         self._epochs: Any = known.get("epoch_iterator")  # Keras 3's
@@ -70,8 +71,19 @@ class Fit:
         self._has_begun = False
         self._skipped = self.steps_done = 0
 
-    def first_batch(self) -> Any:
-        return next(iter(self._epochs._get_iterator()))
+    def build(self) -> None:
+        """What the first step would. A custom step may not allow it, and is built by then."""
+        model = self._model
+        for sampler in self._samplers:
+            sampler.is_exact = True  # so that this look moves nothing
+        try:
+            model._symbolic_build(data_batch=next(iter(self._epochs._get_iterator())))
+        except Exception:
+            if not model.built:
+                raise
+        finally:
+            for sampler in self._samplers:
+                sampler.is_exact = False
 
     def position(self) -> Position | None:
         return None if self.shard is None else self.shard.sampler.position
@@ -99,6 +111,7 @@ class Fit:
             self.shard.sampler.follow(self.shard.step)
         self.steps_done, self._skipped = self._skipped, 0
         if self.steps_done and self._epochs is not None:
+            self.build()  # Keras reads the metrics even if no step is left
             self._epochs._enumerate_iterator = functools.partial(
                 self._rest_of_epoch, self.steps_done
             )

@@ -74,7 +74,9 @@ class Pipeline:
         if members.process_set_id is None:
             return True
         # Even alone, a rank needs the momentum that the optimizer has left to the compressor.
-        return members.included() and (members.size() != 1 or self.reduction.has_momentum)
+        return members.included() and (
+            members.size() != 1 or self.reduction.has_momentum or _job.is_elastic()
+        )
 
     def reduce(self, gradients: Sequence[Tensor], sources: Sequence[Any]) -> list[Tensor]:
         """None stays None, and must be on every rank, unless its source is local."""

@@ -1,8 +1,9 @@
 """Treats Keras's variables and TensorFlow's alike."""
 
 import itertools
+import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
@@ -88,7 +89,18 @@ class State:
     No checkpoint, broadcast or strategy sees it, and a v1 session need not initialise it.
     """
 
+    _all: ClassVar[weakref.WeakSet["State"]] = weakref.WeakSet()
+
+    @classmethod
+    def clear_all(cls, session: Any = None) -> None:
+        for each in list(cls._all):
+            if session is None and not each._in_session:
+                each.write(each._zeros())
+            elif session is not None and each._in_session and each._variable.graph is session.graph:
+                session.run(each._variable.initializer)
+
     def __init__(self, shape: Any, dtype: Any) -> None:
+        self._all.add(self)
         self._shape, self._dtype = shape, dtype
         with tf.init_scope():
             self._in_session = not tf.executing_eagerly()

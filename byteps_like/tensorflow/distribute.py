@@ -61,7 +61,7 @@ class _Extended(mirrored_strategy.MirroredExtended):
 
 
 def _over_ranks(reduce_op: Any, reduced: list[Any]) -> list[Any]:
-    if _job.size() == 1 or not reduced:
+    if not (_job.has_peers() and reduced):
         return reduced
     copies = [each.values if isinstance(each, values.Mirrored) else (each,) for each in reduced]
     reduction = Reduction(BYTEPS, AVERAGE if reduce_op == tf.distribute.ReduceOp.MEAN else SUM)

@@ -179,7 +179,8 @@ def broadcast_variables(
     """Assigns the root's value to each variable. In a graph it returns the op that does so."""
     key = exchange_name(None, process_set, scope, eager="variables")
     with preparing(key, process_set):
-        listed = list(variables) if _job.size() > 1 else []
+        _job.current()
+        listed = list(variables) if _job.has_peers() else []
     return tf.group(_collectives.overwrite(listed, root_rank, key, process_set)[1])
 
 

@@ -209,6 +209,7 @@ void bind_engines(nb::module_& module) {
              self.directory().set_place(rank, local_rank, local_size);
            })
       .def("limit_bytes_in_flight", &Worker::limit_bytes_in_flight)
+      .def("has_lost_a_peer", &Worker::has_lost_a_peer)
       .def("leave", &Worker::leave);
   module.def("count_interrupts", count_interrupts);
   module.def("start_worker",

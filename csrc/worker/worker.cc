@@ -182,7 +182,9 @@ void Worker::on_message(PeerId from, Message&& message) {
   const Header& header = message.header;
   switch (header.kind) {
     case Kind::kResult: return sender_.on_result(from, message);
-    case Kind::kVerdict: return ops_.on_verdict(from, message);
+    case Kind::kVerdict:
+      if (header.code == Code::kPeerLost) has_lost_a_peer_ = true;
+      return ops_.on_verdict(from, message);
     case Kind::kInvite: return ops_.on_invite(from, message);
     case Kind::kAtWork: return ops_.on_others_at_work();
     case Kind::kNote:
@@ -200,6 +202,7 @@ void Worker::on_message(PeerId from, Message&& message) {
 }
 
 void Worker::on_departure(PeerId peer) {
+  has_lost_a_peer_ = true;
   service_.on_departure(peer);
   node_shard_.forget(peer);
   sender_.on_departure(peer);
@@ -214,6 +217,7 @@ void Worker::tick(Clock::time_point now) {
 }
 
 void Worker::on_closed(const Status& status) {
+  if (!status.ok()) has_lost_a_peer_ = true;
   std::unique_lock lock(mailbox_mutex_);
   if (!status.ok()) refusal_ = status;
   auto unfinished = std::exchange(mailbox_, {});

@@ -34,6 +34,9 @@ class Worker final : public Process {
   // Takes no more requests, serves the rounds it has contributed to, and closes.
   void leave();
 
+  // Whether an op may have failed since a process has gone, or the job has.
+  bool has_lost_a_peer() const { return has_lost_a_peer_; }
+
   // Set 0 is at first the whole job.
   Directory& directory() { return directory_; }
   Lookout& lookout() { return lookout_; }
@@ -81,6 +84,7 @@ class Worker final : public Process {
   Status refusal_;  // not ok once no more requests are taken
   std::atomic<bool> mail_ = false;
   std::atomic<bool> notes_ = false;
+  std::atomic<bool> has_lost_a_peer_ = false;
 };
 
 // The worker that this process's framework ops use: none before init() and after shutdown().

@@ -126,7 +126,11 @@ def classifier(package):
     package.utils.set_random_seed(0)
     layers = package.layers
     model = package.Sequential(
-        [package.Input((3,)), layers.BatchNormalization(), layers.Dense(1, "sigmoid")]
+        [
+            package.Input((3,)),
+            layers.BatchNormalization(trainable=False),
+            layers.Dense(1, "sigmoid"),
+        ]
     )
     metrics = [
         "accuracy",
@@ -172,8 +176,6 @@ def test_the_exact_callback_equals_one_process():
     own = [slice(0, 10), slice(10, 30), slice(30, None)][bps.rank()]
     for package in (keras, tf_keras):
         models = [classifier(package), classifier(package)]
-        for model in models:
-            model.layers[0].trainable = False
         alone = models[0].fit(x, y, validation_data=validation, verbose=0).history
         with pytest.warns(UserWarning, match="not wrapped"):
             together = models[1].fit(

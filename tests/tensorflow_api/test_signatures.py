@@ -90,6 +90,11 @@ HOROVOD_OPS = f"""{HOROVOD_JOB} {SETS} is_homogeneous() check_num_rank_power_of_
     broadcast(tensor, root_rank, name=None, ignore_name_scope=False, process_set=G)"""
 ARRAY_REDUCTION = f"(array, name=None, op='Average', out=None, *, {SCALES}, process_set=G)"
 
+ELASTIC = """run(func) TensorFlowState(variables=None, session=None, **kwargs)
+    TensorFlowKerasState(model, optimizer=None, backend=None, **kwargs)"""
+ELASTIC_KERAS = """run(func) KerasState(model, optimizer=None, **kwargs)
+    UpdateBatchStateCallback(state)
+    CommitStateCallback(state, batches_per_commit=1) UpdateEpochStateCallback(state)"""
 SIGNATURES = {
     "": f"""{BYTEPS_JOB} alias(name) join() barrier(*, process_set=G)
         push_pull{ARRAY_REDUCTION} push_pull_async{ARRAY_REDUCTION} allreduce{ARRAY_REDUCTION}
@@ -131,6 +136,12 @@ SIGNATURES = {
         all_reduce(t, op='sum') group_all_reduce(ts) group_nccl_all_reduce(ts) broadcast(t)
         barrier() run_barrier() fuse(ts) defuse(y, shapes) map_maybe(f, lst)
         current_rank() current_cluster_size() rank() cluster_size()""",
+    ".elastic": "run(func) ObjectState(bcast_object=None, get_rank=None, **values)",
+    **dict.fromkeys([".tensorflow.elastic", ".horovod.tensorflow.elastic"], ELASTIC),
+    **{
+        f"{each}.keras.elastic": ELASTIC_KERAS
+        for each in ("", ".tensorflow", ".horovod", ".horovod.tensorflow")
+    },
     ".tensorflow.distribute": "MirroredStrategy(devices=None, cross_device_ops=None)",
     ".tensorflow.keras": BYTEPS_KERAS,
     ".keras": BYTEPS_KERAS,

@@ -12,7 +12,7 @@ import keras as _keras
 from byteps_like._operations import Op
 from byteps_like._process_sets import ProcessSet
 from byteps_like.horovod._basics import Adasum
-from byteps_like.horovod.keras import callbacks
+from byteps_like.horovod.keras import callbacks, elastic
 from byteps_like.horovod.tensorflow.keras import (
     Average,
     Compression,
@@ -63,6 +63,7 @@ __all__ = [
     "cross_size",
     "cuda_built",
     "ddl_built",
+    "elastic",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",

@@ -12,7 +12,7 @@ from byteps_like._operations import Op
 from byteps_like._process_sets import ProcessSet, global_process_set
 from byteps_like.horovod._basics import Average
 from byteps_like.horovod.tensorflow import compression as _compression
-from byteps_like.horovod.tensorflow import keras  # noqa: F401
+from byteps_like.horovod.tensorflow import elastic, keras  # noqa: F401
 from byteps_like.horovod.tensorflow.mpi_ops import _collectives
 from byteps_like.tensorflow import _batch_norm
 from byteps_like.tensorflow._dialect import HOROVOD, preparing

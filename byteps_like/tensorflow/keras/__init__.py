@@ -29,7 +29,7 @@ from byteps_like.tensorflow._data import evaluate, shard_data
 from byteps_like.tensorflow._dialect import BYTEPS
 from byteps_like.tensorflow._keras_functions import load_distributed, of_value, run_now
 from byteps_like.tensorflow.compression import Compression
-from byteps_like.tensorflow.keras import callbacks
+from byteps_like.tensorflow.keras import callbacks, elastic
 from byteps_like.tensorflow.ops import settle_weights
 
 __all__ = [
@@ -47,6 +47,7 @@ __all__ = [
     "callbacks",
     "cross_rank",
     "cross_size",
+    "elastic",
     "evaluate",
     "global_process_set",
     "init",

@@ -38,7 +38,7 @@ from byteps_like.horovod._basics import (
     remove_process_set,
     rocm_built,
 )
-from byteps_like.horovod.tensorflow.keras import callbacks
+from byteps_like.horovod.tensorflow.keras import callbacks, elastic
 from byteps_like.tensorflow._dialect import HOROVOD
 from byteps_like.tensorflow._keras_functions import load_distributed, of_value, run_now
 from byteps_like.tensorflow._optimizers import distribute_optimizer
@@ -63,6 +63,7 @@ __all__ = [
     "cross_size",
     "cuda_built",
     "ddl_built",
+    "elastic",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",

@@ -1,0 +1,3 @@
+"""The same as `byteps_like.tensorflow.elastic`."""
+
+from byteps_like.tensorflow.elastic import *  # noqa: F403

@@ -1,0 +1,147 @@
+"""Keeps an elastic job's slots filled, as processes fail and hosts come and go."""
+
+import secrets
+import signal
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from byteps_like._rendezvous import PROCESS_NAME
+from byteps_like._settings import Settings
+from byteps_like.launcher.console import Console
+from byteps_like.launcher.discovery import Hosts
+from byteps_like.launcher.group import Child, ProcessGroup
+from byteps_like.launcher.supervisor import Supervisor, exit_code, fate
+from byteps_like.server.elastic import Memberships
+from byteps_like.server.scheduler import Scheduler
+
+_LONGEST_PAUSE = 60.0
+_LAST_WORDS = 5.0
+
+
+@dataclass(frozen=True)
+class Slot:
+    host: str | None  # None for a server
+    number: int
+
+
+@dataclass
+class _Occupant:
+    child: Child
+    name: str  # under which the scheduler knows it
+    started_at: float
+    is_leaving: bool = False  # at the launcher's wish, so that its end is no failure
+
+
+class ElasticSupervisor(Supervisor):
+    def __init__(
+        self,
+        group: ProcessGroup,
+        console: Console,
+        scheduler: Scheduler[Memberships],
+        settings: Settings,
+        hosts: Callable[[], Hosts],
+        start: Callable[[Slot, dict[str, str]], Child],
+        max_restarts: int,
+    ) -> None:
+        super().__init__(group, console, None, settings)
+        self._memberships, self._settings = scheduler.job, settings
+        self._hosts, self._start, self._restarts_left = hosts, start, max_restarts
+        self._occupants: dict[Slot, _Occupant] = {}
+        self._not_before: dict[Slot, float] = {}
+        self._pauses: dict[Slot, float] = {}
+        self._is_finishing = False
+        self._culprit: Child | None = None
+
+    def _watch(self) -> None:
+        while self._signal is None:
+            with self._memberships() as job:
+                self._note_exits(job)
+                if job.failure is not None:
+                    break
+                self._end_the_unwanted(job)
+            if not self._is_finishing:
+                self._fill_slots()
+            workers = [slot for slot in self._occupants if slot.host is not None]
+            if not workers and (self._is_finishing or self._restarts_left < 0):
+                break
+            self._attend()
+        self._wait(lambda: False, _LAST_WORDS)
+        with self._memberships() as job:
+            self._note_exits(job)
+            if job.failure is not None and not self._is_finishing:
+                self._console.say(job.failure.reason)
+
+    def _conclude(self) -> int:
+        self._stop(signal.SIGTERM)
+        if self._culprit is None:
+            return 0 if self._is_finishing else 1
+        self._console.say(f"{fate(self._culprit)}; the job has ended")
+        return exit_code(self._culprit)
+
+    def _wanted(self) -> Sequence[Slot]:
+        listed = [Slot(host, n) for host, slots in self._hosts().items() for n in range(slots)]
+        usable = [slot for slot in listed if self._not_before.get(slot) != float("inf")]
+        usable.sort(key=lambda slot: slot not in self._occupants)  # nobody is moved
+        servers = [Slot(None, number) for number in range(self._settings.servers)]
+        return usable[: self._settings.max_workers] + servers
+
+    def _fill_slots(self) -> None:
+        for slot in self._wanted():
+            if slot not in self._occupants and time.monotonic() >= self._not_before.get(slot, 0):
+                name = secrets.token_hex(8)
+                child = self._start(slot, {PROCESS_NAME: name})
+                self._occupants[slot] = _Occupant(child, name, time.monotonic())
+
+    def _end_the_unwanted(self, job: Memberships) -> None:
+        wanted = set(self._wanted())
+        for slot, each in self._occupants.items():
+            if self._is_finishing and slot.host is not None and each.name not in job.seated:
+                each.is_leaving = True
+                self._group.kill(each.child)
+            elif slot not in wanted and not each.is_leaving:
+                each.is_leaving = True
+                job.retire(each.name)
+            waited = time.monotonic() - each.started_at
+            is_absent = each.name not in job.pids and waited > self._settings.start_timeout
+            if each.name in job.given_up or is_absent:
+                self._group.kill(each.child, job.pids.get(each.name))
+
+    def _note_exits(self, job: Memberships) -> None:
+        for slot, each in list(self._occupants.items()):
+            if each.child.running:
+                continue
+            del self._occupants[slot]
+            self._group.children.remove(each.child)
+            has_failed, is_worker = each.child.process.returncode != 0, slot.host is not None
+            if each.is_leaving or (not has_failed and not is_worker):
+                continue
+            if not has_failed:
+                if not (self._is_finishing or job.failure):
+                    self._culprit = None  # the job has got over it
+                self._is_finishing = job.is_finishing = True
+            elif is_worker and job.is_finishing and job.is_in_last_generation(each.name):
+                self._is_finishing, self._culprit = True, each.child  # it may have been saving
+            else:
+                self._plan_replacement(slot, each, job)
+
+    def _plan_replacement(self, slot: Slot, failed: _Occupant, job: Memberships) -> None:
+        if job.is_finishing:
+            return
+        if slot.host is not None and not (job.failure and self._culprit):
+            self._culprit = failed.child
+        if job.failure:
+            return
+        self._restarts_left -= 1
+        if self._restarts_left < 0:
+            self._not_before[slot] = float("inf")
+            self._console.say(f"{fate(failed.child)}; --max-restarts allows no replacement")
+            return
+        # A host on which nothing even starts would use up the restarts at once.
+        pause = (
+            0
+            if failed.name in job.pids
+            else min(2 * self._pauses.get(slot, 0) or 1, _LONGEST_PAUSE)
+        )
+        self._pauses[slot], self._not_before[slot] = pause, time.monotonic() + pause
+        self._console.say(f"{fate(failed.child)}; starting another")
