@@ -18,6 +18,7 @@ ON_CLUSTER = [
     beside_horovod.collective_traffic,
     methods.compression,
     methods.slow_link,
+    elastic.joining_servers,
     scaling.memory,
     scaling.growth,
     scaling.crowd,

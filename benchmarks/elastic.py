@@ -8,7 +8,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measure import median, slowest
+from benchmarks import jobs
+from benchmarks.measure import MIB, median, slowest
 from benchmarks.peers import ROOT
 from benchmarks.report import Report
 
@@ -45,6 +46,16 @@ def overhead(report: Report) -> None:
     report.times("3 workers + 1, 16 MiB of state", table)
     ratio = table["elastic"]["step"] / table["fixed"]["step"]
     report.at_most("elastic, nothing fails", "step time ÷ a fixed job's", ratio, 1.02)
+
+
+def joining_servers(report: Report) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        place = jobs.Place(4, 4, 400, spares_wait_for=f"{folder}/start")
+        plan = {"length": 4 * MIB, "steps": 3 * report.rounds, "signal": place.spares_wait_for}
+        ranks = jobs.run("byteps_like", place, "joining", **plan).ranks
+    before, after = (median(list(map(max, *phase))) for phase in zip(*ranks, strict=True))
+    report.times("400 Mbit/s, 4 workers", {"16 MiB": {"alone": before, "4 servers joined": after}})
+    report.at_least("elastic, 4 servers join 4 workers", "speed ÷ that before", before / after, 1)
 
 
 def _run(fault: str, options: list[str]) -> tuple[list[Any], float]:

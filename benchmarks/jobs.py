@@ -30,6 +30,7 @@ class Place:
     slow_spare_mbit: int | None = None  # the last one's; then every host states its speed
     claimed_mbit: int | None = None  # as a NIC's wrong nominal figure would
     asynchronous: bool = False
+    spares_wait_for: str | None = None  # a file; the job is then elastic, and starts without them
 
     @property
     def workers(self) -> int:
@@ -114,6 +115,11 @@ def _our_starts(launcher: str, command: list[str], place: Place, root: str) -> I
         "DMLC_PS_ROOT_PORT": 9000,
         "BYTEPS_LOCAL_SIZE": place.per_node,
     }
+    server = [launcher]
+    if place.spares_wait_for is not None:
+        job |= {"DMLC_NUM_SERVER": 0, "BYTEPS_MIN_WORKERS": place.workers}
+        waiting = 'until test -e "$1"; do sleep 0.1; done; exec "$2"'
+        server = ["sh", "-c", waiting, "sh", place.spares_wait_for, launcher]
     yield _Start(0, [launcher], job | {"DMLC_ROLE": "scheduler"})
     for host, mbit in enumerate(place.links):
         stated = mbit if place.slow_spare_mbit else place.claimed_mbit
@@ -123,7 +129,7 @@ def _our_starts(launcher: str, command: list[str], place: Place, root: str) -> I
                 host, [launcher, *command], own | {"DMLC_ROLE": "worker", "DMLC_WORKER_ID": host}
             )
         else:
-            yield _Start(host, [launcher], own | {"DMLC_ROLE": "server"})
+            yield _Start(host, server, own | {"DMLC_ROLE": "server"})
 
 
 def _hydra_options(cluster: EmulatedCluster, addresses: list[str], folder: Path) -> list[str]:

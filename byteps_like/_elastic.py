@@ -9,7 +9,9 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import numpy as np
 
 from byteps_like import _collectives, _job, _lifecycle, _objects, _sharding
+from byteps_like._arrays import begin
 from byteps_like._log import logger
+from byteps_like._native import Call, Collective
 from byteps_like._operations import Max, Min
 from byteps_like.errors import JobError, MismatchError, UsageError
 
@@ -69,7 +71,6 @@ class State:
         if not _job.is_asynchronous():
             has_news = bool(_collectives.push_pull(int(has_news), "commit", Max))
         if has_news:
-            self._settle()
             raise HostsUpdatedInterrupt(False)
 
     def save(self) -> None:
@@ -88,7 +89,10 @@ class State:
         """A hook, for a new membership."""
 
     def _settle(self) -> None:
-        """In asynchronous mode, takes what the servers hold."""
+        """In asynchronous mode, takes the servers' weights once all ranks have finished."""
+
+    def _pull(self) -> None:
+        """In asynchronous mode, takes the servers' weights as they are."""
 
 
 class ObjectState(State):
@@ -130,6 +134,8 @@ def run(func: Callable[Concatenate[_S, _P], _T]) -> Callable[Concatenate[_S, _P]
     def elastic(state: _S, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         results: list[_T] = []  # once this rank has come to the end
         is_new = must_restore = _job.training.has_finished = False
+        _job.training.keep = state.save
+        state.save()  # it may have changed since it was made
         attempts = Counter[tuple[int, str]]()
         while True:
             try:
@@ -146,7 +152,7 @@ def run(func: Callable[Concatenate[_S, _P], _T]) -> Callable[Concatenate[_S, _P]
                 _job.training.has_finished = True
                 return results[0]
             except HostsUpdatedInterrupt:
-                must_restore = False
+                must_restore = has_failed = False
             except Exception as error:
                 if not _ends_the_membership(error):
                     raise
@@ -154,11 +160,16 @@ def run(func: Callable[Concatenate[_S, _P], _T]) -> Callable[Concatenate[_S, _P]
                 attempts = Counter({attempt: attempts[attempt] + 1})
                 if attempts[attempt] == _MOST_ATTEMPTS:
                     raise
-                must_restore = True
-                _give_up_the_membership(error)
+                must_restore = has_failed = True
+                _explain(error)
             if must_restore and not results:
                 state.restore()  # before the reset callbacks, which may change what it restores
                 must_restore = False
+            if _job.is_asynchronous() and _job.is_elastic() and not must_restore:
+                _take_the_weights_along(state)
+            if has_failed and _job.is_elastic():
+                # Leaving in good order would wait for the exchanges that have begun.
+                _job.worker().abort("went back to its last commit")
             _lifecycle.rejoin()
             is_new = True
 
@@ -188,10 +199,25 @@ def _ends_the_membership(error: Exception) -> bool:
     return may_be and _job.is_elastic() and _job.worker().has_lost_a_peer()
 
 
-def _give_up_the_membership(error: Exception) -> None:
-    """Leaving in good order would wait for the exchanges that have begun."""
-    if _job.is_elastic():
-        _job.worker().abort("went back to its last commit")
+def _take_the_weights_along(state: State) -> None:
+    """Without waiting for the others, who may be waiting for this rank.
+
+    Each draws a number after its last update, and then pulls. So the highest number has all
+    updates, and counts as the newest commit.
+    """
+    try:
+        number = begin(Call(Collective.UPDATE), "leaving", np.ones(1, np.int64)).wait()
+        state._pull()
+    except Exception as error:
+        if not _ends_the_membership(error):
+            raise
+        state.restore()  # a server is gone
+        return
+    state.save()
+    _job.training.commit = (_job.current().member.roster.generation << 40) + int(number[0])
+
+
+def _explain(error: Exception) -> None:
     lines = str(error).strip().splitlines() or [type(error).__name__]
     cause = next(
         (line for line in lines if "failed: " in line or "cannot complete" in line), lines[0]

@@ -2,8 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from byteps_like import _native
@@ -51,6 +51,8 @@ class Training:
 
     commit: int = 0
     has_finished: bool = False
+    keep: Callable[[], None] = lambda: None  # saves the state
+    backups_read: set[str] = field(default_factory=set)  # by folder
 
 
 running: Job | None = None

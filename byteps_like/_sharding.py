@@ -5,7 +5,6 @@ r-th on. So what all ranks have taken is a prefix of that order, from which any 
 """
 
 import operator
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -42,7 +41,7 @@ class Pass:
 
 # Samplers are told apart by their number of samples and their seed, which a new rank has too.
 Positions = dict[tuple[int, int], Position]
-_latest: weakref.WeakValueDictionary[tuple[int, int], "Sampler"] = weakref.WeakValueDictionary()
+_latest: dict[tuple[int, int], "Sampler"] = {}  # it outlasts the data, which may be made anew
 _destinations: Positions = {}
 
 
@@ -102,6 +101,12 @@ class Sampler:
         self._next = self._start = Position(*position)
         self._steps = 0
 
+    def set_epoch(self, epoch: int) -> None:
+        """An epoch that an elastic job is about to go on with keeps its offset."""
+        start = Position(whole_number("epoch", epoch, 0))
+        pending = _destinations.get((self.samples, self.seed), start)
+        self.seek(pending if pending.epoch == start.epoch else start)
+
     def follow(self, step: int, least_epoch: int = 0) -> None:
         """A consumer begins, which takes `step` samples at a time and will tell of each.
 
@@ -132,7 +137,7 @@ class Batches:
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next iteration that epoch."""
-        self._sampler.seek(Position(whole_number("epoch", epoch, 0)))
+        self._sampler.set_epoch(epoch)
 
     def __len__(self) -> int:
         return -(-self._sampler.length() // self._batch_size)

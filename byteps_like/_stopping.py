@@ -13,7 +13,7 @@ WARNINGS = (signal.SIGTERM, signal.SIGUSR1)
 class Listener:
     def __init__(self) -> None:
         self.is_asked = False
-        self._received = 0
+        self.received = 0
         self._earlier: dict[int, Any] = {}
 
     def listen(self) -> None:
@@ -27,14 +27,14 @@ class Listener:
             return
         for number, handler in self._earlier.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        self._earlier, self._received = {}, 0
+        self._earlier, self.received = {}, 0
 
     def vote(self) -> int:
         """A signal that some rank has received, or 0. Every rank calls this."""
-        return int(_collectives.push_pull(self._received, "should_stop", Max))
+        return int(_collectives.push_pull(self.received, "should_stop", Max))
 
     def _on_signal(self, number: int, frame: Any) -> None:
-        self._received = number
+        self.received = number
         if callable(earlier := self._earlier.get(number)):
             earlier(number, frame)
 

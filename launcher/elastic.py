@@ -51,7 +51,7 @@ class ElasticSupervisor(Supervisor):
         self._not_before: dict[Slot, float] = {}
         self._pauses: dict[Slot, float] = {}
         self._is_finishing = False
-        self._culprit: Child | None = None
+        self._failures: list[_Occupant] = []  # of workers
 
     def _watch(self) -> None:
         while self._signal is None:
@@ -74,10 +74,14 @@ class ElasticSupervisor(Supervisor):
 
     def _conclude(self) -> int:
         self._stop(signal.SIGTERM)
-        if self._culprit is None:
+        with self._memberships() as job:
+            # No later membership has made up for these. One of them may have been saving.
+            last = [each for each in self._failures if job.is_in_last_generation(each.name)]
+        culprits = last if self._is_finishing else last or self._failures[-1:]
+        if not culprits:
             return 0 if self._is_finishing else 1
-        self._console.say(f"{fate(self._culprit)}; the job has ended")
-        return exit_code(self._culprit)
+        self._console.say(f"{fate(culprits[0].child)}; the job has ended")
+        return exit_code(culprits[0].child)
 
     def _wanted(self) -> Sequence[Slot]:
         listed = [Slot(host, n) for host, slots in self._hosts().items() for n in range(slots)]
@@ -114,24 +118,15 @@ class ElasticSupervisor(Supervisor):
             del self._occupants[slot]
             self._group.children.remove(each.child)
             has_failed, is_worker = each.child.process.returncode != 0, slot.host is not None
-            if each.is_leaving or (not has_failed and not is_worker):
-                continue
-            if not has_failed:
-                if not (self._is_finishing or job.failure):
-                    self._culprit = None  # the job has got over it
-                self._is_finishing = job.is_finishing = True
-            elif is_worker and job.is_finishing and job.is_in_last_generation(each.name):
-                self._is_finishing, self._culprit = True, each.child  # it may have been saving
-            else:
+            if has_failed and is_worker:
+                self._failures.append(each)
+            if has_failed and not (each.is_leaving or job.is_finishing or job.failure):
                 self._plan_replacement(slot, each, job)
+            elif is_worker and not (has_failed or each.is_leaving):
+                job.is_finishing = True
+        self._is_finishing = job.is_finishing
 
     def _plan_replacement(self, slot: Slot, failed: _Occupant, job: Memberships) -> None:
-        if job.is_finishing:
-            return
-        if slot.host is not None and not (job.failure and self._culprit):
-            self._culprit = failed.child
-        if job.failure:
-            return
         self._restarts_left -= 1
         if self._restarts_left < 0:
             self._not_before[slot] = float("inf")

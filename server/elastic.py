@@ -242,12 +242,12 @@ class Memberships:
     def _dismiss_the_retired(self) -> None:
         """But not the last that has the state: it hands that over first."""
         staying = [each for each in self._workers() if each.register.process not in self._retired]
-        has_heir = any(not each.is_waiting or each.register.commit > 0 for each in staying)
+        newest = max((each.register.commit for each in staying if each.is_waiting), default=0)
         refusal = Refusal(DISMISSED, "its host is no longer listed")
 
         def can_go(each: _Process) -> bool:
-            is_free = has_heir or each.register.commit == 0
-            return each.is_waiting and each.register.process in self._retired and is_free
+            is_retired = each.register.process in self._retired
+            return each.is_waiting and is_retired and each.register.commit <= newest
 
         self._turn_away(can_go, refusal)
 

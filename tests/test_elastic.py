@@ -96,6 +96,17 @@ print(me, train(state))
     assert "--max-restarts allows no replacement" in output
 
 
+def test_what_was_loaded_before_training_outlives_an_early_failure(sandbox):
+    body = """
+state = bps.elastic.ObjectState(weights="random")
+state.weights = "loaded"
+if bps.rank() == 1: time.sleep(0.5); os.kill(os.getpid(), 9)
+print(bps.elastic.run(lambda state: state.weights)(state))
+"""
+    options = ["-np", 2, "--min-np", 1, "--max-restarts", 0]
+    assert "[0] loaded" in launch(sandbox, *options, body=body).expect(0)
+
+
 def test_roles_come_and_go_and_a_frozen_one_cannot_come_back(sandbox):
     job = elastic_roles(sandbox, "shm", BYTEPS_HEARTBEAT_TIMEOUT=4, BYTEPS_MAX_WORKERS=3)
     first, frozen = job.workers
@@ -171,6 +182,8 @@ def test_rank_0_may_save_long_after_the_others_have_exited(sandbox):
 def test_a_failure_after_the_training_is_the_jobs(sandbox):
     body = f"open('go', 'w').close()\n{TRAINING}if bps.rank() == 0: time.sleep(1); sys.exit(5)"
     launch(sandbox, "-np", 2, "--min-np", 1, body=body).expect(5)
+    body = body.replace("time.sleep(1); sys.exit(5)", "os._exit(6)\ntime.sleep(1)")
+    launch(sandbox, "-np", 2, "--min-np", 1, body=body).expect(6)
     launch(sandbox, "-np", 2, "--min-np", 1, body="exchange()").expect(0)
 
 
@@ -198,11 +211,12 @@ print(state.sizes, bps.local_rank() == me)
 
 
 SHARDED = """
-data = bps.shard_data(np.arange(200), batch_size=2)
 state = bps.elastic.ObjectState(epoch=0, counts=np.zeros((3, 200), int), sizes=set())
 @bps.elastic.run
 def train(state):
+    data = bps.shard_data(np.arange(200), batch_size=2)
     while state.epoch < 3:
+        data.set_epoch(state.epoch)
         for step, batch in enumerate(data):
             own = np.bincount(batch, minlength=200)
             state.counts[state.epoch] += bps.push_pull(own, op=bps.Sum)

@@ -11,6 +11,7 @@ from benchmarks.ranks.systems import SYSTEMS
 
 TASKS: dict[str, Callable[..., Any]] = {
     "exchange": exchange.time_lists,
+    "joining": exchange.time_around_a_join,
     "collectives": collectives.time_collectives,
     "parity": parity.run_all,
     "training": training.time_steps,

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -45,3 +46,25 @@ def _time_list(system: System, lengths: list[int], steps: int) -> list[float]:
         del results
         times.append(seconds)
     return times[WARM_UP:]
+
+
+def time_around_a_join(system: System, length: int, steps: int, signal: str) -> list[list[float]]:
+    """In an elastic job: the steps' times before any server has started, and once all have."""
+    import byteps_like as bps
+    from byteps_like import _job
+
+    times: list[list[float]] = []
+
+    def train(state: Any) -> None:
+        labels = _job.current().member.roster.labels
+        if len(times) == 0:
+            times.append(_time_list(system, [length], steps))
+            Path(signal).touch()
+        # By their labels, since a server's threads are listed each.
+        while len(set(labels)) < 2 * system.size:
+            time.sleep(0.1)
+            state.commit()
+        times.append(_time_list(system, [length], steps))
+
+    bps.elastic.run(train)(bps.elastic.ObjectState())
+    return times

@@ -64,14 +64,27 @@ def settle(
     variables: Sequence[Any], dialect: Dialect, process_set: ProcessSet, name: str = ""
 ) -> list[Any]:
     """Returns the updates that give the variables the servers' final values."""
-    held = [each for each in variables if is_held(each, process_set)]
-    # A rank that took no step has yet to learn which they are.
-    held = held or [v for v in variables if v.trainable and identity_of(v) not in known_local]
+    held = _held_among(variables, process_set)
     return (
         _Weights(held, dialect, process_set)
         .enlist(name)
         .take(Collective.SETTLE, list(map(value_of, held)))
     )
+
+
+def pull(variables: Sequence[Any], dialect: Dialect, process_set: ProcessSet) -> list[Any]:
+    """As `settle`, but for the values of the moment, and without waiting for anybody's."""
+    held = _held_among(variables, process_set)
+    weights = _Weights(held, dialect, process_set).enlist()
+    seeded = weights.exchange(Collective.SEED, list(map(value_of, held)))
+    with after(seeded):
+        return weights.take(Collective.UPDATE, [tf.identity(tf.zeros_like(x)) for x in seeded])
+
+
+def _held_among(variables: Sequence[Any], process_set: ProcessSet) -> list[Any]:
+    """A rank that took no step has yet to learn which they are."""
+    held = [each for each in variables if is_held(each, process_set)]
+    return held or [v for v in variables if v.trainable and identity_of(v) not in known_local]
 
 
 def add_to_servers(

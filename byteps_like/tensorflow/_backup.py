@@ -13,6 +13,7 @@ import numpy as np
 
 from byteps_like import _collectives, _job
 from byteps_like._arguments import whole_number
+from byteps_like._operations import Max
 from byteps_like._process_sets import global_process_set
 from byteps_like._sharding import Position
 from byteps_like._stopping import listener
@@ -76,10 +77,10 @@ class BackingUp(Callback):
         self._keeps_pace = updates is None or updates.method.keeps_pace
         counters = (each.state for each in self._others if hasattr(each, "counts_epochs"))
         self._elastic_state = next(counters, None)
-        if (
-            _job.training.commit <= 1 or not _job.is_elastic()
-        ):  # otherwise an elastic job has something newer
-            with self._dialect.as_tensorflow_errors():
+        with self._dialect.as_tensorflow_errors():
+            if _job.is_elastic():
+                self._restore_once()
+            else:
                 self._restore()
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
@@ -105,6 +106,7 @@ class BackingUp(Callback):
     def on_train_end(self, logs: Logs = None) -> None:
         self.model._initial_epoch = None
         listener.stop_listening()
+        _job.training.backups_read.discard(os.fspath(self.backup_dir))
         if self.delete_checkpoint and _job.current().index == 0:
             self._folder.delete()
 
@@ -113,8 +115,9 @@ class BackingUp(Callback):
             received = listener.vote()
             if received or is_due:
                 self._save(epoch, step)
-        if received:
-            if _job.current().index == 0:
+        # An elastic job goes on without the ranks that were told to stop.
+        if received and (listener.received or not _job.is_elastic()):
+            if _job.current().index == 0 or _job.is_elastic():
                 print(
                     f"\nbyteps_like: stopped on {signal.Signals(received).name}, and saved step "
                     f"{step} of epoch {epoch + 1}; run the job again to go on",
@@ -139,6 +142,15 @@ class BackingUp(Callback):
                     (copy / PROGRESS).write_bytes(progress.encode())
                     for rank, archive in enumerate(archives):
                         (copy / own_file(rank)).write_bytes(archive)
+
+    def _restore_once(self) -> None:
+        """After a reset an elastic job has something newer."""
+        training, folder = _job.training, os.fspath(self.backup_dir)
+        if not _collectives.push_pull(int(folder in training.backups_read), "backup", Max):
+            self._restore()
+            training.keep()
+            training.commit += 1
+        training.backups_read.add(folder)
 
     def _restore(self) -> None:
         model, size, remedy = self.model, _job.size(), "remove it to begin afresh"

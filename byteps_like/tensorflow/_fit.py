@@ -67,7 +67,8 @@ class Fit:
         self._epochs: Any = known.get("epoch_iterator")  # Keras 3's
         self._legacy_epochs: Any = known.get("data_handler")  # tf_keras's
         # Then one iterator runs on through the epochs.
-        self._is_continuous = bool(known.get("steps_per_epoch"))
+        whole = None if self.shard is None else int(self.shard.cardinality())
+        self._is_continuous = known.get("steps_per_epoch") not in (None, whole)
         self._has_begun = False
         self._skipped = self.steps_done = 0
 
@@ -118,7 +119,8 @@ class Fit:
 
     def end_step(self, step: int) -> None:
         if self.shard is not None:
-            self.shard.count_steps(step + 1 - self.steps_done if self._epochs is not None else 1)
+            steps = step + 1 - self.steps_done if self._epochs is not None else 1
+            self.shard.count_steps(steps, self._is_continuous)
         self.steps_done = step + 1
 
     def end_epoch(self) -> None:

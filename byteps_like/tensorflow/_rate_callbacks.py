@@ -31,14 +31,20 @@ class Scheduling(Callback):
         self.staircase = staircase
         self.momentum_correction = momentum_correction
         self.steps_per_epoch = steps_per_epoch
+        self._counts_steps = not steps_per_epoch  # anew for each `fit`, whose size may differ
         self.current_epoch = 0
         self._momentum_to_restore: float | None = None
         self._scale = tf.function(_scale)
 
     def on_train_begin(self, logs: Logs = None) -> None:
+        if self.initial_lr is None and _job.is_elastic():
+            raise UsageError(
+                f"in an elastic job a rank may begin at a later rate; give {type(self).__name__} "
+                "its initial_lr"
+            )
         if self.initial_lr is None:
             self.initial_lr = self._rate()
-        if self.staircase or self.steps_per_epoch:
+        if self.staircase or (self.steps_per_epoch and not self._counts_steps):
             return
         samples, batch_size = self.params.get("samples"), self.params.get("batch_size")
         self.steps_per_epoch = self.params.get("steps") or (samples or 0) // (batch_size or 1)

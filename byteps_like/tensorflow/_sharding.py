@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops, iterator_ops, shuffle_op
 
 from byteps_like._arguments import whole_number
-from byteps_like._sharding import Position, Sampler, as_arrays, map_arrays
+from byteps_like._sharding import Sampler, as_arrays, map_arrays
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._grafting import legacy_keras
 from byteps_like.tensorflow._graphs import Tensor, plain_python
@@ -29,16 +29,19 @@ class ShardedDataset(tf.data.Dataset):
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next iteration that epoch. `fit` does this by itself."""
-        self.sampler.seek(Position(whole_number("epoch", epoch, 0)))
+        self.sampler.set_epoch(epoch)
 
     def steps(self, offset: int = 0) -> int:
         """In an epoch, from there on."""
         whole, rest = divmod(self.sampler.length(offset), self.step)
         return whole + (rest > 0 and not self._shape.get("whole"))
 
-    def count_steps(self, steps: int) -> None:
+    def count_steps(self, steps: int, runs_on: bool = False) -> None:
+        """`runs_on` if the consumer will not say when an epoch has ended."""
         self.sampler.took(steps)
-        if self._shape.get("endless") and self.steps(self.sampler.position.offset) == 0:
+        if (runs_on or self._shape.get("endless")) and self.steps(
+            self.sampler.position.offset
+        ) == 0:
             self.sampler.finish_epoch()
 
     def cardinality(self) -> Tensor:

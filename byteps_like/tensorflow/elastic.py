@@ -36,9 +36,10 @@ class TensorFlowState(ObjectState):
         listed = tf.compat.v1.global_variables() if variables is None else variables
         self.variables, self.session = as_variables(listed, "variables"), session
         # A session's graph may be final by the time that it is needed.
-        self._settling: Any = None
+        self._ops: dict[Any, Any] = {}
         if session is not None and _job.is_asynchronous():
-            self._settling = _asynchronous.settle(self.variables, BYTEPS, global_process_set)
+            for action in (_asynchronous.settle, _asynchronous.pull):
+                self._ops[action] = action(self._trained(), BYTEPS, global_process_set)
         super().__init__(**kwargs)
         self.save()
 
@@ -80,10 +81,16 @@ class TensorFlowState(ObjectState):
                 self.session.run(variable.initializer, {variable.initializer.inputs[1]: value})
 
     def _settle(self) -> None:
-        if self._settling is not None:
-            self.session.run(self._settling)
+        self._ask_servers(_asynchronous.settle)
+
+    def _pull(self) -> None:
+        self._ask_servers(_asynchronous.pull)
+
+    def _ask_servers(self, action: Any) -> None:
+        if self._ops:
+            self.session.run(self._ops[action])
         elif _job.is_asynchronous():
-            _asynchronous.settle(self._trained(), BYTEPS, global_process_set)
+            action(self._trained(), BYTEPS, global_process_set)
 
     def _trained(self) -> list[Any]:
         return self.variables

@@ -84,7 +84,7 @@ void Store::release(PieceKey key) {
   Weights& weights = pieces_.at(key);
   const Standings ranks = standings(key, weights);
   std::erase_if(weights.held, [this](const Held& each) { return !mesh_.is_open(each.rank()); });
-  const auto due = std::ranges::stable_partition(
+  const auto due = std::ranges::partition(
       weights.held, [&](const Held& each) { return obstacle(each, ranks).has_value(); });
   // A rank that was passed while it waited need not make up for that. Its last update may only be
   // on its way, so that one is not written off.

@@ -38,7 +38,8 @@ void Showcase::on_fetch(PeerId from, Message&& message) {
   const Buffer piece = reader.value.slice(offset, header.piece_bytes);
   if (!message.reply_to.empty()) std::memcpy(message.reply_to.data, piece.data, piece.size);
   slot.answer(mesh_, piece);
-  if ((reader.unread -= piece.size) == 0) exhibit.readers.erase(from);
+  reader.unread -= piece.size;
+  if (reader.unread == 0) exhibit.readers.erase(from);
 }
 
 void Showcase::on_departure(PeerId peer) {

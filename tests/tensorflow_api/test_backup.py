@@ -44,7 +44,7 @@ class Signalling(keras.callbacks.Callback):
             os.kill(os.getpid(), signal.SIGUSR1)
 
 
-def train(folder, stop_at=None, seed=0, sharded=True, passes=1, seen=None):
+def train(folder, stop_at=None, seed=0, sharded=True, passes=1, seen=None, **options):
     """Only rank 0 is given the real folder. Returns the model, its history and its steps."""
     keras.utils.set_random_seed(seed + bps.rank())
     layers = keras.layers
@@ -71,7 +71,7 @@ def train(folder, stop_at=None, seed=0, sharded=True, passes=1, seen=None):
         keras.callbacks.ReduceLROnPlateau("loss", patience=2, min_delta=1e9),
         signalling := Signalling(stop_at),
     ]
-    history = model.fit(data, epochs=4, callbacks=callbacks, verbose=0).history
+    history = model.fit(data, epochs=4, callbacks=callbacks, verbose=0, **options).history
     return model, history, signalling.steps
 
 
@@ -103,8 +103,12 @@ def _resumes(folder, stops, options):
 
 @pytest.mark.parametrize(
     ("stops", "options"),
-    [([(0, 5), (1, 2), (2, 3)], {}), ([(2, 0)], {"sharded": False, "passes": 2})],
-    ids=["sharded", "any data"],
+    [
+        ([(0, 5), (2, 3)], {}),
+        ([(1, 2)], {"steps_per_epoch": 6}),
+        ([(2, 0)], {"sharded": False, "passes": 2}),
+    ],
+    ids=["sharded", "steps given", "any data"],
 )
 def test_a_signal_to_one_rank_stops_all_and_the_rerun_ends_alike(pair, tmp_path, stops, options):
     pair.run(_resumes, tmp_path / "backup", stops, options)

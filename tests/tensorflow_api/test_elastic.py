@@ -127,7 +127,8 @@ callbacks = [
 @bps.elastic.run
 def train(state): model.fit(data, epochs=3 - state.epoch, callbacks=callbacks, verbose=0)
 train(state)
-print("weights", hashlib.sha256(model.get_weights()[0]).hexdigest(), int(model.optimizer.iterations))
+digest = hashlib.sha256(model.get_weights()[0]).hexdigest()
+print("weights", digest, int(model.optimizer.iterations))
 """
 
 
@@ -159,6 +160,7 @@ def train(state):
     while not os.path.exists("go"):
         step(); steps += 1; state.commit(); time.sleep(0.02 * (1 + me))
         if steps == 3: print("training", flush=True)
+        if steps == 3 and me == 0: bps.barrier()  # the change comes while it waits here
 train(state)
 print("ends with", counts.numpy().min(0), counts.numpy().max(0))
 """
