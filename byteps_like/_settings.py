@@ -196,7 +196,7 @@ class Settings:
     ssh: str = _setting(
         "BYTEPS_SSH",
         str,
-        "ssh -o BatchMode=yes -o ServerAliveInterval=15",
+        "ssh -o BatchMode=yes -o ConnectTimeout=30 -o ServerAliveInterval=15",
         "The command, with its options, by which `bpslaunch` reaches a discovered host.",
     )
     grace_period: float = _setting(

@@ -145,7 +145,7 @@ def test_below_the_minimum_it_waits_says_so_and_times_out(sandbox):
 
 
 def test_without_a_survivor_it_fails_instead_of_beginning_again(sandbox):
-    body = TRAINING.replace('print("training", flush=True)', "os._exit(3)")
+    body = TRAINING.replace('if state.steps == 1: print("training", flush=True)', "os._exit(3)")
     output = launch(sandbox, "-np", 2, "--min-np", 1, body=body).expect(3)
     assert "no worker that has the training's state is left" in output
     assert output.count("at 0\n") == 2
@@ -187,7 +187,16 @@ def test_a_failure_after_the_training_is_the_jobs(sandbox):
     launch(sandbox, "-np", 2, "--min-np", 1, body="exchange()").expect(0)
 
 
-def test_suspend_and_resume_and_process_sets(sandbox):
+def test_resume_brings_a_suspended_worker_back_as_a_newcomer(sandbox):
+    away = 'if bps.rank() == 0: bps.suspend(); wait_for_file("back"); bps.resume(2, 0, 0)\n'
+    launcher = launch(sandbox, "-np", 2, "--min-np", 1, body=away + TRAINING)
+    launcher.wait_for_output("[1] rank 0 of 1")
+    (sandbox.folder / "back").touch()
+    launcher.wait_for_output("[0] rank 1 of 2")
+    finish(sandbox, launcher, 2)
+
+
+def test_process_sets_and_local_ranks_outlast_a_reset(sandbox):
     body = """
 pair = bps.ProcessSet([0, 1]); me = int(os.environ["BYTEPS_LOCAL_RANK"])
 bps.init(process_sets=[pair])
@@ -211,6 +220,8 @@ print(state.sizes, bps.local_rank() == me)
 
 
 SHARDED = """
+if os.path.exists("killed"): wait_for_file("welcome")
+bps.init()
 state = bps.elastic.ObjectState(epoch=0, counts=np.zeros((3, 200), int), sizes=set())
 @bps.elastic.run
 def train(state):
@@ -223,7 +234,7 @@ def train(state):
             state.sizes.add((state.epoch, bps.size()))
             if step == 7 and bps.rank() == 0 and not os.path.exists("killed"):
                 open("killed", "w").close(); os.kill(os.getpid(), 9)
-            while step == 9 and bps.size() == 2: state.commit()  # until the replacement comes
+            while step == 9 and bps.size() == 2: open("welcome", "w").close(); state.commit()
             if step % 3 == 2: state.commit()
         state.epoch += 1; state.commit()
 train(state)
@@ -232,7 +243,8 @@ print("least", state.counts.min(), "repeats", state.counts.sum(1) - 200, sorted(
 
 
 def test_sharded_data_follows_the_resizes(sandbox):
-    output = launch(sandbox, "-np", 3, "--min-np", 2, body=SHARDED).expect(0)
+    script = PRELUDE.replace("bps.init()", "") + SHARDED
+    output = sandbox.launch("-np", 3, "--min-np", 2, *python(script)).expect(0)
     # The rest of the first epoch is 200 - 6 * 6 - 10 * 4 samples, which three ranks pad by two.
     assert output.count("least 1 repeats [2 1 1] [(0, 2), (0, 3)]") == 3, output
 

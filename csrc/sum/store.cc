@@ -84,8 +84,10 @@ void Store::release(PieceKey key) {
   Weights& weights = pieces_.at(key);
   const Standings ranks = standings(key, weights);
   std::erase_if(weights.held, [this](const Held& each) { return !mesh_.is_open(each.rank()); });
-  const auto due = std::ranges::partition(
-      weights.held, [&](const Held& each) { return obstacle(each, ranks).has_value(); });
+  std::vector<Held> due;
+  for (Held& push : std::exchange(weights.held, {})) {
+    (obstacle(push, ranks) ? weights.held : due).push_back(std::move(push));
+  }
   // A rank that was passed while it waited need not make up for that. Its last update may only be
   // on its way, so that one is not written off.
   for (const Held& push : due) {
@@ -95,7 +97,6 @@ void Store::release(PieceKey key) {
     }
   }
   apply(weights, due);
-  weights.held.erase(due.begin(), due.end());
   if (!weights.held.empty()) {
     blocked_.insert(key);
     return;

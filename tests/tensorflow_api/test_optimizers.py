@@ -320,6 +320,19 @@ def test_ops(job, mode):
 
 
 @on_every_rank
+def test_the_initial_broadcast():
+    variable = tf.Variable(5 + bps.rank())
+    optimizers.broadcast_variables([variable])
+    assert variable.numpy() == 5
+    keras.utils.set_random_seed(bps.rank())
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    model.compile(optimizers.SynchronousSGDOptimizer(keras.optimizers.SGD()), "mse")
+    callbacks = [optimizers.BroadcastGlobalVariablesCallback()]
+    model.fit(np.ones((2, 2)), np.ones((2, 1)), verbose=0, callbacks=callbacks)
+    assert_equal_everywhere(model.get_weights())
+
+
+@on_every_rank
 def test_wrong_calls_are_explained():
     assert (optimizers.current_rank(), optimizers.current_cluster_size()) == (bps.rank(), 2)
     assert optimizers.group_all_reduce([None]) == [None]

@@ -134,6 +134,7 @@ SIGNATURES = {
         MonitorGradientNoiseScaleOptimizer(optimizer, device_batch_size, monitor_interval=1,
             name=None, use_locking=False, *, alpha=0.9, verbose=False)
         all_reduce(t, op='sum') group_all_reduce(ts) group_nccl_all_reduce(ts) broadcast(t)
+        broadcast_variables(variables) BroadcastGlobalVariablesCallback(with_keras=False)
         barrier() run_barrier() fuse(ts) defuse(y, shapes) map_maybe(f, lst)
         current_rank() current_cluster_size() rank() cluster_size()""",
     ".elastic": "run(func) ObjectState(bcast_object=None, get_rank=None, **values)",

@@ -17,9 +17,11 @@ from byteps_like.tensorflow._optimizers import check_optimizer, distribute_optim
 from byteps_like.tensorflow._pipeline import Pipeline
 from byteps_like.tensorflow.optimizers import _averaging, _monitors
 from byteps_like.tensorflow.optimizers._ops import (
+    BroadcastGlobalVariablesCallback,
     all_reduce,
     barrier,
     broadcast,
+    broadcast_variables,
     cluster_size,
     current_cluster_size,
     current_rank,
@@ -34,6 +36,7 @@ from byteps_like.tensorflow.optimizers._ops import (
 
 __all__ = [
     "AdaptiveSGDOptimizer",
+    "BroadcastGlobalVariablesCallback",
     "LocalSGDOptimizer",
     "MonitorGradientNoiseScaleOptimizer",
     "MonitorGradientVarianceOptimizer",
@@ -43,6 +46,7 @@ __all__ = [
     "all_reduce",
     "barrier",
     "broadcast",
+    "broadcast_variables",
     "cluster_size",
     "current_cluster_size",
     "current_rank",

@@ -1,4 +1,4 @@
-"""KungFu's ops."""
+"""KungFu's ops, and its initial broadcast."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -11,6 +11,7 @@ from byteps_like._arrays import summary
 from byteps_like._operations import MAX, MIN, PRODUCT, SUM
 from byteps_like._process_sets import global_process_set
 from byteps_like.tensorflow import ops
+from byteps_like.tensorflow._callbacks import Broadcasting
 from byteps_like.tensorflow._dialect import BYTEPS, invalid_argument, preparing
 from byteps_like.tensorflow._graphs import Tensor, exchange_name, plain_python
 from byteps_like.tensorflow._reductions import Reduction
@@ -49,6 +50,21 @@ group_nccl_all_reduce = group_all_reduce
 def broadcast(t: Tensor) -> Tensor:
     """Rank 0's value."""
     return ops.broadcast(t, 0, is_variable=False)
+
+
+@plain_python
+def broadcast_variables(variables: Iterable[Any]) -> Any:
+    """Assigns rank 0's values. In a graph it returns the op that does so."""
+    return ops.broadcast_variables(variables, 0)
+
+
+class BroadcastGlobalVariablesCallback(Broadcasting):
+    """Gives every rank rank 0's weights and optimizer state, once."""
+
+    _dialect = BYTEPS
+
+    def __init__(self, with_keras: bool = False) -> None:
+        super().__init__(0)
 
 
 @plain_python
