@@ -34,7 +34,7 @@ test: lint types with-cpp-tests native
 
 system-packages:
 	scripts/install-system-packages.sh
-	scripts/unpack-sshd.sh
+	scripts/unpack-packages.sh sshd openssh-server
 
 build/release/build.ninja: | .venv/installed
 	cmake -S . -B build/release -G Ninja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$(VENV)/bin/python"

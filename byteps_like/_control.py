@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import zmq
 
-from byteps_like import _native, _ucx
+from byteps_like import _native, _network, _ucx
 from byteps_like._log import logger
 from byteps_like._messages import (
     DISMISSED,
@@ -35,6 +35,7 @@ _NOTICE_INTERVAL = 60.0
 # The scheduler speaks every second or so while a job starts.
 _SHORTEST_SILENCE = 3.0
 _FAREWELL_MS = 1000
+_NAME_RETRY = 0.5
 
 
 class Dismissal(SystemExit):
@@ -73,6 +74,18 @@ class ControlClient:
         self._began = time.monotonic()
         self._next_notice = self._began + min(_FIRST_NOTICE, settings.start_timeout / 2)
         self._missing = ""
+
+    def await_names(self) -> None:
+        """In Kubernetes or Compose a name resolves only some time after its container's start."""
+        scheduler = urlsplit(self.endpoint).hostname if self.endpoint.startswith("tcp:") else None
+        names = {"DMLC_PS_ROOT_URI": scheduler, "DMLC_NODE_HOST": self._settings.node_host}
+        for variable, name in names.items() if self._heard_at is None else ():
+            while name is not None:
+                with _ucx.environment_lock:
+                    if _network.resolves(name):
+                        break
+                self._keep_waiting(f"{variable} is {name!r}, which does not resolve yet")
+                time.sleep(_NAME_RETRY)
 
     def has_lost_scheduler(self) -> bool:
         return self._handshakes.was_dropped()
@@ -176,7 +189,10 @@ class ControlClient:
             return  # workers may take long to call init(), and it is for them to give up
         else:
             state = f"{self._where} is waiting for {self._missing}"
-        timeout = self._settings.start_timeout
+        self._keep_waiting(state)
+
+    def _keep_waiting(self, state: str) -> None:
+        now, timeout = time.monotonic(), self._settings.start_timeout
         is_timed_there = self._settings.is_elastic and self._heard_at is not None
         if now - self._began > timeout and not is_timed_there:
             raise DeadlineError(f"no job after {timeout:g} s (BYTEPS_START_TIMEOUT): {state}")

@@ -57,6 +57,7 @@ class Training:
 
 running: Job | None = None
 training = Training()
+last_rank = 0  # in the latest job, even if that has ended
 
 
 def current() -> Job:

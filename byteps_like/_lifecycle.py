@@ -5,19 +5,19 @@ import contextlib
 import hashlib
 import os
 import signal
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from byteps_like import _job, _log, _native, _process_sets, _rendezvous
+from byteps_like import _job, _launchers, _log, _meeting, _native, _process_sets, _rendezvous
 from byteps_like._control import ControlClient
+from byteps_like._environment import read_settings
+from byteps_like._launchers import Launch
 from byteps_like._other_variables import doubts
 from byteps_like._process_sets import ProcessSet
 from byteps_like._rank_lists import check_ranks, refuse_communicator, whole_numbers
-from byteps_like._settings import MAX_PROCESSES, Settings, read_settings
+from byteps_like._settings import MAX_PROCESSES, Settings
 from byteps_like._timeline import Recording
 from byteps_like.errors import JobError, SettingsError, UsageError
 
@@ -26,6 +26,7 @@ _Member = _rendezvous.Member[_native.Worker]
 _lock = threading.RLock()
 # From the first `init` until exit, so that the scheduler and the servers stay for another.
 _control: ControlClient | None = None
+_found = _meeting.Found("", {})  # under another launcher, where `_control` leads
 _joined_as: int | None = None  # a process id
 _jobs_left = 0
 _sets_of_init: list[ProcessSet] = []
@@ -112,6 +113,7 @@ def resume(num_workers: int, num_servers: int, global_rank: int, context: Any = 
             "DMLC_WORKER_ID": str(global_rank // local_size),
             "BYTEPS_GLOBAL_RANK": str(global_rank),
         }
+        changed |= {name: "" for name in ("BYTEPS_RANK", "BYTEPS_SIZE") if name in os.environ}
         read_settings(os.environ | changed)  # a refusal leaves the environment as it was
         os.environ.update(changed)
         init()
@@ -132,9 +134,11 @@ def _hang_up() -> None:
 
 def _start(comm: Any, static: list[ProcessSet], added: Sequence[ProcessSet] = ()) -> None:
     global _joined_as
-    settings = read_settings()
+    launch = _launchers.current()
+    settings = read_settings(os.environ | (launch.variables() if launch else {}))
     _log.set_level(settings.log_level)
-    for doubt in doubts() if settings.local_rank == 0 and _control is None else ():
+    is_first = (settings.rank if launch else settings.local_rank) == 0
+    for doubt in doubts() if is_first and _control is None else ():
         _log.logger.warning("%s", doubt)
     _check_settings(settings)
     launched = _checked_comm(comm, settings)
@@ -145,7 +149,7 @@ def _start(comm: Any, static: list[ProcessSet], added: Sequence[ProcessSet] = ()
     atexit.unregister(suspend)
     atexit.register(suspend)
     try:
-        member = _join(settings, hashlib.blake2b(wish.encode(), digest_size=8).hexdigest())
+        member = _join(settings, launch, hashlib.blake2b(wish.encode(), digest_size=8).hexdigest())
     except BaseException:
         _native.forget_worker()
         _hang_up()
@@ -164,6 +168,7 @@ def _start(comm: Any, static: list[ProcessSet], added: Sequence[ProcessSet] = ()
     if not (comm or settings.is_elastic) and sorted(claimed) == launched:
         launched.sort(key=claimed.__getitem__)  # so that a root is the rank that says it is
     job = _job.running = _job.Job(settings, member, launched)
+    _job.last_rank = job.rank
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         _native.count_interrupts()
     member.engine.set_place(job.rank, job.local_rank, job.local_size)
@@ -175,7 +180,7 @@ def _start(comm: Any, static: list[ProcessSet], added: Sequence[ProcessSet] = ()
 
 
 def _leave(member: _Member) -> None:
-    left_at = time.monotonic()
+    left_at = time.time()
     _native.forget_worker()
     member.engine.leave()
     with contextlib.suppress(JobError):  # the calls that it concerned have raised it
@@ -185,7 +190,7 @@ def _leave(member: _Member) -> None:
 def _check_settings(settings: Settings) -> None:
     if settings.role not in (None, "worker"):
         raise SettingsError(f"DMLC_ROLE is {settings.role!r}, but only a worker calls init()")
-    if settings.local_size > 1 and "BYTEPS_LOCAL_RANK" not in settings.given:
+    if settings.local_size > 1 and not {"BYTEPS_LOCAL_RANK", "BYTEPS_RANK"} & set(settings.given):
         raise SettingsError(
             f"BYTEPS_LOCAL_SIZE is {settings.local_size}, so BYTEPS_LOCAL_RANK must be set too; "
             "bpslaunch does that"
@@ -225,27 +230,23 @@ def _checked_comm(comm: Any, settings: Settings) -> list[int]:
     return launched
 
 
-def _join(settings: Settings, wish: str) -> _Member:
-    global _control
+def _join(settings: Settings, launch: Launch | None, wish: str) -> _Member:
+    global _control, _found
     if not settings.distributed and settings.size == 1:
         _hang_up()
         return _rendezvous.alone(settings)
-    port = settings.scheduler_port
-    job = f"port-{port}" if port else f"children-of-{os.getppid()}"
-    meeting_point = f"ipc://@byteps_like-{os.geteuid()}-{job}-{_jobs_left}"
-    endpoint = _rendezvous.scheduler_endpoint(settings) if settings.distributed else meeting_point
-    if _control is None or _control.endpoint != endpoint:
-        _hang_up()
-        if endpoint == meeting_point and settings.rank == 0:
-            _host_scheduler(endpoint)
-        _control = ControlClient(endpoint, settings)
+    if launch is None:
+        endpoint = _meeting.endpoint_of(settings, _jobs_left)
+        if _control is None or _control.endpoint != endpoint:
+            _hang_up()
+            if not settings.distributed and settings.rank == 0:
+                _meeting.host_scheduler([endpoint], {})
+            _control = ControlClient(endpoint, settings)
+    else:
+        if _control is None:
+            _found = _meeting.meet(launch, settings, _jobs_left)
+        settings = read_settings({**settings.given, **_found.variables})
+        _control = _control or ControlClient(_found.endpoint, settings)
     return _rendezvous.join(
         _control, settings, _native.start_worker, wish=wish, commit=_job.training.commit
     )
-
-
-def _host_scheduler(endpoint: str) -> None:
-    """For one machine's workers that were started without a launcher."""
-    command = [sys.executable, "-P", "-m", "byteps_like.server", "--meeting-point", endpoint]
-    scheduler = subprocess.Popen(command, stdin=subprocess.DEVNULL)
-    threading.Thread(target=scheduler.wait, daemon=True).start()

@@ -1,6 +1,6 @@
 """The control plane's messages, and their encoding in msgpack."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, get_args, get_origin
 
 import msgpack
@@ -31,6 +31,9 @@ class Register:
     threads: int
     generation: int  # 1, and one more each time that the process starts again
     commit: int = 0  # of an elastic worker: the number of the newest that it has; 0 for none
+    networks: list[tuple[str, float]] = field(default_factory=list)  # address/prefix, and speed
+    route: str = ""  # its own address on the way to the scheduler
+    rdma_obstacle: str = "it did not say"  # empty if it can use RDMA
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,9 @@ class Roster:
     labels: list[str]
     shm_addresses: list[str]
     agreed: dict[str, str]
-    seats: list[tuple[int, int]]  # by rank: DMLC_WORKER_ID and BYTEPS_LOCAL_RANK
+    seats: list[tuple[int, int]]  # by rank: the machine, and BYTEPS_LOCAL_RANK
+    towards: str = ""  # gradients use the interface that leads to this address
+    rdma_obstacle: str = "the job has no network"  # empty if it uses RDMA
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,7 @@ class Plan:
     machines: list[int]  # as `hosts`, but a server's threads are always on one
     wishes: list[str]  # by rank, like the next
     claimed_ranks: list[int]  # BYTEPS_GLOBAL_RANK, where it is set
+    rdma: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,7 +99,7 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Done:
-    """To the scheduler: the end of a generation. `left_at` is on the host's monotonic clock."""
+    """To the scheduler: the end of a generation. `left_at` is a Unix time."""
 
     failure: str
     left_at: float
@@ -160,9 +166,9 @@ def decode(data: bytes) -> Message:
         message = _KINDS[name](**values)
     except (KeyError, TypeError, ValueError, msgpack.UnpackException) as error:
         raise ValueError("not a control message of this version") from error
-    for field, expected in type(message).__annotations__.items():
-        if not _has_type(getattr(message, field), expected):
-            raise ValueError(f"{name}.{field} has the wrong type, or is out of range")
+    for part, expected in type(message).__annotations__.items():
+        if not _has_type(getattr(message, part), expected):
+            raise ValueError(f"{name}.{part} has the wrong type, or is out of range")
     return message
 
 

@@ -1,35 +1,85 @@
-"""Which network interface a process uses, and how fast it is."""
+"""This host's network interfaces, routes and ports."""
 
+import contextlib
 import fcntl
+import os
 import socket
+import sys
+from collections.abc import Collection
+from ipaddress import IPv4Interface
 from pathlib import Path
 
 from byteps_like._settings import Settings
 from byteps_like.errors import SettingsError
 
-_SIOCGIFADDR = 0x8915
+_SIOCGIFFLAGS, _SIOCGIFADDR, _SIOCGIFNETMASK = 0x8913, 0x8915, 0x891B
+_IFF_RUNNING = 0x40
+_MOST_NETWORKS = 64
 
 
-def interfaces() -> dict[str, str]:
-    """The IPv4 address of each interface that has one."""
+def interfaces() -> dict[str, IPv4Interface]:
+    """Those that have an IPv4 address."""
     found = {}
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            try:
-                request = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
-            except OSError:
-                continue
-            found[name] = socket.inet_ntoa(request[20:24])
+    for _, name in socket.if_nameindex():
+        with contextlib.suppress(OSError):
+            address, mask = (_ask(name, each)[4:8] for each in (_SIOCGIFADDR, _SIOCGIFNETMASK))
+            found[name] = IPv4Interface((address, int.from_bytes(mask).bit_count()))
     return found
 
 
-def requested_interface(settings: Settings) -> str | None:
-    """The interface that the user chose, if any. Raises SettingsError if there is no such one."""
+def _ask(interface: str, question: int) -> bytes:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        return fcntl.ioctl(probe, question, os.fsencode(interface).ljust(40, b"\0"))[16:]
+
+
+def _is_running(interface: str) -> bool:
+    try:
+        return bool(
+            int.from_bytes(_ask(interface, _SIOCGIFFLAGS)[:2], sys.byteorder) & _IFF_RUNNING
+        )
+    except OSError:
+        return False
+
+
+def networks(among: Collection[str] = ()) -> list[tuple[str, float]]:
+    """The address/prefix and speed of each interface that may lead to another host."""
+    return [
+        (str(own), nominal_speed(name))
+        for name, own in interfaces().items()
+        if (name in among or not among) and not own.is_loopback and _is_running(name)
+    ][:_MOST_NETWORKS]
+
+
+def own_addresses() -> list[str]:
+    """Those at which another host may reach this one, the fastest first."""
+    return [own.partition("/")[0] for own, _ in sorted(networks(), key=lambda each: -each[1])]
+
+
+def requested_interfaces(settings: Settings) -> list[str]:
+    """Those that the user allows, if they said. Raises SettingsError if there is no such one."""
     if settings.node_host is not None:
-        return _interface_with(settings.node_host, f"DMLC_NODE_HOST is {settings.node_host!r}")
-    if settings.interface is not None and settings.interface not in interfaces():
-        raise _no_such_interface(f"DMLC_INTERFACE is {settings.interface!r}")
-    return settings.interface
+        return [_interface_with(settings.node_host, f"DMLC_NODE_HOST is {settings.node_host!r}")]
+    if settings.interface is None:
+        return []
+    present = interfaces()
+    if named := [
+        name for each in settings.interface.split(",") if (name := each.strip()) in present
+    ]:
+        return named
+    raise _no_such_interface(f"DMLC_INTERFACE is {settings.interface!r}")
+
+
+def resolves(host: str) -> bool:
+    try:
+        return bool(socket.gethostbyname(host))
+    except (OSError, UnicodeError):
+        return False
+
+
+def split_ports(ports: range) -> tuple[range, range]:
+    """For schedulers and for UCX. Whoever looks for a scheduler must not knock on UCX's ports."""
+    count = min(len(ports) // 4, 16)
+    return ports[:count], ports[count:]
 
 
 def address_towards(host: str) -> str | None:
@@ -52,7 +102,9 @@ def _source_address(host: str) -> str:
 
 
 def interface_towards(host: str) -> str:
-    own_address = _source_address(host)
+    own_address = address_towards(host)
+    if own_address is None:
+        raise _no_such_interface(f"DMLC_INTERFACE is unset and no route leads to {host}")
     return _interface_with(own_address, f"DMLC_INTERFACE is unset and the route uses {own_address}")
 
 
@@ -73,12 +125,12 @@ def _interface_with(host: str, context: str) -> str:
         address = socket.gethostbyname(host)
     except (OSError, UnicodeError) as error:
         raise SettingsError(f"{context}, which does not resolve: {error}") from error
-    for name, own_address in interfaces().items():
-        if address == own_address or (address.startswith("127.") and own_address == "127.0.0.1"):
+    for name, own in interfaces().items():
+        if address == str(own.ip) or (address.startswith("127.") and own.is_loopback):
             return name
     raise _no_such_interface(context)
 
 
 def _no_such_interface(context: str) -> SettingsError:
-    present = ", ".join(f"{name} ({address})" for name, address in interfaces().items())
+    present = ", ".join(f"{name} ({own.ip})" for name, own in interfaces().items())
     return SettingsError(f"{context}, but this host's IPv4 interfaces are: {present}")

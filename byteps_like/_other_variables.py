@@ -15,8 +15,8 @@ _WITHOUT_EFFECT = [
         "NCCL is not used.",
     ),
     (
-        "DMLC_ENABLE_UCX DMLC_ENABLE_RDMA BYTEPS_ENABLE_IPC DMLC_PORT BYTEPS_SOCKET_PATH",
-        "`BYTEPS_TRANSPORT` and `UCX_TLS` choose the transport; the system picks ports; sockets"
+        "DMLC_ENABLE_UCX BYTEPS_ENABLE_IPC DMLC_PORT BYTEPS_SOCKET_PATH",
+        "`BYTEPS_TRANSPORT` chooses the transport, and `BYTEPS_PORT_RANGE` the ports; sockets"
         " have no files.",
     ),
     (

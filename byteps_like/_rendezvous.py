@@ -8,11 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from byteps_like import _native, _network, _tuning, _ucx
+from byteps_like import _native, _tuning
 from byteps_like._control import ControlClient
-from byteps_like._messages import Done, Plan, Ready, Register, Report, Roster
+from byteps_like._environment import read_settings
+from byteps_like._links import Links
+from byteps_like._messages import Done, Plan, Ready, Register, Roster
 from byteps_like._reporter import Reporter
-from byteps_like._settings import Settings, read_settings
+from byteps_like._settings import Settings
 from byteps_like._version import __version__
 from byteps_like.errors import JobError, PeerLostError, SettingsError
 
@@ -51,7 +53,7 @@ class Member(Generic[_E]):
         finally:
             if self.control is not None and self.reporter is not None:
                 self.reporter.stop()
-                self.control.send(Done(failure, left_at or time.monotonic()))
+                self.control.send(Done(failure, left_at or time.time()))
 
 
 def alone(settings: Settings) -> Member[_native.Worker]:
@@ -93,33 +95,34 @@ def _join_once(
     control.begin_generation(settings)
     engine = None
     try:
-        interface = _network.requested_interface(settings)
-        transports = _native.Transports()
-        given, place = settings.public(), (socket.gethostname(), os.getpid(), transports.open_shm())
+        control.await_names()
+        links, given = Links(settings), settings.public()
+        place = socket.gethostname(), os.getpid(), links.transports.open_shm()
         register = Register(
-            __version__, *place, given, _PROCESS, threads, control.generation, commit
+            __version__, *place, given, _PROCESS, threads, control.generation, commit, *links.offer
         )
         roster = control.ask(register, Roster)
         settings = read_settings(given | roster.agreed)
         settings.check_asynchronous(roster.workers, len(roster.labels) - roster.workers)
         try:
-            with _ucx.environment_lock:
-                report = _survey(roster, settings, transports, interface, wish)
+            report = links.open(roster, settings, wish)
         except SettingsError:
             _wait_for_news_of_a_death(control)
             raise
         plan = control.ask(report, Plan)
         engine = start(
-            transports, _membership(roster, plan, settings), _tuning.layout(plan, settings)
+            links.transports, _membership(roster, plan, settings), _tuning.layout(plan, settings)
         )
         while not engine.wait_connected(0.1):
             control.poll(0)
         control.send(Ready())
     except BaseException as error:
+        if engine is not None and plan.rdma and any(plan.ucx_addresses):
+            error.add_note("The job tried RDMA. With DMLC_ENABLE_RDMA=0 it uses TCP.")
         reason = str(error) or type(error).__name__
         if engine is not None:
             engine.abort(f"could not start: {reason}")
-        control.send(Done(reason, time.monotonic()))
+        control.send(Done(reason, time.time()))
         raise
     reporter = Reporter(engine, control, len(roster.labels))
     return Member(engine, control, reporter, roster, plan, settings)
@@ -134,36 +137,6 @@ def _wait_for_news_of_a_death(control: ControlClient) -> None:
     deadline = time.monotonic() + _TIME_FOR_NEWS
     while time.monotonic() < deadline:
         control.poll(0.1)
-
-
-def _survey(
-    roster: Roster,
-    settings: Settings,
-    transports: _native.Transports,
-    interface: str | None,
-    wish: str,
-) -> Report:
-    """Finds out who shares this host, and opens UCX if someone does not."""
-    neighbours = [
-        index
-        for index, address in enumerate(roster.shm_addresses)
-        if index == roster.index or (settings.transport != "ucx" and _native.shm_reachable(address))
-    ]
-    if len(neighbours) == len(roster.labels):
-        return Report(host=0, ucx_address=b"", link_speed=0.0, wish=wish)
-    if settings.transport == "shm":
-        stranger = next(label for i, label in enumerate(roster.labels) if i not in neighbours)
-        raise SettingsError(
-            f"BYTEPS_TRANSPORT is 'shm', but {stranger} is on another host or runs as another "
-            "user; use 'auto'"
-        )
-    if interface is None:
-        peer = settings.scheduler_host if settings.distributed else None
-        interface = _network.interface_towards(peer or "127.0.0.1")
-    address = _ucx.open_ucx(transports, settings.ucx_library, interface, settings.piece_bytes or 0)
-    return Report(
-        neighbours[0], address, settings.link_speed or _network.nominal_speed(interface), wish
-    )
 
 
 def _membership(roster: Roster, plan: Plan, settings: Settings) -> _native.Membership:

@@ -1,6 +1,5 @@
 """Every setting, declared once. Parsing, checking, `--help` and the reference page use it."""
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
@@ -67,12 +66,19 @@ class Settings:
         None,
         "Lets only the processes that have it join the job. `bpslaunch -np` makes one.",
     )
+    ports: range | None = _setting(
+        "BYTEPS_PORT_RANGE",
+        _values.port_range,
+        None,
+        "Such as `40000-40099`, for a firewall. Every port that the job picks lies in it.",
+        agreed=True,
+    )
     interface: str | None = _setting(
         "DMLC_INTERFACE",
         str,
         None,
-        "The network interface for gradients.",
-        shown="the one that leads to the scheduler",
+        "The network interface for gradients over TCP, or several to choose from: `ib0,eth1`.",
+        shown="the fastest on a subnet that all hosts share",
     )
     node_host: str | None = _setting(
         "DMLC_NODE_HOST",
@@ -81,13 +87,25 @@ class Settings:
         "This host's address for gradients. It picks the interface, overriding `DMLC_INTERFACE`.",
     )
     local_size: int = _setting(
-        "BYTEPS_LOCAL_SIZE", _count, 1, "Workers on each machine; the same on all of them."
+        "BYTEPS_LOCAL_SIZE",
+        _count,
+        1,
+        "Workers on each machine; the same on all, unless ranks are set.",
     )
     local_rank: int = _setting(
         "BYTEPS_LOCAL_RANK",
         _index,
         0,
         "This worker's index on its machine. Given one, `bpslaunch` starts only that worker.",
+    )
+    stated_size: int | None = _setting(
+        "BYTEPS_SIZE",
+        _count,
+        None,
+        "The number of workers, for machines that differ. It stands in for `DMLC_NUM_WORKER`.",
+    )
+    stated_rank: int = _setting(
+        "BYTEPS_RANK", _index, 0, "With `BYTEPS_SIZE`, this worker's rank.", shown="unset"
     )
     global_rank: int | None = _setting(
         "BYTEPS_GLOBAL_RANK", _index, None, "What `rank()` returns. `resume` sets it."
@@ -106,12 +124,20 @@ class Settings:
         "`auto` uses shared memory within a host and UCX between hosts; `shm` and `ucx` insist.",
         agreed=True,
     )
+    rdma: bool | None = _setting(
+        "DMLC_ENABLE_RDMA",
+        _values.rdma_wish,
+        None,
+        "`1` or `ibverbs` insists on RDMA between hosts, and `0` or `zmq` on TCP.",
+        shown="RDMA if every process can use it",
+        agreed=True,
+    )
     piece_bytes: int | None = _setting(
         "BYTEPS_PARTITION_BYTES",
         _values.size(64, 64 << 20),
         None,
         "The size of the pieces that a tensor is cut into.",
-        shown="512KiB on one host; else by link speed, at most 64KiB",
+        shown="512KiB on one host, 256KiB with RDMA; else 32KiB or 64KiB",
         agreed=True,
     )
     credit: int = _setting(
@@ -196,8 +222,8 @@ class Settings:
     ssh: str = _setting(
         "BYTEPS_SSH",
         str,
-        "ssh -o BatchMode=yes -o ConnectTimeout=30 -o ServerAliveInterval=15",
-        "The command, with its options, by which `bpslaunch` reaches a discovered host.",
+        "ssh -T -o BatchMode=yes -o ConnectTimeout=30 -o ServerAliveInterval=15",
+        "The command, with its options, by which `bpslaunch` reaches another host.",
     )
     grace_period: float = _setting(
         "BYTEPS_GRACE_PERIOD",
@@ -240,7 +266,7 @@ class Settings:
         str,
         None,
         "The `libucp.so.0` to load, UCX 1.13 or later, unless the process has one already.",
-        shown="the `libucx-cu12` wheel's",
+        shown="the `libucx-cu12` wheel's; for RDMA, the system's",
     )
     log_level: str = _setting(
         "BYTEPS_LOG_LEVEL",
@@ -291,6 +317,9 @@ class Settings:
         0,
         "Stands in for `BYTEPS_TIMEOUT`, unless it is shorter than the time until a report.",
     )
+    horovod_start_timeout: float | None = _setting(
+        "HOROVOD_START_TIMEOUT", _values.seconds, None, "Stands in for `BYTEPS_START_TIMEOUT`."
+    )
     horovod_elastic_timeout: float | None = _setting(
         "HOROVOD_ELASTIC_TIMEOUT", _values.seconds, None, "Stands in for `BYTEPS_ELASTIC_TIMEOUT`."
     )
@@ -307,15 +336,19 @@ class Settings:
 
     @property
     def size(self) -> int:
-        return self.machines * self.local_size
+        return self.stated_size or self.machines * self.local_size
 
     @property
     def rank(self) -> int:
+        if self.stated_size is not None:
+            return self.stated_rank
         return self.worker_id * self.local_size + self.local_rank
 
     @property
     def distributed(self) -> bool:
         """Whether the job uses the scheduler at DMLC_PS_ROOT_URI, and servers."""
+        if self.stated_size is not None and self.scheduler_host is not None:
+            return True
         return self.machines > 1 or self.force_distributed or self.is_elastic
 
     @property
@@ -345,79 +378,9 @@ class Settings:
         return {name: text for name, text in self.given.items() if VARIABLES[name].agreed}
 
 
-_FIELDS = {each.metadata["variable"].name: each for each in fields(Settings) if each.metadata}
-VARIABLES: dict[str, Variable] = {name: each.metadata["variable"] for name, each in _FIELDS.items()}
-
-
-def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
-    """Parses the environment. One SettingsError reports everything that is wrong with it."""
-    given = {name: text for name in VARIABLES if (text := environment.get(name, "").strip())}
-    values, problems = {}, []
-    for name, text in given.items():
-        try:
-            values[_FIELDS[name].name] = VARIABLES[name].parse(text)
-        except ValueError as expected:
-            problems.append(f"{name} is {text!r}, but must be {expected}")
-    settings = Settings(**values, given=given)
-    problems += _missing(settings) + ([] if problems else _contradictions(settings))
-    if problems:
-        raise SettingsError("; ".join(problems))
-    implied = _implied_by_horovods(settings)
-    return settings if implied.keys() <= given.keys() else read_settings(implied | given)
-
-
-def _implied_by_horovods(settings: Settings) -> dict[str, str]:
-    implied = {}
-    if settings.horovod_elastic_timeout is not None:
-        implied["BYTEPS_ELASTIC_TIMEOUT"] = settings.given["HOROVOD_ELASTIC_TIMEOUT"]
-    if settings.horovod_ignores_stalls:
-        return implied | {"BYTEPS_STALL_TIME": "8760h"}
-    if settings.horovod_stall_time is not None:
-        implied["BYTEPS_STALL_TIME"] = settings.given["HOROVOD_STALL_CHECK_TIME_SECONDS"]
-    if settings.horovod_timeout >= (settings.horovod_stall_time or settings.stall_time):
-        implied["BYTEPS_TIMEOUT"] = str(settings.horovod_timeout)
-    return implied
-
-
-def _missing(settings: Settings) -> list[str]:
-    is_worker = settings.role in (None, "worker")
-    counted = "DMLC_NUM_WORKER" in settings.given
-    needed = []
-    if not is_worker or "DMLC_WORKER_ID" in settings.given or settings.role is not None:
-        needed += ["DMLC_NUM_WORKER"]
-    if settings.distributed or (needed and not counted):
-        needed += ["DMLC_NUM_SERVER", "DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT"]
-    if is_worker and (settings.machines > 1 or (needed and not counted)):
-        needed += ["DMLC_WORKER_ID"]
-    missing = [name for name in needed if name not in settings.given]
-    return (
-        [f"a {settings.role or 'worker'} needs {', '.join(missing)} to be set"] if missing else []
-    )
-
-
-def _contradictions(settings: Settings) -> list[str]:
-    problems = []
-    if (settings.min_workers or 0) > (settings.max_workers or MAX_PROCESSES):
-        problems.append("BYTEPS_MIN_WORKERS must not be above BYTEPS_MAX_WORKERS")
-    if settings.role in (None, "worker") and not settings.is_elastic:
-        for index, index_name, count, count_name in (
-            (settings.worker_id, "DMLC_WORKER_ID", settings.machines, "DMLC_NUM_WORKER"),
-            (settings.local_rank, "BYTEPS_LOCAL_RANK", settings.local_size, "BYTEPS_LOCAL_SIZE"),
-        ):
-            if index >= count:
-                problems.append(
-                    f"{index_name} is {index}, but must be below {count_name} ({count})"
-                )
-    if settings.trace and settings.first_traced_step > settings.last_traced_step:
-        problems.append(
-            f"BYTEPS_TRACE_END_STEP is {settings.last_traced_step}, but must be at least "
-            f"BYTEPS_TRACE_START_STEP ({settings.first_traced_step})"
-        )
-    if settings.trace and settings.timeline_file:
-        problems.append("BYTEPS_TRACE_ON and HOROVOD_TIMELINE both ask for a timeline; unset one")
-    if settings.size > MAX_PROCESSES:
-        problems.append(f"DMLC_NUM_WORKER x BYTEPS_LOCAL_SIZE must be at most {MAX_PROCESSES}")
-    return problems
+_DECLARED = {each.name: each.metadata["variable"] for each in fields(Settings) if each.metadata}
+VARIABLES: dict[str, Variable] = {each.name: each for each in _DECLARED.values()}
+FIELD_NAMES: dict[str, str] = {each.name: field_name for field_name, each in _DECLARED.items()}
 
 
 def reference_table() -> str:

@@ -8,6 +8,8 @@ import functools
 import hashlib
 import os
 import socket
+import time
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 import zmq
@@ -18,12 +20,14 @@ from byteps_like._settings import Settings
 
 _Socket = zmq.Socket[bytes]
 _FAILURES_BEFORE_DOUBT = 3
+_RETRY_MS = 200
 _SUCCEEDED, _DROPPED = zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_DISCONNECTED
 _FAILED, _MISUNDERSTOOD = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _GREETING_START = b"\xff"  # of ZeroMQ's wire protocol
 
 
 def protect_scheduler(listener: _Socket, settings: Settings) -> None:
+    listener.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())  # an abstract socket has no permissions
     if settings.secret is not None:
         listener.curve_secretkey = _scheduler_key(settings.secret)
         listener.curve_server = True
@@ -39,10 +43,11 @@ class Handshakes:
         self._endpoint = endpoint
         self._failures = 0
         self._has_succeeded = self._was_dropped = False
-        client.monitor("inproc://events", _FAILED | _MISUNDERSTOOD | _SUCCEEDED | _DROPPED)
+        events = f"inproc://events-{id(self)}"
+        client.monitor(events, _FAILED | _MISUNDERSTOOD | _SUCCEEDED | _DROPPED)
         self._events = client.context.socket(zmq.PAIR)
         self._events.rcvhwm = 0  # a full queue would block ZeroMQ's own thread
-        self._events.connect("inproc://events")
+        self._events.connect(events)
 
     def are_refused(self) -> bool:
         self._read_events()
@@ -50,6 +55,10 @@ class Handshakes:
             return False
         self._failures = 0
         return self._scheduler_is_there()
+
+    def has_succeeded(self) -> bool:
+        self._read_events()
+        return self._has_succeeded
 
     def was_dropped(self) -> bool:
         """Whether a connection that had worked has ended."""
@@ -74,6 +83,33 @@ class Handshakes:
                 return probe.recv(1) == _GREETING_START
         except OSError:
             return False
+
+
+def find_scheduler(
+    places: Sequence[tuple[str, int]], settings: Settings, patience: float
+) -> tuple[str, int] | None:
+    """The first of these hosts and ports at which a scheduler proves to have the job's secret."""
+    deadline = time.monotonic() + patience
+    context, attempts = zmq.Context(), []
+    try:
+        for host, port in places:
+            client, endpoint = context.socket(zmq.DEALER), f"tcp://{host}:{port}"
+            client.reconnect_ivl = _RETRY_MS
+            attempts.append((client, Handshakes(client, endpoint, settings)))
+            client.connect(endpoint)
+        while not any(each.has_succeeded() for _, each in attempts):
+            if time.monotonic() > deadline:
+                return None
+            time.sleep(0.01)
+        if not attempts[0][1].has_succeeded():
+            time.sleep(_RETRY_MS / 1000)  # so that the order decides, and not a race
+        return next(
+            at for at, (_, each) in zip(places, attempts, strict=True) if each.has_succeeded()
+        )
+    finally:
+        for client, _ in attempts:
+            client.disable_monitor()
+        context.destroy(linger=0)
 
 
 @functools.cache

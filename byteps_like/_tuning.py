@@ -16,6 +16,8 @@ _ONE_HOST_PIECE = 512 << 10
 # On a network a result leaves only when its piece is in from everyone, so larger pieces make the
 # pull lag further behind the push. Even a fast link's stay small, in case its speed is a lie.
 _PIECE, _FAST_PIECE, _FAST_LINK = 32 << 10, 64 << 10, 20e9
+# Each piece is a read of its own, asked for and acknowledged.
+_RDMA_PIECE = 256 << 10
 _SMALLEST_PIECE = 4 << 10
 # Twice this delays results measurably on slow links. With half, one connection that its congestion
 # control holds back can take up the whole window.
@@ -39,7 +41,8 @@ def placement(plan: Plan, settings: Settings) -> _native.Placement:
 
 def layout(plan: Plan, settings: Settings) -> _native.Layout:
     least = settings.credit * _piece_bytes(plan, settings)
-    least = least or _LEAST_WINDOW_PIECES * (settings.piece_bytes or _PIECE)
+    usual = _RDMA_PIECE if plan.rdma else _PIECE
+    least = least or _LEAST_WINDOW_PIECES * (settings.piece_bytes or usual)
     most = least if settings.credit else max(least, _MOST_WINDOW)
     first = min(max(int(_node_speed(plan) / 8 * _FIRST_WINDOW_SECONDS), least), most)
     siblings = max(map(len, plan.nodes))  # they share their node's link
@@ -82,6 +85,7 @@ def _keepers(plan: Plan, settings: Settings) -> _native.Placement | None:
 
 def _piece_bytes(plan: Plan, settings: Settings) -> int:
     on_network = _FAST_PIECE if _node_speed(plan) >= _FAST_LINK else _PIECE
+    on_network = _RDMA_PIECE if plan.rdma else on_network
     return settings.piece_bytes or (_ONE_HOST_PIECE if len(set(plan.hosts)) == 1 else on_network)
 
 

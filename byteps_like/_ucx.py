@@ -1,11 +1,22 @@
-"""Finds UCX and starts it with this project's defaults."""
+"""Finds UCX and starts it with this project's defaults. The user's own UCX_* variables win."""
 
+import functools
 import importlib.util
 import os
+import re
+import subprocess
+import sys
 import threading
 from pathlib import Path
+from typing import NamedTuple
 
 from byteps_like import _native
+from byteps_like._network import split_ports
+from byteps_like._settings import Settings
+from byteps_like.errors import JobError, SettingsError
+
+RDMA_TRANSPORTS = "rc"
+_PROBE_PATIENCE = 120
 
 # A frame that fits one TCP segment, headers included, is not copied to be put together.
 _HEADER_ROOM = 4 << 10
@@ -22,7 +33,42 @@ def wheel_library() -> str:
     return str(Path(spec.submodule_search_locations[0]) / "lib" / "libucp.so.0")
 
 
-def defaults(interface: str, piece_bytes: int) -> dict[str, str]:
+def loaded_library() -> str | None:
+    """The process keeps to this one, since two cannot live together."""
+    maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
+    return next(iter(re.findall(r"(/.*/libucp\.so[.0-9]*)$", maps, re.MULTILINE)), None)
+
+
+class Offer(NamedTuple):
+    version: str
+    transports: list[str]  # such as tcp/eth0
+    failure: str
+
+
+@functools.cache
+def probe(library: str, transports: str | None = None) -> Offer:
+    """What a library offers with this UCX_TLS."""
+    command = [sys.executable, "-I", str(Path(__file__).with_name("_ucx_probe.py")), library]
+    chosen = {} if transports is None else {"UCX_TLS": transports}
+    try:
+        ended = subprocess.run(
+            command,
+            env=os.environ | chosen,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_PROBE_PATIENCE,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return Offer("", [], str(error))
+    if ended.returncode != 0:
+        return Offer("", [], ended.stderr.strip().rpartition("\n")[2] or "it crashed")
+    version = "".join(re.findall(r"^version (\S+)", ended.stdout, re.MULTILINE))
+    return Offer(version, re.findall(r"resource +\d+ .* (\w+/\S+)", ended.stdout), "")
+
+
+def _defaults(settings: Settings, interface: str | None) -> dict[str, str]:
+    piece_bytes = settings.piece_bytes or 0
     segment = str(min(max(piece_bytes, _SEGMENT_RANGE[0]), _SEGMENT_RANGE[1]) + _HEADER_ROOM)
     variables = {
         # Or loading UCX takes over SIGHUP and the fault signals.
@@ -37,7 +83,12 @@ def defaults(interface: str, piece_bytes: int) -> dict[str, str]:
         # Frames must arrive in order, and so on one lane.
         "UCX_MAX_EAGER_RAILS": "1",
     }
-    if "UCX_TLS" not in os.environ:
+    if settings.ports is not None:
+        ports = split_ports(settings.ports)[1]
+        variables["UCX_TCP_PORT_RANGE"] = f"{ports[0]}-{ports[-1]}"
+    if interface is None:
+        variables["UCX_TLS"] = RDMA_TRANSPORTS
+    elif "UCX_TLS" not in os.environ:
         # TCP registers no memory, so UCX need not patch mmap and malloc.
         variables |= {"UCX_TLS": "tcp", "UCX_NET_DEVICES": interface, "UCX_MEM_EVENTS": "n"}
     elif os.environ["UCX_TLS"] == "tcp":
@@ -46,14 +97,21 @@ def defaults(interface: str, piece_bytes: int) -> dict[str, str]:
 
 
 def open_ucx(
-    transports: _native.Transports, library: str | None, interface: str, piece_bytes: int
+    transports: _native.Transports, settings: Settings, library: str, interface: str | None
 ) -> bytes:
-    """Returns this process's UCX address. The user's own UCX_* variables win."""
-    wanted = defaults(interface, piece_bytes)
+    """Over RDMA if there is no `interface`. Returns this process's UCX address."""
+    wanted = _defaults(settings, interface)
     added = {name: value for name, value in wanted.items() if name not in os.environ}
     os.environ.update(added)
     try:
-        return transports.open_ucx(library or wheel_library())
+        return transports.open_ucx(library, interface is None)
+    except JobError as error:
+        if settings.ports is None or interface is None:
+            raise
+        raise SettingsError(
+            f"{error}. Each worker and each thread of a server needs a free port; widen "
+            "BYTEPS_PORT_RANGE"
+        ) from error
     finally:
         for name in added:  # child processes may have other uses for UCX
             del os.environ[name]

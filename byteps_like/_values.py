@@ -69,6 +69,23 @@ def one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
+def rdma_wish(text: str) -> bool | None:
+    """BytePS also takes the name of a ps-lite transport here."""
+    named = {"ibverbs": True, "zmq": False, "auto": None, "ucx": None, "fabric": None}
+    try:
+        return named[text.lower()] if text.lower() in named else flag(text)
+    except ValueError:
+        raise ValueError("1 to insist on RDMA, 0 for TCP, or auto") from None
+
+
+def port_range(text: str) -> range:
+    match = re.fullmatch(r"([0-9]{1,5})\s*[-:]\s*([0-9]{1,5})", text)
+    ports = range(int(match[1]), int(match[2]) + 1) if match else range(0)
+    if len(ports) < 8 or ports[0] < 1 or ports[-1] > 65535:
+        raise ValueError("a range of at least 8 ports, such as 40000-40099")
+    return ports
+
+
 def host(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]*", text):
         raise ValueError("a host name or an IPv4 address, without a scheme or a port")

@@ -11,7 +11,10 @@ from multiprocessing.connection import Client
 
 import cloudpickle
 
-from byteps_like._settings import read_settings
+from byteps_like import _job
+from byteps_like._control import Dismissal
+from byteps_like._environment import read_settings
+from byteps_like._settings import Settings
 
 ADDRESS, KEY = "_BYTEPS_CALLER", "_BYTEPS_CALLER_KEY"
 
@@ -32,20 +35,26 @@ class Failure:
 
 
 def serve() -> int:
-    rank = read_settings().rank
-    key = os.environ.pop(KEY).encode()
-    with Client(f"\0{os.environ.pop(ADDRESS)}", "AF_UNIX", key) as caller:
+    settings, key, address = read_settings(), os.environ.pop(KEY), os.environ.pop(ADDRESS)
+    desk = (str(settings.scheduler_host), int(address)) if address.isdecimal() else f"\0{address}"
+    with Client(desk, "AF_INET" if address.isdecimal() else "AF_UNIX", key.encode()) as caller:
         sys.path[:], cells, call = pickle.loads(caller.recv_bytes())
         linecache.cache.update(cells)
         outcome: bytes | Failure
         try:
             function, args, kwargs = pickle.loads(call)
             outcome = cloudpickle.dumps(function(*args, **kwargs))
+        except Dismissal:
+            return 0
         except BaseException as error:
-            outcome = _failure(rank, error)
-        caller.send((rank, outcome))
+            outcome = _failure(_rank(settings), error)
+        caller.send((_rank(settings), outcome))
         caller.recv_bytes()
     return int(isinstance(outcome, Failure))
+
+
+def _rank(settings: Settings) -> int:
+    return _job.last_rank if settings.is_elastic else settings.rank
 
 
 def _failure(rank: int, error: BaseException) -> Failure:

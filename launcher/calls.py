@@ -7,26 +7,26 @@ import linecache
 import marshal
 import os
 import pickle
-import secrets
 import selectors
-import socket
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from multiprocessing import AuthenticationError
-from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from types import CodeType
 from typing import Any
 
 import cloudpickle
 
+from byteps_like._environment import read_settings
+from byteps_like._network import split_ports
 from byteps_like.errors import JobError
+from byteps_like.launcher import hosts
 from byteps_like.launcher.callee import ADDRESS, KEY, Failure
+from byteps_like.launcher.desk import Desk
+from byteps_like.launcher.site import is_here
 
 _LAUNCHER = [sys.executable, "-P", "-m", "byteps_like.launcher.cli", "--exit-with-input"]
-_WORKER = [sys.executable, "-P", "-m", "byteps_like.launcher.callee"]
+_WORKER = ["-P", "-m", "byteps_like.launcher.callee"]
 _LAST_OUTPUT_TIME = 2.0
 
 
@@ -49,8 +49,9 @@ def call_on_ranks(
     kwargs: Mapping[str, Any],
     options: Sequence[str],
     environment: Mapping[str, str],
+    python: str = sys.executable,
 ) -> list[Any]:
-    """`options` are those of `bpslaunch`."""
+    """`options` are those of `bpslaunch`, each in one word."""
     call = io.BytesIO()
     try:
         _Pickler(call).dump((function, tuple(args), dict(kwargs)))
@@ -59,17 +60,32 @@ def call_on_ranks(
             f"cannot send the function to the workers ({error}); have it create what cannot be "
             "pickled, instead of using a variable from outside"
         ) from error
-    with _Desk(pickle.dumps((sys.path, _cells(), call.getvalue()))) as desk:
+    ports = _ports(os.environ | dict(environment)) if _leaves_this_host(options) else []
+    exported = [f"-x{name}" for name in environment]
+    with Desk(pickle.dumps((sys.path, _cells(), call.getvalue())), ports) as desk:
         settings = {**os.environ, **environment, ADDRESS: desk.address, KEY: desk.key}
-        with _launched([*_LAUNCHER, *options, *_WORKER], settings) as launcher:
+        with _launched([*_LAUNCHER, *options, *exported, python, *_WORKER], settings) as launcher:
             last_words = _relay(launcher, desk)
-    failures = [each for each in desk.outcomes.values() if isinstance(each, Failure)]
-    if failures:
+    failures = [each for _, each in desk.outcomes if isinstance(each, Failure)]
+    if failures and launcher.returncode != 0:  # an elastic job outlives some
         first = failures[0]  # a rank reports its own before the others can notice that it has gone
         raise first.exception() from RemoteTraceback(f"on rank {first.rank}:\n{first.traceback}")
     if launcher.returncode != 0:
         raise JobError(last_words or f"the job ended with code {launcher.returncode}")
-    return [pickle.loads(desk.outcomes[rank]) for rank in sorted(desk.outcomes)]
+    results = {rank: each for rank, each in desk.outcomes if not isinstance(each, Failure)}
+    return [pickle.loads(results[rank]) for rank in sorted(results)]
+
+
+def _leaves_this_host(options: Sequence[str]) -> bool:
+    given = dict(option.partition("=")[::2] for option in options)
+    listed = hosts.parse_list(given["--hosts"], 1, "hosts") if "--hosts" in given else {}
+    listed |= hosts.read_file(given["--hostfile"], 1) if "--hostfile" in given else {}
+    return "--host-discovery-script" in given or not all(map(is_here, listed))
+
+
+def _ports(environment: Mapping[str, str]) -> Sequence[int]:
+    allowed = read_settings({"BYTEPS_PORT_RANGE": environment.get("BYTEPS_PORT_RANGE", "")}).ports
+    return split_ports(allowed)[0] if allowed else [0]
 
 
 def _cells() -> dict[str, Any]:
@@ -94,7 +110,7 @@ def _launched(command: list[str], settings: Mapping[str, str]) -> Iterator[subpr
             launcher.wait()
 
 
-def _relay(launcher: subprocess.Popen[bytes], desk: "_Desk") -> str:
+def _relay(launcher: subprocess.Popen[bytes], desk: Desk) -> str:
     """Passes the job's output on until it ends. Returns the launcher's own last line."""
     said, deadline = "", float("inf")
     with selectors.DefaultSelector() as sources:
@@ -118,42 +134,3 @@ def _relay(launcher: subprocess.Popen[bytes], desk: "_Desk") -> str:
     launcher.wait()
     own = [line for line in said.splitlines() if line.startswith("bpslaunch: ")]
     return own[-1].removeprefix("bpslaunch: ") if own else ""
-
-
-class _Desk:
-    """Hands the call to each worker that knows the key, and takes its outcome."""
-
-    def __init__(self, call: bytes) -> None:
-        self._call, self.key = call, secrets.token_hex(16)
-        self.address = f"byteps_like-call-{secrets.token_hex(8)}"
-        self.outcomes: dict[int, Any] = {}  # in the order of their coming
-        self._clerks: list[tuple[threading.Thread, socket.socket]] = []
-        self.listener = socket.socket(socket.AF_UNIX)
-        self.listener.bind(f"\0{self.address}")
-        self.listener.listen(socket.SOMAXCONN)
-
-    def __enter__(self) -> "_Desk":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.listener.close()
-        for clerk, link in self._clerks:
-            with link, contextlib.suppress(OSError):
-                link.shutdown(socket.SHUT_RDWR)
-            clerk.join()
-
-    def accept(self) -> None:
-        link = self.listener.accept()[0]
-        clerk = threading.Thread(target=self._serve, args=[os.dup(link.fileno())], daemon=True)
-        self._clerks.append((clerk, link))
-        clerk.start()
-
-    def _serve(self, descriptor: int) -> None:
-        lost = contextlib.suppress(AuthenticationError, EOFError, OSError)  # the launcher says why
-        with Connection(descriptor) as worker, lost:
-            deliver_challenge(worker, self.key.encode())
-            answer_challenge(worker, self.key.encode())
-            worker.send_bytes(self._call)
-            rank, outcome = worker.recv()
-            self.outcomes[rank] = outcome
-            worker.send_bytes(b"")

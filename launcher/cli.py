@@ -9,11 +9,16 @@ import threading
 from collections.abc import Callable, Sequence
 
 from byteps_like import _alias, _values
-from byteps_like._settings import MAX_PROCESSES, TRANSPORTS, VARIABLES, read_settings
+from byteps_like._environment import read_settings
+from byteps_like._settings import MAX_PROCESSES, TRANSPORTS, VARIABLES
 from byteps_like._version import __version__
+from byteps_like.errors import UsageError
+from byteps_like.launcher import horovodrun, hosts
 from byteps_like.launcher.arguments import argument
+from byteps_like.launcher.console import Logging
 from byteps_like.launcher.elastic_job import Elasticity, run_elastic_job
-from byteps_like.launcher.jobs import run_local_job, run_machine
+from byteps_like.launcher.jobs import Shape, run_job, run_machine
+from byteps_like.launcher.site import Wishes
 from byteps_like.server.roles import exit_code_of, serve
 
 _DESCRIPTION = """\
@@ -21,6 +26,7 @@ Starts a job, and unless it is elastic ends all of it when any of its processes 
 
   bpslaunch -np 4 python train.py                a whole job on this host
   bpslaunch --alias horovod -np 4 python old.py  the same, for a Horovod script
+  bpslaunch -H a:4,b:4 --servers c,d python ...  a whole job on other hosts, through ssh
   bpslaunch -np 4 --min-np 2 python train.py     an elastic job, which outlives failures
   DMLC_ROLE=worker bpslaunch python train.py     this machine's workers, in a cluster
   DMLC_ROLE=server bpslaunch                     a summation server
@@ -39,9 +45,12 @@ def _launch(arguments: Sequence[str] | None) -> int | None:
     elastic = options.min_np, options.max_np, options.host_discovery_script
     if options.exit_with_input:
         _exit_with_input()
+    exported = _export(options.x)
+    os.environ.update(horovodrun.variables(options))
     if options.grace_period is not None:
         os.environ["BYTEPS_GRACE_PERIOD"] = f"{options.grace_period:f}"
-    if options.np is None:
+    shape = _shape(options)
+    if shape is None:
         if options.servers is not None or options.transport is not None:
             parser.error("--servers and --transport need -np; a role is set up by its environment")
         if any(elastic):
@@ -55,14 +64,48 @@ def _launch(arguments: Sequence[str] | None) -> int | None:
     if not command:
         parser.error("give the command that the workers run")
     os.environ.update(_alias.environment_for(options.alias, options.legacy_keras))
-    if options.np is None:
-        return run_machine(command)
-    job = command, options.np, options.servers or 0, options.transport
+    logging = Logging(options.output_filename, options.prefix_output_with_timestamp)
+    wishes = Wishes(command, exported, options.gpus_per_worker, logging, options.verbose)
+    if shape is None:
+        return run_machine(wishes)
     if not any(elastic):
         if os.environ.get("BYTEPS_MIN_WORKERS"):
             parser.error("with -np, give --min-np instead of BYTEPS_MIN_WORKERS")
-        return run_local_job(*job)
-    return run_elastic_job(*job, Elasticity(*elastic, options.slots_per_host, options.max_restarts))
+        return run_job(shape, wishes)
+    elasticity = Elasticity(*elastic, options.slots_per_host, options.max_restarts)
+    return run_elastic_job(shape, wishes, elasticity)
+
+
+def _shape(options: argparse.Namespace) -> Shape | None:
+    """None for a role."""
+    listed = None
+    if options.hosts is not None:
+        listed = hosts.parse_list(options.hosts, options.slots_per_host, "-H")
+    elif options.hostfile is not None:
+        listed = hosts.read_file(options.hostfile, options.slots_per_host)
+    workers = options.np or sum((listed or {}).values())
+    return Shape(workers, listed, options.servers or 0, options.transport) if workers else None
+
+
+def _export(entries: Sequence[str]) -> list[str]:
+    """Sets those that have a value, and returns all names."""
+    names = []
+    for name, has_value, value in (entry.partition("=") for entry in entries):
+        if name and has_value:
+            os.environ[name] = value
+        elif name not in os.environ:
+            print(f"bpslaunch: -x names {name!r}, which is not set", file=sys.stderr)
+        names.append(name)
+    return names
+
+
+def _servers(text: str) -> int | hosts.Hosts:
+    if text.strip().lstrip("-").isdecimal():
+        return _count(0)(text)
+    try:
+        return hosts.parse_list(text, 1, "--servers")
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _exit_with_input() -> None:
@@ -82,7 +125,7 @@ def _exit_with_input() -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="bpslaunch",
-        usage="bpslaunch [-np N [--servers K] [--transport T]] [--alias NAME] COMMAND...",
+        usage="bpslaunch [-np N] [-H HOSTS] [--servers K|HOSTS] [OPTION...] COMMAND...",
         description=_DESCRIPTION,
         epilog=_environment_help(),
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -90,7 +133,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("-np", "--num-proc", dest="np", type=_count(1), metavar="N", help="workers")
     parser.add_argument(
-        "--servers", type=_count(0), metavar="K", help="summation servers (default: workers sum)"
+        "--servers",
+        type=_servers,
+        metavar="K|HOSTS",
+        help="summation servers: a number, or their hosts (default: the workers sum)",
     )
     parser.add_argument(
         "--transport", choices=TRANSPORTS, help="ucx makes every worker a node of its own"
@@ -101,7 +147,35 @@ def _parser() -> argparse.ArgumentParser:
         metavar="TIME",
         help="for the workers to save after SIGTERM or SIGUSR1 (default: 7s)",
     )
-    elastic = parser.add_argument_group("an elastic job", "Any of the first three makes it one.")
+    parser.add_argument(
+        "--gpus-per-worker", type=_count(1), metavar="G", help="each worker sees only its own"
+    )
+    parser.add_argument(
+        "--output-filename", metavar="DIR", help="also write DIR/rank.N/stdout and stderr"
+    )
+    parser.add_argument(
+        "-prefix-timestamp",
+        "--prefix-output-with-timestamp",
+        action="store_true",
+        help="on each line",
+    )
+    parser.add_argument("--verbose", action="store_true", help="say what is started where")
+    cluster = parser.add_argument_group(
+        "other hosts", "With a list of them, -np defaults to all slots."
+    )
+    listing = cluster.add_mutually_exclusive_group()
+    listing.add_argument("-H", "--hosts", metavar="HOST:SLOTS,...", help="ranks fill them in order")
+    listing.add_argument("-hostfile", "--hostfile", metavar="FILE", help="a line for each host")
+    listing.add_argument(
+        "--host-discovery-script", metavar="SCRIPT", help="prints such lines; the job is elastic"
+    )
+    cluster.add_argument(
+        "--slots-per-host", type=_count(1), default=1, metavar="N", help="where a host names none"
+    )
+    cluster.add_argument(
+        "-x", action="append", default=[], metavar="NAME[=VALUE]", help="pass this variable on too"
+    )
+    elastic = parser.add_argument_group("an elastic job", "Either of the first two makes it one.")
     for flag, meaning in (
         ("min", "with fewer workers it waits (default: N)"),
         ("max", "the most workers (default: all slots)"),
@@ -109,17 +183,12 @@ def _parser() -> argparse.ArgumentParser:
         spellings = f"--{flag}-np", f"--{flag}-num-proc"
         elastic.add_argument(*spellings, type=_count(1), metavar="N", help=meaning)
     elastic.add_argument(
-        "--host-discovery-script", metavar="SCRIPT", help="prints a `host:slots` line for each host"
-    )
-    elastic.add_argument(
-        "--slots-per-host", type=_count(1), default=1, metavar="N", help="where it names none"
-    )
-    elastic.add_argument(
         "--max-restarts", type=_count(0), default=10, metavar="R", help="in all (default: 10)"
     )
     parser.add_argument("--exit-with-input", action="store_true", help=argparse.SUPPRESS)
     _alias.add_options(parser)
-    parser.add_argument("--version", action="version", version=__version__)
+    horovodrun.add_options(parser)
+    parser.add_argument("-v", "--version", action="version", version=__version__)
     parser.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="run as it is, by no shell"
     )

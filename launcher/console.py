@@ -2,37 +2,80 @@
 
 import os
 import select
+import time
 from dataclasses import dataclass
+from pathlib import Path
+
+from byteps_like.errors import UsageError
 
 _LONGEST_LINE = 1 << 20
+_TARGETS = {1: b"stdout", 2: b"stderr"}
 _ERASE_LINE = b"\r\x1b[2K"
 # Without wrapping, so that erasing one row always erases all of it.
 _LIVE_LINE = b"\x1b[?7l%b\x1b[0m\x1b[?7h"
+
+
+@dataclass(frozen=True)
+class Logging:
+    folder: str | None = None  # for a copy of each process's output
+    has_timestamps: bool = False
 
 
 @dataclass
 class Stream:
     """One process's stdout or stderr."""
 
-    prefix: bytes
+    name: bytes
     target: int
+    log: int | None = None  # a descriptor
     unfinished: bytes = b""
 
 
-class Console:
+class Passage:
+    """Passes output on as it is."""
+
+    def stream(self, name: str, target: int) -> Stream:
+        return Stream(name.encode(), target)
+
+    def feed(self, stream: Stream, data: bytes) -> None:
+        _write(stream.target, data)
+
+    def finish(self, stream: Stream) -> None:
+        pass
+
+
+class Console(Passage):
     """A progress bar redraws its line after a carriage return. A log gets only its last state;
     a terminal also shows the first unfinished line, live, below the finished ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, logging: Logging, workers: int) -> None:
+        self._logging, self._digits = logging, len(str(workers - 1))
+        self._logs_begun = set[Path]()
         self._terminals = {target for target in (1, 2) if os.isatty(target)}
         self._live_streams: list[Stream] = []
         self._live_target: int | None = None
 
     def stream(self, name: str, target: int) -> Stream:
-        stream = Stream(f"[{name}] ".encode(), target)
+        stream = Stream(name.encode(), target, self._open_log(name, target))
         if target in self._terminals:
             self._live_streams.append(stream)
         return stream
+
+    def _open_log(self, name: str, target: int) -> int | None:
+        if self._logging.folder is None:
+            return None
+        own = name.replace(" ", ".") if " " in name else f"rank.{name.zfill(self._digits)}"
+        path = Path(self._logging.folder, own, _TARGETS[target].decode())
+        # The replacement of an elastic worker adds to its log.
+        mode = os.O_APPEND | (0 if path in self._logs_begun else os.O_TRUNC)
+        self._logs_begun.add(path)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return os.open(path, os.O_WRONLY | os.O_CREAT | mode, 0o666)
+        except OSError as error:
+            raise UsageError(
+                f"cannot write {str(path)!r}: {error.strerror}; change --output-filename"
+            ) from error
 
     def feed(self, stream: Stream, data: bytes) -> None:
         *lines, rest = (stream.unfinished + data).split(b"\n")
@@ -40,11 +83,26 @@ class Console:
         if len(rest) > _LONGEST_LINE:
             lines, rest = [*lines, rest], b""
         stream.unfinished = rest
-        self._show(stream.target, b"".join(stream.prefix + _shown(line) + b"\n" for line in lines))
+        stamp = time.asctime().encode() if self._logging.has_timestamps else b""
+
+        def behind(prefix: bytes) -> bytes:
+            return b"".join(stamp + prefix + _shown(line) + b"\n" for line in lines)
+
+        if stream.log is not None:
+            self._log(stream, behind(b"[%b]<%b>:" % (stream.name, _TARGETS[stream.target])))
+        self._show(stream.target, behind(b"[%b] " % stream.name))
+
+    def _log(self, stream: Stream, lines: bytes) -> None:
+        if stream.log is not None and (error := _write(stream.log, lines)):
+            self.say(f"the log of [{stream.name.decode()}] ends here: {error.strerror}")
+            os.close(stream.log)
+            stream.log = None
 
     def finish(self, stream: Stream) -> None:
         if stream.unfinished:
             self.feed(stream, b"\n")
+        if stream.log is not None:
+            os.close(stream.log)
 
     def say(self, text: str) -> None:
         self._show(2, f"bpslaunch: {text}\n".encode(errors="backslashreplace"))
@@ -56,18 +114,20 @@ class Console:
         live = next((stream for stream in self._live_streams if stream.unfinished), None)
         self._live_target = None if live is None else live.target
         if live is not None:
-            _write(live.target, _LIVE_LINE % (live.prefix + _shown(live.unfinished)))
+            _write(live.target, _LIVE_LINE % (b"[%b] %b" % (live.name, _shown(live.unfinished))))
 
 
 def _shown(line: bytes) -> bytes:
     return line.rstrip(b"\r").rpartition(b"\r")[2].rstrip(b"\b")
 
 
-def _write(target: int, data: bytes) -> None:
+def _write(target: int, data: bytes) -> OSError | None:
+    """That nobody reads any more, or that a disk is full, is no reason to stop training."""
     while data:
         try:
             data = data[os.write(target, data) :]
         except BlockingIOError:
             select.select([], [target], [])
-        except OSError:
-            return  # nobody reads any more, which is no reason to stop training
+        except OSError as error:
+            return error
+    return None

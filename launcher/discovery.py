@@ -5,11 +5,8 @@ import threading
 from pathlib import Path
 from typing import Self
 
-from byteps_like import _values
-from byteps_like._settings import MAX_PROCESSES
 from byteps_like.errors import UsageError
-
-Hosts = dict[str, int]  # slots, in the order listed
+from byteps_like.launcher.hosts import Hosts, entries_of
 
 _INTERVAL, _PATIENCE = 1.0, 60.0
 
@@ -48,21 +45,5 @@ class Discovery:
         if done.returncode != 0:
             said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             raise UsageError(f"the host discovery script exited with {done.returncode} ({said!r})")
-        return parse_hosts(done.stdout.decode("utf-8-sig", "replace"), self._default_slots)
-
-
-def parse_hosts(text: str, default_slots: int) -> Hosts:
-    hosts: Hosts = {}
-    for number, line in enumerate(text.splitlines(), 1):
-        if not (entry := line.partition("#")[0].strip()):
-            continue
-        name, colon, slots = (part.strip() for part in entry.partition(":"))
-        try:
-            count = _values.integer(0, MAX_PROCESSES)(slots) if colon else default_slots
-            hosts[_values.host(name)] = count
-        except ValueError:
-            raise UsageError(
-                f"line {number} of the host discovery script's output is {entry!r}, but must be "
-                "`host` or `host:slots`"
-            ) from None
-    return hosts
+        listed, source = done.stdout.decode(errors="replace"), "the host discovery script's output"
+        return dict(entries_of(listed, self._default_slots, source))

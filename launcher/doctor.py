@@ -4,26 +4,22 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
-import re
 import resource
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 import zmq
 
-from byteps_like import _native, _network, _ucx
+from byteps_like import _native, _network, _rdma, _ucx
+from byteps_like._environment import read_settings
 from byteps_like._other_variables import doubts
-from byteps_like._settings import read_settings
 from byteps_like._version import __version__
 from byteps_like.errors import SettingsError
 
 _PATIENCE = 120
 _ENOUGH_FILES = 1024
-_ENOUGH_LOCKED_BYTES = 1 << 30
-_RDMA_TRANSPORTS = ("rc_", "dc_", "ud_", "srd")
 # What the self-test keeps of the user's settings. The others describe a job.
 _OF_THIS_HOST = ("BYTEPS_UCX_LIBRARY",)
 
@@ -49,9 +45,8 @@ def _findings() -> Iterator[Finding]:
     yield Finding("summation", f"the {_native.SUM_KERNEL} kernel, on {platform.machine()}")
     yield from _settings()
     yield _interfaces()
-    ucx, transports = _ucx_and_transports()
-    yield ucx
-    yield from rdma_findings(transports, resource.getrlimit(resource.RLIMIT_MEMLOCK)[0])
+    yield _ucx_finding()
+    yield _rdma_finding()
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     few = 0 <= files < _ENOUGH_FILES
     remedy = "each peer takes up to three; raise the limit with `ulimit -n 65536`"
@@ -100,7 +95,7 @@ def _versions() -> Iterator[Finding]:
 def _settings() -> Iterator[Finding]:
     problems = doubts()
     try:
-        _network.requested_interface(read_settings())
+        _network.requested_interfaces(read_settings())
     except SettingsError as error:
         problems.append(str(error))
     for problem in problems:
@@ -111,41 +106,31 @@ def _settings() -> Iterator[Finding]:
 
 def _interfaces() -> Finding:
     listed = [
-        f"{name} {address}"
+        f"{name} {own.ip}"
         + (f" at {speed / 1e9:g} Gbit/s" if (speed := _network.nominal_speed(name)) else "")
-        for name, address in _network.interfaces().items()
+        for name, own in _network.interfaces().items()
     ]
     remedy = "bring up the loopback interface: `ip link set lo up`"
     return Finding("interfaces", ", ".join(listed) or "none has IPv4", "" if listed else remedy)
 
 
-def _ucx_and_transports() -> tuple[Finding, list[str]]:
+def _ucx_finding() -> Finding:
     library = os.environ.get("BYTEPS_UCX_LIBRARY", "").strip() or _ucx.wheel_library()
-    output, failure = _run("-m", "byteps_like.launcher.ucx_probe", library)
-    if failure:
+    offer = _ucx.probe(library)
+    if offer.failure:
         remedy = "install libucx-cu12, or correct BYTEPS_UCX_LIBRARY and any UCX_* variables"
-        return Finding("UCX", f"{library}: {failure}", remedy), []
-    (version,) = re.findall(r"^version (\S+)", output, re.MULTILINE)
-    transports = re.findall(r"resource +\d+ .* (\w+/\S+)", output)
-    return Finding("UCX", f"{version} from {library}, with {', '.join(transports)}"), transports
+        return Finding("UCX", f"{library}: {offer.failure}", remedy)
+    return Finding("UCX", f"{offer.version} from {library}, with {', '.join(offer.transports)}")
 
 
-def rdma_findings(
-    transports: list[str], locked_bytes: int, devices: Path = Path("/sys/class/infiniband")
-) -> Iterator[Finding]:
-    names = ", ".join(sorted(each.name for each in devices.glob("*")))
-    if not names:
-        yield Finding("RDMA", "no device; jobs use TCP")
-    elif any(each.startswith(_RDMA_TRANSPORTS) for each in transports):
-        yield Finding("RDMA", f"{names}; jobs use it if UCX_TLS says so")
-    else:
-        remedy = "install a UCX with verbs, point BYTEPS_UCX_LIBRARY at it, and set UCX_TLS=rc,tcp"
-        yield Finding("RDMA", f"{names}, which this UCX cannot use", remedy)
-    unlimited = locked_bytes == resource.RLIM_INFINITY
-    scarce = names and not unlimited and locked_bytes < _ENOUGH_LOCKED_BYTES
-    remedy = "RDMA needs more: `ulimit -l unlimited`, or Docker's `--ulimit memlock=-1`"
-    limit = "unlimited" if unlimited else f"at most {locked_bytes >> 10} KiB"
-    yield Finding("locked memory", limit, remedy if scarce else "")
+def _rdma_finding() -> Finding:
+    own = {name: os.environ.get(name, "") for name in _OF_THIS_HOST}
+    rdma, ports = _rdma.survey(read_settings(own)), ", ".join(_rdma.active_ports())
+    if not ports:
+        return Finding("RDMA", "no device with an active port; jobs use TCP")
+    if rdma.obstacle:
+        return Finding("RDMA", f"{ports}, which a job would not use", rdma.obstacle)
+    return Finding("RDMA", f"{ports}; jobs use it, through {rdma.library}")
 
 
 def _self_test(transport: str) -> Finding:

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 from byteps_like._rendezvous import PROCESS_NAME
 from byteps_like._settings import Settings
-from byteps_like.launcher.console import Console
-from byteps_like.launcher.discovery import Hosts
-from byteps_like.launcher.group import Child, ProcessGroup
-from byteps_like.launcher.supervisor import Supervisor, exit_code, fate
+from byteps_like.launcher.group import Child
+from byteps_like.launcher.site import Site
+from byteps_like.launcher.supervisor import Supervisor, fate
 from byteps_like.server.elastic import Memberships
 from byteps_like.server.scheduler import Scheduler
 
@@ -21,32 +20,30 @@ _LAST_WORDS = 5.0
 
 @dataclass(frozen=True)
 class Slot:
-    host: str | None  # None for a server
+    host: str
     number: int
+    is_server: bool = False
 
 
 @dataclass
 class _Occupant:
     child: Child
-    name: str  # under which the scheduler knows it
-    started_at: float
     is_leaving: bool = False  # at the launcher's wish, so that its end is no failure
 
 
 class ElasticSupervisor(Supervisor):
     def __init__(
         self,
-        group: ProcessGroup,
-        console: Console,
+        site: Site,
         scheduler: Scheduler[Memberships],
         settings: Settings,
-        hosts: Callable[[], Hosts],
+        slots: Callable[[], Sequence[Slot]],
         start: Callable[[Slot, dict[str, str]], Child],
         max_restarts: int,
     ) -> None:
-        super().__init__(group, console, None, settings)
+        super().__init__(site, None, settings)
         self._memberships, self._settings = scheduler.job, settings
-        self._hosts, self._start, self._restarts_left = hosts, start, max_restarts
+        self._slots, self._start, self._restarts_left = slots, start, max_restarts
         self._occupants: dict[Slot, _Occupant] = {}
         self._not_before: dict[Slot, float] = {}
         self._pauses: dict[Slot, float] = {}
@@ -55,14 +52,15 @@ class ElasticSupervisor(Supervisor):
 
     def _watch(self) -> None:
         while self._signal is None:
+            wanted = self._wanted()
             with self._memberships() as job:
                 self._note_exits(job)
                 if job.failure is not None:
                     break
-                self._end_the_unwanted(job)
+                self._end_the_unwanted(job, set(wanted))
             if not self._is_finishing:
-                self._fill_slots()
-            workers = [slot for slot in self._occupants if slot.host is not None]
+                self._fill_slots(wanted)
+            workers = [slot for slot in self._occupants if not slot.is_server]
             if not workers and (self._is_finishing or self._restarts_left < 0):
                 break
             self._attend()
@@ -76,40 +74,41 @@ class ElasticSupervisor(Supervisor):
         self._stop(signal.SIGTERM)
         with self._memberships() as job:
             # No later membership has made up for these. One of them may have been saving.
-            last = [each for each in self._failures if job.is_in_last_generation(each.name)]
+            last = [each for each in self._failures if job.is_in_last_generation(each.child.name)]
         culprits = last if self._is_finishing else last or self._failures[-1:]
         if not culprits:
             return 0 if self._is_finishing else 1
         self._console.say(f"{fate(culprits[0].child)}; the job has ended")
-        return exit_code(culprits[0].child)
+        return culprits[0].child.exit_code
 
     def _wanted(self) -> Sequence[Slot]:
-        listed = [Slot(host, n) for host, slots in self._hosts().items() for n in range(slots)]
-        usable = [slot for slot in listed if self._not_before.get(slot) != float("inf")]
+        usable = [slot for slot in self._slots() if self._not_before.get(slot) != float("inf")]
         usable.sort(key=lambda slot: slot not in self._occupants)  # nobody is moved
-        servers = [Slot(None, number) for number in range(self._settings.servers)]
-        return usable[: self._settings.max_workers] + servers
+        workers = [slot for slot in usable if not slot.is_server]
+        return workers[: self._settings.max_workers] + [slot for slot in usable if slot.is_server]
 
-    def _fill_slots(self) -> None:
-        for slot in self._wanted():
-            if slot not in self._occupants and time.monotonic() >= self._not_before.get(slot, 0):
+    def _fill_slots(self, wanted: Sequence[Slot]) -> None:
+        for slot in wanted:
+            is_due = slot not in self._occupants and time.monotonic() >= self._not_before.get(
+                slot, 0
+            )
+            if is_due and not self._site.is_busy(slot.host):
                 name = secrets.token_hex(8)
-                child = self._start(slot, {PROCESS_NAME: name})
-                self._occupants[slot] = _Occupant(child, name, time.monotonic())
+                self._occupants[slot] = _Occupant(self._start(slot, {PROCESS_NAME: name}))
+                self._occupants[slot].child.name = name
 
-    def _end_the_unwanted(self, job: Memberships) -> None:
-        wanted = set(self._wanted())
+    def _end_the_unwanted(self, job: Memberships, wanted: set[Slot]) -> None:
         for slot, each in self._occupants.items():
-            if self._is_finishing and slot.host is not None and each.name not in job.seated:
+            if self._is_finishing and not slot.is_server and each.child.name not in job.seated:
                 each.is_leaving = True
                 self._group.kill(each.child)
             elif slot not in wanted and not each.is_leaving:
                 each.is_leaving = True
-                job.retire(each.name)
-            waited = time.monotonic() - each.started_at
-            is_absent = each.name not in job.pids and waited > self._settings.start_timeout
-            if each.name in job.given_up or is_absent:
-                self._group.kill(each.child, job.pids.get(each.name))
+                job.retire(each.child.name)
+            waited = time.monotonic() - each.child.started_at
+            is_absent = each.child.name not in job.pids and waited > self._settings.start_timeout
+            if each.child.name in job.given_up or is_absent:
+                self._group.kill(each.child, job.pids.get(each.child.name))
 
     def _note_exits(self, job: Memberships) -> None:
         for slot, each in list(self._occupants.items()):
@@ -117,7 +116,7 @@ class ElasticSupervisor(Supervisor):
                 continue
             del self._occupants[slot]
             self._group.children.remove(each.child)
-            has_failed, is_worker = each.child.process.returncode != 0, slot.host is not None
+            has_failed, is_worker = each.child.process.returncode != 0, not slot.is_server
             if has_failed and is_worker:
                 self._failures.append(each)
             if has_failed and not (each.is_leaving or job.is_finishing or job.failure):
@@ -135,7 +134,7 @@ class ElasticSupervisor(Supervisor):
         # A host on which nothing even starts would use up the restarts at once.
         pause = (
             0
-            if failed.name in job.pids
+            if failed.child.name in job.pids
             else min(2 * self._pauses.get(slot, 0) or 1, _LONGEST_PAUSE)
         )
         self._pauses[slot], self._not_before[slot] = pause, time.monotonic() + pause

@@ -7,12 +7,14 @@ import signal
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from byteps_like.errors import UsageError
-from byteps_like.launcher.console import Console
+from byteps_like.launcher.console import Passage
 
+# From the far end of ssh. Until then a login script might print anything, or eat the input.
+GREETING = b"\0byteps_like awaits its order\0"
 # It leads the process group, and kills it when its input ends: so also when the launcher is
 # killed with SIGKILL, and also the children's children.
 _GUARDIAN = ["/bin/sh", "-c", "trap '' HUP INT QUIT TERM USR1; read -r _; kill -s KILL 0"]
@@ -21,22 +23,41 @@ _LAST_OUTPUT_TIME = 2.0
 
 @dataclass
 class Child:
-    rank: int | None  # None for a server
+    rank: int | None  # None for a server, or for an elastic worker
     label: str
     process: subprocess.Popen[bytes]
+    host: str | None = None  # if the process is ssh
+    order: bytes = b""  # until the far end has greeted
+    before_greeting: bytes = b""
+    name: str = ""  # under which the scheduler knows it
+    started_at: float = field(default_factory=time.monotonic)
     exited_at: float | None = None
 
     @property
     def running(self) -> bool:
         return self.exited_at is None
 
+    @property
+    def is_logging_in(self) -> bool:
+        return bool(self.order)
+
+    @property
+    def exit_code(self) -> int:
+        code = self.process.returncode
+        return code if code >= 0 else 128 - code
+
+
+def _guardian() -> subprocess.Popen[bytes]:
+    return subprocess.Popen(_GUARDIAN, stdin=subprocess.PIPE, process_group=0)
+
 
 class ProcessGroup:
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: Passage) -> None:
         self.children: list[Child] = []
         self._console = console
         self._pipes = selectors.DefaultSelector()
-        self._guardian = subprocess.Popen(_GUARDIAN, stdin=subprocess.PIPE, process_group=0)
+        self._guardian = _guardian()
+        self._guardian_of_ssh: subprocess.Popen[bytes] | None = None  # no signal goes its way
 
     def __enter__(self) -> Self:
         return self
@@ -44,68 +65,81 @@ class ProcessGroup:
     def __exit__(self, *_: object) -> None:
         self.signal(signal.SIGKILL)
         self._guardian.communicate()
-        for child in self.children:
-            child.process.wait()
-        # A grandchild that left the group may hold a pipe open for ever.
+        # A grandchild that left the group may hold a pipe open for ever, and so may ssh.
         deadline = time.monotonic() + _LAST_OUTPUT_TIME
         while self._pipes.get_map() and time.monotonic() < deadline:
             self.attend(0.1)
+        if self._guardian_of_ssh is not None:
+            self._guardian_of_ssh.communicate()
+        for child in self.children:
+            child.process.kill()
+            child.process.wait()
         for key in list(self._pipes.get_map().values()):
             self._close(key)
         self._pipes.close()
 
     def start(
+        self, rank: int | None, name: str, command: Sequence[str], environment: Mapping[str, str]
+    ) -> Child:
+        # Reading the terminal from outside its foreground group would stop the process.
+        source = None if rank == 0 and not os.isatty(0) else subprocess.DEVNULL
+        return self._start(rank, name, command, environment, source, self._guardian)
+
+    def start_remotely(
+        self, rank: int | None, name: str, ssh: Sequence[str], host: str, order: bytes
+    ) -> Child:
+        """See `remote` for what passes through ssh."""
+        self._guardian_of_ssh = self._guardian_of_ssh or _guardian()
+        child = self._start(rank, name, ssh, os.environ, subprocess.PIPE, self._guardian_of_ssh)
+        child.host, child.order = host, order
+        return child
+
+    def _start(
         self,
         rank: int | None,
         name: str,
         command: Sequence[str],
         environment: Mapping[str, str],
-        label: str | None = None,
-        order: bytes | None = None,
+        source: int | None,
+        guardian: subprocess.Popen[bytes],
     ) -> Child:
-        """With an `order` the command is ssh, whose input takes that and then any signals."""
-        # Reading the terminal from outside its foreground group would stop the process.
-        reads_input = rank == 0 and not os.isatty(0)
+        streams = [self._console.stream(name, target) for target in (1, 2)]
         try:
             process = subprocess.Popen(
                 command,
                 env=environment,
-                stdin=subprocess.PIPE if order else None if reads_input else subprocess.DEVNULL,
+                stdin=source,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                process_group=0 if order else self._guardian.pid,
+                process_group=guardian.pid,
             )
         except OSError as error:
             hint = "; give a command's words as separate arguments" if " " in command[0] else ""
             raise UsageError(f"cannot run {command[0]!r}: {error.strerror}{hint}") from error
-        child = Child(rank, label or (name if rank is None else f"rank {rank}"), process)
+        child = Child(rank, name, process)
         self.children.append(child)
-        _tell(child, order or b"")
-        for pipe, target in ((process.stdout, 1), (process.stderr, 2)):
+        for pipe, stream in zip((process.stdout, process.stderr), streams, strict=True):
             assert pipe is not None
-            self._pipes.register(
-                pipe, selectors.EVENT_READ, (pipe, self._console.stream(name, target))
-            )
+            self._pipes.register(pipe, selectors.EVENT_READ, (pipe, stream, child))
         return child
 
     def kill(self, child: Child, inner_pid: int | None = None) -> None:
         """`inner_pid` is the worker's own, if the child is only a shell around it."""
         with contextlib.suppress(ProcessLookupError):
-            if (
-                inner_pid
-                and not child.process.stdin
-                and os.getpgid(inner_pid) == self._guardian.pid
-            ):
+            if inner_pid and child.host is None and os.getpgid(inner_pid) == self._guardian.pid:
                 os.kill(inner_pid, signal.SIGKILL)
         child.process.kill()
 
     def attend(self, seconds: float) -> list[Child]:
         """Passes output on, waiting at most `seconds` for some. Returns who has just exited."""
         for key, _ in self._pipes.select(seconds):
-            if data := os.read(key.fd, 1 << 16):
-                self._console.feed(key.data[1], data)
-            else:
+            pipe, stream, child = key.data
+            if not (data := os.read(key.fd, 1 << 16)):
                 self._close(key)
+            elif child.is_logging_in and pipe is child.process.stdout:
+                self._console.feed(stream, _without_greeting(child, data))
+            else:
+                self._console.feed(stream, data)
         exited = [
             each for each in self.children if each.running and each.process.poll() is not None
         ]
@@ -123,21 +157,37 @@ class ProcessGroup:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._guardian.pid, number)
         for child in self.children:
-            if child.process.stdin and number != signal.SIGKILL:
-                _tell(child, b"%d\n" % number)
+            if child.is_logging_in:
+                child.process.kill()
+            elif child.host is not None:
+                _tell(child, bytes([number]))  # as msgpack has it
             elif (
                 child.process.poll() is None and os.getpgid(child.process.pid) != self._guardian.pid
             ):
                 child.process.send_signal(number)  # it made a group of its own
 
     def _close(self, key: selectors.SelectorKey) -> None:
-        pipe, stream = key.data
+        pipe, stream, child = key.data
+        if pipe is child.process.stdout:
+            self._console.feed(stream, child.before_greeting)
         self._console.finish(stream)
         self._pipes.unregister(pipe)
         pipe.close()
 
 
+def _without_greeting(child: Child, data: bytes) -> bytes:
+    """Answers it with the order. Returns the output that can be passed on."""
+    before, greeting, after = (child.before_greeting + data).partition(GREETING)
+    if not greeting:
+        child.before_greeting = before[-len(GREETING) :]
+        return before[: -len(GREETING)]
+    order, child.order, child.before_greeting = child.order, b"", b""
+    _tell(child, order)
+    return before + after
+
+
 def _tell(child: Child, data: bytes) -> None:
     if child.process.stdin and not child.process.stdin.closed:
         with contextlib.suppress(BrokenPipeError):
-            os.write(child.process.stdin.fileno(), data)
+            while data:
+                data = data[os.write(child.process.stdin.fileno(), data) :]

@@ -1,113 +1,181 @@
-"""What `bpslaunch` starts: a whole job on this host, or one machine's workers."""
+"""A job of a fixed size: all of it, or one machine's workers."""
 
 import contextlib
 import os
+import resource
 import secrets
-import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from byteps_like._cores import server_threads, thread_settings, usable_cores
-from byteps_like._settings import read_settings
+from byteps_like import _network
+from byteps_like._environment import read_settings
+from byteps_like._rendezvous import PROCESS_NAME
+from byteps_like._settings import Settings
 from byteps_like.launcher.console import Console
-from byteps_like.launcher.group import Child, ProcessGroup
+from byteps_like.launcher.group import ProcessGroup
+from byteps_like.launcher.hosts import Hosts, fill, without_user
+from byteps_like.launcher.seat import visible_gpus
+from byteps_like.launcher.site import HERE, Site, Wishes, address_towards
 from byteps_like.launcher.supervisor import Supervisor
 from byteps_like.server.generations import Generations
 from byteps_like.server.roles import say_how_to_watch
 from byteps_like.server.scheduler import Scheduler
 
 _Environment = dict[str, str]
-_UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
-# -P: a folder called byteps_like in the working directory must not shadow the package.
-_SERVER_COMMAND = [sys.executable, "-P", "-m", "byteps_like.server"]
+_FILES_PER_PROCESS = 10  # pipes, logs, and connections to the scheduler
 
 
-def whole_job(workers: int, servers: int, transport: str | None) -> _Environment:
-    """For a job whose scheduler is in the launcher."""
+@dataclass(frozen=True)
+class Shape:
+    workers: int
+    hosts: Hosts | None = None  # None for this host alone
+    servers: int | Hosts = 0
+    transport: str | None = None
+
+    def server_hosts(self, count: int, of_workers: Sequence[str]) -> list[str]:
+        """Servers that were only counted take turns on the workers' hosts."""
+        if isinstance(self.servers, int):
+            return [of_workers[number % len(of_workers)] for number in range(count)]
+        return list(Counter(self.servers).elements())
+
+
+def whole_job(shape: Shape, hosts: Sequence[str]) -> _Environment:
+    """For a job whose scheduler is in the launcher, and whose workers are on `hosts`."""
+    named = [] if isinstance(shape.servers, int) else shape.server_hosts(0, [])
+    servers = shape.servers if isinstance(shape.servers, int) else len(named)
     job = {
         **os.environ,
         "DMLC_ROLE": "worker",
         "DMLC_NUM_SERVER": str(servers),
-        "DMLC_PS_ROOT_URI": "127.0.0.1",
+        "DMLC_PS_ROOT_URI": address_towards([*hosts, *named]),
         "DMLC_PS_ROOT_PORT": "1",  # until the scheduler has one
         "DMLC_WORKER_ID": "0",
         "DMLC_NUM_WORKER": "1",
         "BYTEPS_LOCAL_RANK": "0",
-        "BYTEPS_LOCAL_SIZE": str(workers),
+        "BYTEPS_LOCAL_SIZE": str(shape.workers),
         "BYTEPS_FORCE_DISTRIBUTED": "1",
         "BYTEPS_SECRET": secrets.token_hex(16),
     }
-    for cluster_setting in ("DMLC_INTERFACE", "DMLC_NODE_HOST"):  # the scheduler's address decides
-        job.pop(cluster_setting, None)
-    if transport is not None:
-        job["BYTEPS_TRANSPORT"] = transport
+    for inherited in ("BYTEPS_RANK", "BYTEPS_SIZE", "DMLC_NODE_HOST", PROCESS_NAME):
+        job.pop(inherited, None)
+    if job["DMLC_PS_ROOT_URI"] == "127.0.0.1":
+        job.pop("DMLC_INTERFACE", None)
+    if shape.transport is not None:
+        job["BYTEPS_TRANSPORT"] = shape.transport
     if read_settings(job).asynchronous:
         job["DMLC_NUM_SERVER"] = str(servers or 1)
     return job
 
 
-def run_local_job(command: Sequence[str], workers: int, servers: int, transport: str | None) -> int:
-    job, place = whole_job(workers, servers, transport), "BYTEPS_LOCAL_RANK"
-    if read_settings(job).transport == "ucx":
-        job |= {"DMLC_NUM_WORKER": str(workers), "BYTEPS_LOCAL_SIZE": "1"}
-        place = "DMLC_WORKER_ID"
+def run_job(shape: Shape, wishes: Wishes) -> int:
+    taken = fill(shape.hosts or {HERE: shape.workers}, shape.workers)
+    job = whole_job(shape, list(taken))
+    is_rehearsal = shape.hosts is None and read_settings(job).transport == "ucx"
+    places = _places([1] * shape.workers if is_rehearsal else list(taken.values()))
+    job |= places[0]
     settings = read_settings(job)
-    settings.check_asynchronous(workers, settings.servers)
+    settings.check_asynchronous(shape.workers, settings.servers)
+    server_hosts = shape.server_hosts(settings.servers, list(taken))
+    crowds = Counter(taken) + Counter(server_hosts)
 
-    with hosted_scheduler(job, Generations(settings)) as scheduler:
-        if workers == 1 and settings.servers == 0:
+    with (
+        hosted_scheduler(job, Generations(settings)) as scheduler,
+        site_of(wishes, settings) as site,
+    ):
+        if shape.workers == 1 and settings.servers == 0:
             del job["BYTEPS_FORCE_DISTRIBUTED"]
-        environments = [
-            with_threads(job | {place: str(rank)}, workers, rank) for rank in range(workers)
-        ]
-        return _run(command, environments, [server_of(job)] * settings.servers, scheduler)
+
+        def start_server(host: str, number: int) -> None:
+            name = secrets.token_hex(8)
+            site.start_server(host, crowds[host], number, job | {PROCESS_NAME: name}).name = name
+
+        starts: list[tuple[str, Callable[[], object]]] = []
+        for rank, (host, index) in enumerate((h, i) for h, n in taken.items() for i in range(n)):
+            own = job | places[rank] | {"HOROVOD_HOSTNAME": without_user(host)}
+            place = taken[host], index
+            starts.append((host, partial(site.start_worker, host, place, str(rank), rank, own)))
+        starts += [(host, partial(start_server, host, n)) for n, host in enumerate(server_hosts)]
+        return Supervisor(site, scheduler, settings, starts).run()
 
 
-def server_of(job: _Environment) -> _Environment:
-    settings = read_settings(job)
-    share = usable_cores() // (settings.size + settings.servers)
-    threads = settings.server_threads or server_threads(share)
-    return job | {"DMLC_ROLE": "server", "BYTEPS_SERVER_ENGINE_THREAD": str(threads)}
+def _places(machines: Sequence[int]) -> list[_Environment]:
+    """By rank, the variables that say where it is. `machines` gives each one's workers."""
+    places: list[_Environment] = []
+    across = Counter(index for workers in machines for index in range(workers))
+    earlier, size = Counter[int](), sum(machines)
+    is_even = len(set(machines)) == 1
+    for machine, workers in enumerate(machines):
+        for index in range(workers):
+            own = {
+                "DMLC_NUM_WORKER": len(machines),
+                "DMLC_WORKER_ID": machine,
+                "BYTEPS_LOCAL_SIZE": workers,
+                "BYTEPS_LOCAL_RANK": index,
+                **({} if is_even else {"BYTEPS_SIZE": size, "BYTEPS_RANK": len(places)}),
+                "HOROVOD_SIZE": size,
+                "HOROVOD_RANK": len(places),
+                "HOROVOD_LOCAL_SIZE": workers,
+                "HOROVOD_LOCAL_RANK": index,
+                "HOROVOD_CROSS_SIZE": across[index],
+                "HOROVOD_CROSS_RANK": earlier[index],
+            }
+            earlier[index] += 1
+            places.append({name: str(value) for name, value in own.items()})
+    return places
 
 
-def start_server(group: ProcessGroup, number: int, environment: _Environment) -> Child:
-    quiet = {"OMP_NUM_THREADS": "1"}  # NumPy's threads, which a server never uses
-    return group.start(None, f"server {number}", _SERVER_COMMAND, environment | _UNBUFFERED | quiet)
-
-
-def run_machine(command: Sequence[str]) -> int:
+def run_machine(wishes: Wishes) -> int:
     """Starts the workers of the machine that the environment describes."""
-    machine = {"BYTEPS_LOCAL_SIZE": str(_visible_gpus(os.environ))}
-    machine |= {name: value for name, value in os.environ.items() if value or name not in machine}
+    machine = dict(os.environ)
+    if not machine.get("BYTEPS_LOCAL_SIZE"):
+        machine["BYTEPS_LOCAL_SIZE"] = str(_workers_by_gpus(wishes.gpus_per_worker))
     settings = read_settings(machine)
     only_one = "BYTEPS_LOCAL_RANK" in settings.given
-    if not settings.distributed and not only_one:
-        return run_local_job(command, settings.local_size, 0, None)
-    environments = [
-        with_threads(machine | {"BYTEPS_LOCAL_RANK": str(index)}, settings.local_size, index)
-        for index in ([settings.local_rank] if only_one else range(settings.local_size))
-    ]
+    if not (settings.distributed or only_one or settings.stated_size):
+        return run_job(Shape(settings.local_size), wishes)
     if settings.rank == 0:
         say_how_to_watch(settings)
-    return _run(command, environments, [], None)
+    with site_of(wishes, settings) as site:
+        starts = []
+        for index in [settings.local_rank] if only_one else range(settings.local_size):
+            rank = settings.rank + (0 if only_one else index)
+            own = machine | {"BYTEPS_LOCAL_RANK": str(index)}
+            own |= {"BYTEPS_RANK": str(rank)} if settings.stated_size else {}
+            read_settings(own)  # before any of them starts
+            place = settings.local_size, index
+            starts.append((HERE, partial(site.start_worker, HERE, place, str(rank), rank, own)))
+        return Supervisor(site, None, settings, starts).run()
 
 
-def _visible_gpus(environment: Mapping[str, str]) -> int:
-    """As in BytePS, a machine has a worker for each GPU that this variable lists."""
-    devices = environment.get("NVIDIA_VISIBLE_DEVICES", "").split(",")
+def _workers_by_gpus(gpus_per_worker: int | None) -> int:
+    if gpus_per_worker is not None:
+        return max(1, len(visible_gpus(os.environ)) // gpus_per_worker)
+    # As in BytePS, a machine has a worker for each GPU that this variable lists.
+    devices = os.environ.get("NVIDIA_VISIBLE_DEVICES", "").split(",")
     return max(1, sum(bool(device.strip()) for device in devices))
 
 
-def with_threads(environment: _Environment, workers: int, index: int) -> _Environment:
-    return environment | thread_settings(usable_cores(), workers, index, environment)
+@contextlib.contextmanager
+def site_of(wishes: Wishes, settings: Settings) -> Iterator[Site]:
+    files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if files < (settings.size + settings.servers) * _FILES_PER_PROCESS:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    console = Console(wishes.logging, settings.size)
+    with ProcessGroup(console) as group:
+        yield Site(group, console, wishes, settings)
 
 
 @contextlib.contextmanager
 def hosted_scheduler(environment: _Environment, job: Any) -> Iterator[Scheduler[Any]]:
     """Puts its port into `environment`."""
     settings = read_settings(environment)
-    scheduler = Scheduler(f"tcp://{settings.scheduler_host}:*", settings, job)
+    host = "127.0.0.1" if settings.scheduler_host == "127.0.0.1" else "0.0.0.0"
+    ports = _network.split_ports(settings.ports)[0] if settings.ports else ["*"]
+    scheduler = Scheduler([f"tcp://{host}:{port}" for port in ports], settings, job)
     environment["DMLC_PS_ROOT_PORT"] = scheduler.endpoint.rpartition(":")[2]
     over = threading.Event()
     thread = threading.Thread(target=scheduler.serve_until, args=[over.is_set], name="scheduler")
@@ -117,20 +185,3 @@ def hosted_scheduler(environment: _Environment, job: Any) -> Iterator[Scheduler[
     finally:
         over.set()
         thread.join()
-
-
-def _run(
-    command: Sequence[str],
-    workers: Sequence[_Environment],
-    servers: Sequence[_Environment],
-    scheduler: Scheduler[Generations] | None,
-) -> int:
-    console = Console()
-    with ProcessGroup(console) as group:
-        supervisor = Supervisor(group, console, scheduler, read_settings(workers[0]))
-        for environment in workers:
-            rank = read_settings(environment).rank
-            group.start(rank, str(rank), command, environment | _UNBUFFERED)
-        for number, environment in enumerate(servers):
-            start_server(group, number, environment)
-        return supervisor.run()

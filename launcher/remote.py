@@ -1,53 +1,119 @@
-"""Starts a worker on another host, through ssh. This module is also what runs there.
+"""What ssh runs on another host: the parent of one worker or server.
 
-The command and the environment, with the secret, travel on standard input, so no shell sees them.
-That input then carries the numbers of signals, and its end kills all that the worker has started.
+It greets, and then reads its order. The command and the environment, with the secret, come that
+way, so no shell sees them. After that come the numbers of signals, and the input's end kills all.
 """
 
-import contextlib
-import json
 import os
-import shlex
-import subprocess
+import select
+import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from byteps_like._cores import thread_settings, usable_cores
+import msgpack
 
-_FORWARDED = ("BYTEPS_", "_BYTEPS_", "DMLC_", "HOROVOD_", "KERAS_", "PYTHON", "TF_", "UCX_")
-_PATHS = ("PATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV")
-_WATCHER = "trap '' HUP INT TERM USR1; while read -r n; do kill -$n 0; done; kill -s KILL 0"
+from byteps_like._environment import read_settings
+from byteps_like._stopping import WARNINGS
+from byteps_like._trust import find_scheduler
+from byteps_like._version import __version__
+from byteps_like.errors import UsageError
+from byteps_like.launcher.console import Passage
+from byteps_like.launcher.group import GREETING, ProcessGroup
+from byteps_like.launcher.seat import Seat
+from byteps_like.server.roles import exit_code_of
+
+_TICK = 0.05
+_TIME_TO_REACH_LAUNCHER = 30.0
 
 
-def ssh_command(ssh: str, host: str) -> list[str]:
-    return [*shlex.split(ssh), host, f"exec {shlex.join([sys.executable, '-P', '-m', __name__])}"]
+def order(
+    command: Sequence[str], environment: Mapping[str, str], seat: Seat, addresses: Sequence[str]
+) -> bytes:
+    """`addresses` are the launcher's. Texts travel as bytes: the hosts' encodings may differ."""
+    details = {
+        "version": __version__,
+        "command": [os.fsencode(word) for word in command],
+        "environment": [list(map(os.fsencode, each)) for each in environment.items()],
+        "folder": os.fsencode(Path.cwd()),
+        "seat": vars(seat),
+        "addresses": list(addresses),
+    }
+    return bytes(msgpack.packb(details))
 
 
-def order(command: Sequence[str], environment: Mapping[str, str], slots: int, slot: int) -> bytes:
-    kept = {k: v for k, v in environment.items() if k.startswith(_FORWARDED) or k in _PATHS}
-    return json.dumps([list(command), kept, str(Path.cwd()), slots, slot]).encode() + b"\n"
+def _heard() -> Iterator[Any]:
+    """What the launcher sends, with None while it is silent. It ends when the launcher has."""
+    unpacker = msgpack.Unpacker()
+    while True:
+        if not select.select([0], [], [], 0)[0]:
+            yield None
+        elif data := os.read(0, 1 << 16):
+            unpacker.feed(data)
+            yield from unpacker
+        else:
+            return
 
 
-def _obey() -> None:
-    line = b""
-    while not line.endswith(b"\n") and (byte := os.read(0, 1)):  # the rest is the watcher's
-        line += byte
-    command, given, folder, slots, slot = json.loads(line)
-    environment = os.environ | given
-    environment |= thread_settings(usable_cores(), slots, slot, environment)
-    with contextlib.suppress(PermissionError):  # under sshd it leads a session already
-        os.setpgid(0, 0)
-    subprocess.Popen(
-        ["/bin/sh", "-c", _WATCHER], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+def _environment(details: Mapping[str, Any]) -> dict[str, str]:
+    if details["version"] != __version__:
+        raise UsageError(
+            f"this host has byteps_like {__version__}, but the launcher has {details['version']}"
+        )
+    given = {os.fsdecode(name): os.fsdecode(text) for name, text in details["environment"]}
+    environment, seat = os.environ | given, Seat(**details["seat"])
+    folder = os.fsdecode(details["folder"])
     try:
         os.chdir(folder)
-        os.execvpe(command[0], command, environment)
+        environment["PWD"] = folder
     except OSError as error:
-        sys.exit(f"cannot run {command[0]!r} in {folder!r} on this host: {error.strerror}")
+        if seat.index is not None:
+            raise UsageError(
+                f"cannot enter {folder!r} on this host: {error.strerror}; launch from a folder "
+                "that all hosts have"
+            ) from error
+    environment |= seat.variables(environment)
+    return environment | {"DMLC_PS_ROOT_URI": _launchers_address(details["addresses"], environment)}
+
+
+def _launchers_address(addresses: list[str], environment: Mapping[str, str]) -> str:
+    settings = read_settings(environment)
+    hosts = dict.fromkeys(addresses + os.environ.get("SSH_CONNECTION", "").split()[:1])
+    places = [(host, settings.scheduler_port or 0) for host in hosts if ":" not in host]
+    found = find_scheduler(places, settings, min(_TIME_TO_REACH_LAUNCHER, settings.start_timeout))
+    if found is None:
+        raise UsageError(
+            f"this host cannot reach the launcher at port {settings.scheduler_port} of "
+            f"{', '.join(hosts)}; set BYTEPS_PORT_RANGE to ports that the firewall lets through"
+        )
+    return found[0]
+
+
+def _obey() -> int:
+    os.write(1, GREETING)
+    heard = _heard()
+    details: Mapping[str, Any] | None
+    while (details := next(heard, {})) is None:
+        select.select([0], [], [])
+    if not details:
+        return 1
+    environment, is_warned = _environment(details), False
+    with ProcessGroup(Passage()) as group:
+        child = group.start(
+            None, "", [os.fsdecode(each) for each in details["command"]], environment
+        )
+        for number in heard:
+            if number is not None:
+                group.signal(number)
+                is_warned |= number in WARNINGS
+            # A shell around a worker dies at once, while the worker may still be saving.
+            elif not child.running and not (is_warned and group.has_writers()):
+                return child.exit_code
+            else:
+                group.attend(_TICK)
+    return 128 + signal.SIGKILL
 
 
 if __name__ == "__main__":
-    _obey()
+    sys.exit(exit_code_of("bpslaunch", _obey))

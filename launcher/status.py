@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from byteps_like._control import ControlClient
+from byteps_like._environment import read_settings
 from byteps_like._messages import Answer, Question
-from byteps_like._settings import read_settings
 from byteps_like.errors import JobError, PeerLostError, UsageError
 from byteps_like.server.local_status import local_jobs, read_local_status
 from byteps_like.server.status import Status

@@ -1,14 +1,15 @@
 """Watches a job's processes, ends them all at the first failure, and names the culprit."""
 
 import signal
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from byteps_like._messages import Done
 from byteps_like._settings import Settings
 from byteps_like._stopping import WARNINGS
-from byteps_like.launcher.console import Console
-from byteps_like.launcher.group import Child, ProcessGroup
+from byteps_like.launcher.group import Child
+from byteps_like.launcher.site import Site
 from byteps_like.server.generations import Generations
 from byteps_like.server.scheduler import Scheduler
 
@@ -18,18 +19,20 @@ _LAST_WORDS = 2.0
 _SLOW_EXIT = 3.0
 _BEFORE_KILL = 4.0
 _SERVERS_EXIT = 10.0
+_SSH_FAILED = 255
 
 
 class Supervisor:
     def __init__(
         self,
-        group: ProcessGroup,
-        console: Console,
+        site: Site,
         scheduler: Scheduler[Generations] | None,
         settings: Settings,
+        starts: Sequence[tuple[str, Callable[[], object]]] = (),
     ) -> None:
-        self._group = group
-        self._console = console
+        """`starts` gives each process's host, and what starts it there."""
+        self._site, self._group, self._console = site, site.group, site.console
+        self._starts = list(starts)
         self._scheduler = scheduler
         self._outlives_workers = settings.asynchronous or settings.is_elastic
         self._grace_period = settings.grace_period
@@ -40,7 +43,9 @@ class Supervisor:
 
     def run(self) -> int:
         """Returns the job's exit code."""
+        self._start_more()
         self._watch()
+        self._starts.clear()
         if self._signal is None:
             return self._conclude()
         number, self._signal = self._signal, None
@@ -63,10 +68,10 @@ class Supervisor:
         self._stop(signal.SIGTERM)
         if culprit is None:
             for each in frozen:
-                self._console.say(f"{each.label} (pid {each.process.pid}) had stopped answering")
+                self._console.say(f"{_title(each)} had stopped answering")
             return 1 if frozen else 0
         self._console.say(f"{fate(culprit)}; the job has ended")
-        return exit_code(culprit)
+        return culprit.exit_code
 
     def _note_signal(self, number: int, _: object) -> None:
         self._signal = number
@@ -79,13 +84,24 @@ class Supervisor:
                 return
             self._attend()
 
+    def _start_more(self) -> None:
+        waiting, self._starts = self._starts, []
+        for host, start in waiting:
+            if self._site.is_busy(host):
+                self._starts.append((host, start))
+            else:
+                start()
+
     def _attend(self) -> None:
+        self._site.end_stuck_logins()
         for child in self._group.attend(_TICK):
             if child.process.returncode and self._can_spare(child) and self._running():
                 self._console.say(f"{fate(child)}; the other workers may go on")
             if self._scheduler is not None and child.rank is not None:
                 with self._scheduler.job() as job:
                     job.latest.on_exit(child.label)
+        if self._starts and self._signal is None and not self._has_failed():
+            self._start_more()
 
     def _let_save(self, number: int) -> None:
         """A shell around a worker dies at once, so this waits for what it has started too."""
@@ -139,7 +155,7 @@ class Supervisor:
         if self._scheduler is None:
             return None
         with self._scheduler.job() as job:
-            return job.farewell(child.rank, child.process.pid)
+            return job.farewell(child.rank, child.name)
 
     def _order_of_blame(self, child: Child) -> tuple[bool, bool, float]:
         """The first to exit is often a victim with less to clean up. The culprit is the first to
@@ -150,15 +166,24 @@ class Supervisor:
         return bool(done.failure), child.rank is None, done.left_at
 
 
-def exit_code(child: Child) -> int:
-    code = child.process.returncode
-    return code if code > 0 else 128 - code
+def _title(child: Child) -> str:
+    return f"{child.label} ({f'on {child.host}' if child.host else f'pid {child.process.pid}'})"
 
 
 def fate(child: Child) -> str:
     code = child.process.returncode
+    if child.is_logging_in:
+        how = f"exited with code {code}" if code >= 0 else "hung (BYTEPS_START_TIMEOUT)"
+        return (
+            f"{child.label} did not start, since ssh {how}. `ssh {child.host}` must work without a "
+            f"question, and that host needs byteps_like in {sys.executable}"
+        )
+    if child.host is not None and code == _SSH_FAILED:
+        return f"{_title(child)} lost its ssh connection, or exited with code {code}"
+    if child.host is not None and code - 128 in set(signal.Signals):
+        code = 128 - code
     end = f"exited with code {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
-    return f"{child.label} (pid {child.process.pid}) {end}"
+    return f"{_title(child)} {end}"
 
 
 def _signal_name(number: int) -> str:

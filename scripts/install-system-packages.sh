@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs the Debian or Ubuntu packages that the tests need, if they are missing.
+# Usage: install-system-packages.sh [PACKAGE...]
+# Installs the Debian or Ubuntu packages that the tests need, and those named, if they are missing.
 set -euo pipefail
 
 packages=(
@@ -14,6 +15,7 @@ packages=(
   nftables               # partitions in the emulated cluster
   openssh-client         # discovered hosts
   util-linux             # unshare and setarch
+  "$@"
 )
 if [ "$(uname -m)" = x86_64 ]; then
   packages+=(g++-aarch64-linux-gnu qemu-user)  # the summation kernels on other processors

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import sys
 
-from byteps_like._settings import read_settings
+from byteps_like._environment import read_settings
 from byteps_like.errors import JobError
 from byteps_like.server.hosting import run_scheduler
 from byteps_like.server.roles import exit_code_of, serve
@@ -12,14 +12,19 @@ from byteps_like.server.roles import exit_code_of, serve
 
 def _main() -> None:
     parser = argparse.ArgumentParser(prog="python -m byteps_like.server", description=__doc__)
-    # How the first of one machine's workers hosts a scheduler when there is no launcher.
-    parser.add_argument("--meeting-point", help=argparse.SUPPRESS)
-    meeting_point = parser.parse_args().meeting_point
-    if meeting_point is None:
+    # How rank 0 hosts a scheduler when there is no bpslaunch.
+    parser.add_argument("--meeting-points", nargs="+", help=argparse.SUPPRESS)
+    parser.add_argument("--parent", type=int, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.meeting_points is None:
         serve(read_settings())
     else:
         with contextlib.suppress(JobError):  # the workers say what went wrong
-            run_scheduler(meeting_point, read_settings())
+            run_scheduler(options.meeting_points, read_settings(), _tell_parent, options.parent)
+
+
+def _tell_parent(endpoint: str) -> None:
+    print(f"listening at {endpoint}", flush=True)
 
 
 if __name__ == "__main__":

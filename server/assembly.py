@@ -1,56 +1,23 @@
 """The scheduler's decisions: who is let in, and when the job starts. It has no socket."""
 
-import secrets
 import time
-from collections import Counter, deque
-from dataclasses import dataclass, field
+from collections import Counter
 
 from byteps_like._messages import (
     Done,
     Message,
-    Plan,
     Progress,
     Ready,
     Refusal,
     Register,
     Report,
-    Roster,
     Waiting,
 )
 from byteps_like._settings import Settings
-from byteps_like._shares import fill_in_speeds, group_nodes, shard_weights
 from byteps_like.errors import PeerLostError, SettingsError
+from byteps_like.server import planning
 from byteps_like.server.agreement import Agreement, Expected
-
-_MOST_NAMED = 8
-_REPORTS_KEPT = 10
-_MOST_THREADS = 64
-
-
-@dataclass
-class Participant:
-    register: Register
-    settings: Settings
-    label: str
-    rank: int  # of a worker
-    report: Report | None = None
-    ready: bool = False
-    done: Done | None = None
-    lost: bool = False
-    heard_at: float = field(default_factory=time.monotonic)
-    reports: deque[Progress] = field(default_factory=lambda: deque(maxlen=_REPORTS_KEPT))
-
-    @property
-    def host(self) -> str:
-        return _host(self.register)
-
-    @property
-    def is_server(self) -> bool:
-        return self.settings.role == "server"
-
-    @property
-    def is_present(self) -> bool:
-        return self.done is None and not self.lost
+from byteps_like.server.participant import MOST_THREADS, Participant, label_of, place_of, some
 
 
 class Assembly:
@@ -94,7 +61,7 @@ class Assembly:
 
     def everyone(self) -> list[Participant]:
         """By index: the ranks, then the servers' threads."""
-        return sorted(self.participants.values(), key=_place)
+        return sorted(self.participants.values(), key=place_of)
 
     def on_message(self, sender: bytes, message: Message) -> None:
         """From one that was admitted."""
@@ -140,15 +107,18 @@ class Assembly:
             late = [each for each in self.participants.values() if each.report is None]
             late = late or [each for each in self.participants.values() if not each.ready]
             return some([each.label for each in late])
-        size = self._local_size()
+        size, by_machine = self._local_size(), self._settings.stated_size is None
         names = [
-            f"rank {rank} (DMLC_WORKER_ID={rank // size})"
-            for rank in range(self._settings.machines * size)
+            f"rank {rank}" + (f" (DMLC_WORKER_ID={rank // size})" if by_machine else "")
+            for rank in range(self._size())
             if rank not in self._workers
         ]
         servers = self._servers - len(self._server_threads)
         parts = [some(names), f"{servers} of {self._servers} servers" if servers else ""]
         return " and ".join(filter(None, parts))
+
+    def _size(self) -> int:
+        return self._settings.stated_size or self._settings.machines * self._local_size()
 
     def _local_size(self) -> int:
         """The workers know it; a scheduler's environment need not have it."""
@@ -179,7 +149,7 @@ class Assembly:
             self._workers[settings.rank] = participant
         self._agreement.adopt(settings, participant.label)
 
-        expected = self._settings.machines * self._local_size() + sum(self._server_threads.values())
+        expected = self._size() + sum(self._server_threads.values())
         if len(self.participants) == expected and len(self._server_threads) == self._servers:
             self._send_rosters()
         else:
@@ -201,12 +171,17 @@ class Assembly:
         if self.is_complete:
             raise SettingsError("its job has all its processes already; use another port")
         is_server = settings.role == "server"
-        expected: Expected = {
-            "DMLC_NUM_WORKER": (settings.machines, self._settings.machines, "the scheduler")
-        }
+        sizes = settings.stated_size or "unset", self._settings.stated_size or "unset"
+        expected: Expected = {"BYTEPS_SIZE": (*sizes, "the scheduler")}
+        if by_machine := self._settings.stated_size is None:
+            expected["DMLC_NUM_WORKER"] = (
+                settings.machines,
+                self._settings.machines,
+                "the scheduler",
+            )
         if self._settings.distributed:
             expected["DMLC_NUM_SERVER"] = (settings.servers, self._servers, "the scheduler")
-        if self._workers and not is_server:
+        if by_machine and self._workers and not is_server:
             expected["BYTEPS_LOCAL_SIZE"] = (settings.local_size, self._local_size(), "other ranks")
         self._agreement.check(settings, expected)
 
@@ -219,71 +194,22 @@ class Assembly:
         if not is_server and settings.rank in self._workers:
             raise SettingsError(
                 f"{self._workers[settings.rank].label} has that rank already; check "
-                "DMLC_WORKER_ID and BYTEPS_LOCAL_RANK"
+                + ("DMLC_WORKER_ID and BYTEPS_LOCAL_RANK" if by_machine else "BYTEPS_RANK")
             )
         return settings
 
     def _check_threads(self, register: Register) -> None:
         threads = self._server_threads.get(register.process, register.threads)
         come = self._threads_come[register.process]
-        if register.threads != threads or not come < threads <= _MOST_THREADS:
+        if register.threads != threads or not come < threads <= MOST_THREADS:
             raise SettingsError("its threads disagree on their number")
 
     def _send_rosters(self) -> None:
-        self._order = sorted(self.participants, key=lambda each: _place(self.participants[each]))
-        ordered = self.everyone()
-        numbers: dict[str, int] = {}
-        for server in ordered[len(self._workers) :]:
-            number = numbers.setdefault(server.register.process, len(numbers))
-            server.label = label_of(f"server {number}", server.register)
-        token = secrets.token_bytes(16)
-        labels = [each.label for each in ordered]
-        addresses = [each.register.shm_address for each in ordered]
-        agreed = self._agreement.texts()
-        seats = [(e.settings.worker_id, e.settings.local_rank) for e in ordered if not e.is_server]
-        for index, address in enumerate(self._order):
-            roster = Roster(
-                index, len(self._workers), self.generation, token, labels, addresses, agreed, seats
-            )
-            self.outbox.append((address, roster))
+        self._order = sorted(self.participants, key=lambda each: place_of(self.participants[each]))
+        rosters = planning.rosters(self.everyone(), self.generation, self._agreement.texts())
+        self.outbox.extend(zip(self._order, rosters, strict=True))
 
     def _send_plan_if_complete(self) -> None:
-        reports = [report for each in self._order if (report := self.participants[each].report)]
-        if len(reports) < len(self._order):
-            return
-        self._is_planned = True
-        hosts = [report.host for report in reports]
-        speeds = fill_in_speeds([report.link_speed for report in reports])
-        # A server's threads share one link, even where each counts as a host of its own.
-        machines, first_host = list(hosts), dict[str, int]()
-        for index in range(len(self._workers), len(hosts)):
-            process = self.participants[self._order[index]].register.process
-            machines[index] = first_host.setdefault(process, hosts[index])
-        workers = [self._workers[rank].settings for rank in range(len(self._workers))]
-        nodes = group_nodes(hosts, [each.worker_id for each in workers])
-        addresses = [report.ucx_address for report in reports]
-        weights = shard_weights(machines, nodes, speeds)
-        wishes = [report.wish for report in reports[: len(workers)]]
-        claimed = [each.rank if each.global_rank is None else each.global_rank for each in workers]
-        self._tell_those_waiting(
-            Plan(hosts, addresses, nodes, weights, speeds, machines, wishes, claimed)
-        )
-
-
-def _place(each: Participant) -> tuple[bool, int, str, int, str]:
-    rank = 0 if each.is_server else each.rank
-    return each.is_server, rank, each.register.host, each.register.pid, each.register.process
-
-
-def label_of(role: str, register: Register) -> str:
-    return f"{role} (pid {register.pid} on {_host(register)})"
-
-
-def _host(register: Register) -> str:
-    name = register.host[:255]
-    return name if name.isprintable() else repr(name)
-
-
-def some(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+        if all(each.report is not None for each in self.participants.values()):
+            self._is_planned = True
+            self._tell_those_waiting(planning.plan([self.participants[a] for a in self._order]))

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from byteps_like._environment import read_settings
 from byteps_like._messages import (
     DISMISSED,
     Accepted,
@@ -20,12 +21,14 @@ from byteps_like._messages import (
     Register,
     Waiting,
 )
-from byteps_like._settings import MAX_PROCESSES, Settings, read_settings
+from byteps_like._settings import MAX_PROCESSES, Settings
 from byteps_like.errors import DeadlineError, JobError, SettingsError
 from byteps_like.server.agreement import Agreement
-from byteps_like.server.assembly import Assembly, Participant, label_of, some
+from byteps_like.server.assembly import Assembly
+from byteps_like.server.participant import MOST_THREADS, Participant, label_of, some
 
 _NOTICE_INTERVAL = 60.0
+_UNNEEDED = Refusal(DISMISSED, "the job has finished")
 
 
 @dataclass
@@ -104,7 +107,7 @@ class Memberships:
         self.outbox.extend((a, missing) for a, each in self._processes.items() if each.is_waiting)
 
     def dismiss(self) -> None:
-        last_word = self.failure or Refusal(DISMISSED, "the job has finished")
+        last_word = self.failure or _UNNEEDED
         self.outbox.extend((address, last_word) for address in self._processes)
 
     def _register(self, sender: bytes, register: Register) -> None:
@@ -115,7 +118,7 @@ class Memberships:
             self._agreement.check(settings, {})
             if register.process in self.given_up:
                 raise SettingsError("the job has gone on without this process; start it anew")
-            if not 1 <= register.threads <= 64 or len(self._processes) >= MAX_PROCESSES:
+            if not 1 <= register.threads <= MOST_THREADS or len(self._processes) >= MAX_PROCESSES:
                 raise SettingsError("the job has no room for this process")
         except SettingsError as error:
             self.outbox.append((sender, Refusal(SettingsError.__name__, str(error))))
@@ -182,7 +185,8 @@ class Memberships:
         own = self._settings
         if self.current.generation == 0:
             knows = "BYTEPS_LOCAL_SIZE" in own.given or not workers
-            least = own.machines * (own if knows else workers[0].settings).local_size
+            local_size = (own if knows else workers[0].settings).local_size
+            least = own.stated_size or own.machines * local_size
             least_workers = min(max(least, own.min_workers or 1), own.max_workers or MAX_PROCESSES)
             least_servers = own.servers
         else:
@@ -213,9 +217,8 @@ class Memberships:
         if self.failure is not None:
             return
         if self.is_finishing:
-            unneeded = Refusal(DISMISSED, "the job has finished")
-            self._turn_away(lambda each: not (each.was_seated or each.is_server), unneeded)
-            self._turn_away(lambda _: not self._workers(), unneeded)
+            self._turn_away(lambda each: not (each.was_seated or each.is_server), _UNNEEDED)
+            self._turn_away(lambda _: not self._workers(), _UNNEEDED)
         self._dismiss_the_retired()
         if self.current.started:
             self.has_started = True

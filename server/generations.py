@@ -65,10 +65,10 @@ class Generations:
         if refusal is not None:
             self.outbox.extend((address, refusal) for address in self.connected)
 
-    def farewell(self, rank: int | None, pid: int) -> Done | None:
-        """The last message of a rank, or of the server with this process id."""
+    def farewell(self, rank: int | None, name: str) -> Done | None:
+        """The last message of a rank, or of the server with this name."""
         for each in self.current.participants.values():
-            if each.register.pid == pid if each.is_server else each.settings.rank == rank:
+            if each.register.process == name if each.is_server else each.settings.rank == rank:
                 return each.done
         return None
 

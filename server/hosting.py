@@ -1,12 +1,13 @@
 """Runs a scheduler for as long as its job needs it."""
 
+import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from byteps_like._settings import Settings
-from byteps_like.errors import DeadlineError, JobError
+from byteps_like.errors import DeadlineError, JobError, PeerLostError
 from byteps_like.server.elastic import Memberships
 from byteps_like.server.generations import Generations
 from byteps_like.server.grace import stay_for_workers
@@ -17,15 +18,18 @@ _TIME_FOR_LATECOMERS = 5.0
 
 
 def run_scheduler(
-    endpoint: str, settings: Settings, on_listening: Callable[[], None] = lambda: None
+    endpoints: Sequence[str],
+    settings: Settings,
+    on_listening: Callable[[str], None],
+    parent: int | None = None,
 ) -> None:
-    """Serves until the job is over. Raises if it failed."""
+    """Serves until the job is over. Raises if it failed. `parent` is rank 0, if that hosts it."""
     job: Any = Memberships(settings, _say) if settings.is_elastic else Generations(settings)
-    scheduler = Scheduler(endpoint, settings, job)
-    on_listening()
+    scheduler = Scheduler(endpoints, settings, job)
+    on_listening(scheduler.endpoint)
     stay_for_workers(settings.grace_period, scheduler.has_workers)
     if not settings.is_elastic:
-        _run_fixed_job(scheduler, job, settings.start_timeout)
+        _run_fixed_job(scheduler, job, settings.start_timeout, parent)
         return
     scheduler.serve_until(lambda: job.is_over)
     if job.failure is not None:
@@ -36,7 +40,9 @@ def _say(notice: str) -> None:
     print(f"byteps_like: {notice}", file=sys.stderr, flush=True)
 
 
-def _run_fixed_job(scheduler: Scheduler[Generations], job: Generations, timeout: float) -> None:
+def _run_fixed_job(
+    scheduler: Scheduler[Generations], job: Generations, timeout: float, parent: int | None
+) -> None:
     deadline = time.monotonic() + timeout
     last_call = deadline
 
@@ -48,6 +54,8 @@ def _run_fixed_job(scheduler: Scheduler[Generations], job: Generations, timeout:
                 DeadlineError,
                 f"waited {timeout:g} s (BYTEPS_START_TIMEOUT) for {job.latest.missing()}",
             )
+        if parent not in (None, os.getppid()) and not job.has_started:
+            job.latest.fail(PeerLostError, "rank 0 has exited")
         if job.is_over and not job.has_started and not job.latest.is_complete:
             last_call = min(last_call, now + _TIME_FOR_LATECOMERS)
             return now > last_call

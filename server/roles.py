@@ -11,9 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from byteps_like import _native, _rendezvous
 from byteps_like._control import ControlClient, Dismissal
 from byteps_like._cores import server_threads, usable_cores
+from byteps_like._environment import read_settings
 from byteps_like._log import logger
 from byteps_like._other_variables import doubts
-from byteps_like._settings import Settings, read_settings
+from byteps_like._settings import Settings
 from byteps_like.errors import JobError, PeerLostError, SettingsError, UsageError
 from byteps_like.server.grace import stay_for_workers
 from byteps_like.server.hosting import run_scheduler
@@ -38,7 +39,9 @@ def serve(settings: Settings) -> None:
             file=sys.stderr,
         )
     elif settings.role == "scheduler":
-        run_scheduler(_listening_endpoint(settings), settings, lambda: say_how_to_watch(settings))
+        run_scheduler(
+            [_listening_endpoint(settings)], settings, lambda _: say_how_to_watch(settings)
+        )
     else:
         _run_server(settings)
 

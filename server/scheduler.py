@@ -4,7 +4,7 @@ import contextlib
 import json
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar
 from urllib.parse import urlsplit
 
@@ -43,7 +43,8 @@ _J = TypeVar("_J", Generations, Memberships)
 
 
 class Scheduler(Generic[_J]):
-    def __init__(self, endpoint: str, settings: Settings, job: _J) -> None:
+    def __init__(self, endpoints: Sequence[str], settings: Settings, job: _J) -> None:
+        """Listens at the first of the endpoints that is free."""
         self._settings = settings
         self._job: _J = job
         self._lock = threading.Lock()
@@ -51,17 +52,19 @@ class Scheduler(Generic[_J]):
             context = zmq.Context()
             resources.callback(context.destroy, linger=1000)
             self._socket = context.socket(zmq.ROUTER)
-            self._listen(endpoint)
+            self._listen(endpoints)
             self.endpoint = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
             self._local = resources.enter_context(LocalStatus(self._locked_status))
             if settings.metrics_port is not None:
-                host = urlsplit(endpoint).hostname if endpoint.startswith("tcp:") else None
+                host = (
+                    urlsplit(self.endpoint).hostname if self.endpoint.startswith("tcp:") else None
+                )
                 resources.enter_context(
                     serving_metrics(host or "127.0.0.1", settings.metrics_port, self._locked_status)
                 )
             self._resources = resources.pop_all()
 
-    def _listen(self, endpoint: str) -> None:
+    def _listen(self, endpoints: Sequence[str]) -> None:
         patience_ms = int(min(max(self._settings.heartbeat_timeout, 2), 3600) * 1000)
         for option, value in (
             (zmq.ROUTER_MANDATORY, 1),
@@ -76,13 +79,18 @@ class Scheduler(Generic[_J]):
             self._socket.setsockopt(option, value)
         protect_scheduler(self._socket, self._settings)
         self._disconnections = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-        try:
-            self._socket.bind(endpoint)
-        except zmq.ZMQError as error:
-            raise SettingsError(
-                f"the scheduler cannot listen at {endpoint.removeprefix('tcp://')}: "
-                f"{zmq.strerror(error.errno or 0)}; choose another DMLC_PS_ROOT_PORT"
-            ) from error
+        for endpoint in endpoints:
+            try:
+                self._socket.bind(endpoint)
+                return
+            except zmq.ZMQError as error:
+                reason = zmq.strerror(error.errno or 0)
+        remedy = "choose another DMLC_PS_ROOT_PORT"
+        if len(endpoints) > 1:
+            remedy = f"nor at {len(endpoints) - 1} other ports. Set a free BYTEPS_PORT_RANGE"
+        raise SettingsError(
+            f"the scheduler cannot listen at {endpoint.removeprefix('tcp://')}: {reason}; {remedy}"
+        )
 
     @contextlib.contextmanager
     def job(self) -> Iterator[_J]:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from byteps_like._messages import report_interval
-from byteps_like.server.assembly import Assembly, Participant
+from byteps_like.server.assembly import Assembly
+from byteps_like.server.participant import Participant
 
 Status = dict[str, Any]
 

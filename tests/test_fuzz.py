@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from byteps_like import __version__
+from byteps_like._environment import read_settings
 from byteps_like._messages import (
     Done,
     Goodbye,
@@ -24,7 +25,7 @@ from byteps_like._messages import (
     decode,
     encode,
 )
-from byteps_like._settings import VARIABLES, read_settings
+from byteps_like._settings import VARIABLES
 from byteps_like._trace_events import Translator
 from byteps_like.errors import SettingsError
 from byteps_like.launcher.status import describe

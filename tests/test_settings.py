@@ -1,8 +1,9 @@
 import pytest
 
 from byteps_like import SettingsError, _other_variables
+from byteps_like._environment import read_settings
 from byteps_like._network import nominal_speed
-from byteps_like._settings import read_settings, reference_table
+from byteps_like._settings import reference_table
 from support.processes import ROOT, python
 
 

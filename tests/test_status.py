@@ -2,14 +2,13 @@
 
 import json
 import re
-import resource
 import urllib.request
 
 import pytest
 
 from benchmarks import testnet
 from byteps_like import _native
-from byteps_like.launcher.doctor import rdma_findings
+from byteps_like._rdma import active_ports
 from support.bare import PRELUDE, BareJob, status
 from support.jobs import require
 from support.processes import BPSCTL, BPSLAUNCH, python, wait_until
@@ -138,11 +137,9 @@ def test_the_doctor_gives_a_remedy_beside_each_problem(sandbox):
     assert [each.strip() for each in problems] == expected, output
 
 
-def test_rdma_devices_need_verbs_and_locked_memory(tmp_path):
-    def problems(transports, locked):
-        return [each.subject for each in rdma_findings(transports, locked, tmp_path) if each.remedy]
-
-    assert problems(["tcp/lo"], 65536) == []
-    (tmp_path / "mlx5_0").mkdir()
-    assert problems(["tcp/lo"], 65536) == ["RDMA", "locked memory"]
-    assert problems(["rc_mlx5/mlx5_0:1"], resource.RLIM_INFINITY) == []
+def test_only_active_ports_count_for_rdma(tmp_path):
+    for port, state in (("mlx5_0/ports/1", "4: ACTIVE"), ("mlx5_1/ports/1", "1: DOWN")):
+        (tmp_path / port).mkdir(parents=True)
+        (tmp_path / port / "state").write_text(f"{state}\n")
+        (tmp_path / port / "rate").write_text("100 Gb/sec (4X EDR)\n")
+    assert active_ports(tmp_path) == {"mlx5_0:1": 100e9}

@@ -1,9 +1,10 @@
 """`horovod.run`."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from byteps_like import _run
+from byteps_like._arguments import whole_number
 from byteps_like.errors import UsageError
 
 __all__ = ["run"]
@@ -40,27 +41,38 @@ def run(
 ) -> list[Any]:
     """Calls `func` in `num_proc` new processes, and returns their results by rank.
 
+    An elastic job returns the first `min_num_proc`.
     A worker's exception is the cause of a RuntimeError. The choice of Gloo or MPI changes nothing.
     """
+    from byteps_like.launcher.calls import call_on_ranks
+
     if hosts is not None and hostfile is not None:
         raise UsageError("give hosts or hostfile, not both")
     if use_gloo and use_mpi:
         raise UsageError("give use_gloo or use_mpi, not both; neither is needed")
-    is_local = hosts is None or hosts.partition(":")[0] in ("localhost", "127.0.0.1")
-    unavailable = {
-        "hosts": None if is_local and "," not in (hosts or "") else hosts,
-        "hostfile": hostfile,
-        "host_discovery_script": host_discovery_script,
-        "min_num_proc": min_num_proc or min_np,
-        "max_num_proc": max_num_proc or max_np,
-        "output_filename": output_filename,
-        "executable": executable,
+    if reset_limit is not None:
+        raise UsageError("reset_limit is not supported; a job replaces up to ten processes")
+    least = min_num_proc or min_np
+    flags = {
+        "-np": whole_number("num_proc", num_proc if np is None else np, 1),
+        "--min-np": least,
+        "--max-np": max_num_proc or max_np,
+        "--slots-per-host": slots,
+        "--hosts": hosts,
+        "--hostfile": hostfile,
+        "--host-discovery-script": host_discovery_script,
+        "--start-timeout": start_timeout,
+        "--ssh-port": ssh_port,
+        "--ssh-identity-file": ssh_identity_file,
+        "--output-filename": output_filename,
+        "--network-interface": network_interface or ",".join(network_interfaces or []) or None,
     }
-    if given := [name for name, value in unavailable.items() if value is not None]:
-        raise NotImplementedError(f"run() starts a job on this host alone; drop {given[0]}")
-    env = {} if start_timeout is None else {"BYTEPS_START_TIMEOUT": str(start_timeout)}
+    options = [f"{flag}={value}" for flag, value in flags.items() if value is not None]
+    options += ["--verbose"] if verbose else []
     try:
-        return _run.run(func, num_proc if np is None else np, args=args, kwargs=kwargs, env=env)
+        return call_on_ranks(func, args, kwargs or {}, options, {}, executable or sys.executable)[
+            :least
+        ]
     except Exception as error:
         if error.__cause__ is None or isinstance(error, RuntimeError):
             raise

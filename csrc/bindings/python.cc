@@ -65,8 +65,10 @@ void bind_set_up(nb::module_& module) {
       .def(nb::init<>())
       .def("open_shm",
            [](Transports& self) { return (self.shm = make_shm_transport(self.pool))->address(); })
-      .def("open_ucx", [](Transports& self, const std::string& library) {
-        const std::string address = (self.ucx = make_ucx_transport(self.pool, library))->address();
+      .def("open_ucx", [](Transports& self, const std::string& library, bool rdma) {
+        self.ucx =
+            make_ucx_transport(self.pool, library, rdma ? Delivery::kDirect : Delivery::kEager);
+        const std::string address = self.ucx->address();
         return nb::bytes(address.data(), address.size());
       });
   module.def("shm_reachable", shm_reachable);

@@ -117,6 +117,12 @@ void Mesh::on_message(PeerId from, Message&& message) {
   handler_.on_message(from, std::move(message));
 }
 
+Buffer Mesh::landing_place(PeerId from, const Header& header) {
+  const bool is_heard =
+      is_open(from) && !is_closing() && header.generation == membership_.generation;
+  return is_heard ? handler_.landing_place(from, header) : Buffer{};
+}
+
 void Mesh::on_all_heard() {
   for (Transport* transport : in_use_) transport->seal();
   handler_.on_connected();

@@ -48,6 +48,8 @@ class Mesh final : private Receiver {
    public:
     virtual ~Handler() = default;
     virtual void on_message(PeerId from, Message&& message) = 0;
+    // See Receiver.
+    virtual Buffer landing_place(PeerId /*from*/, const Header& /*header*/) { return {}; }
     // Every peer has been heard from.
     virtual void on_connected() = 0;
     // Nothing more comes from the peer or reaches it. It closed in good order, unless it has a
@@ -83,6 +85,10 @@ class Mesh final : private Receiver {
   // A message to a peer that is not open is dropped.
   void send(PeerId to, Message message);
   void send_to_all(const Message& message);
+  // See Transport.
+  void expect(const Buffer& tensor) const {
+    if (has_network()) transports_.ucx->expect(tensor);
+  }
 
   // Both send a last message to every peer and close once it is answered. The first call decides.
   void close();
@@ -111,6 +117,7 @@ class Mesh final : private Receiver {
   };
 
   void on_message(PeerId from, Message&& message) override;
+  Buffer landing_place(PeerId from, const Header& header) override;
   void on_loss(PeerId peer, const std::string& reason) override;
   void on_all_heard();
   void on_last_message(PeerId from, const Message& message);

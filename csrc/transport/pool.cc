@@ -126,13 +126,27 @@ std::optional<Pool::Location> Pool::locate(const Buffer& buffer) const {
   return std::nullopt;
 }
 
+Buffer Pool::segment_of(const Buffer& buffer) const {
+  const std::optional<Location> place = locate(buffer);
+  if (!place) return {};
+  const std::scoped_lock lock(mutex_);
+  const Segment& segment = arenas_[place->segment]->segment;
+  return {segment.data(), segment.size(), nullptr};
+}
+
 std::size_t Pool::Arena::end_of_use() const {
   const bool free_tail = !free.empty() && free.rbegin()->second == segment.size();
   return free_tail ? free.rbegin()->first : segment.size();
 }
 
+void Pool::keep_pages() {
+  const std::scoped_lock lock(mutex_);
+  keeps_pages_ = true;
+}
+
 void Pool::trim() {
   const std::scoped_lock lock(mutex_);
+  if (keeps_pages_) return;
   for (const auto& arena : arenas_) {
     arena->segment.discard(arena->needed, arena->touched);
     arena->touched = arena->needed;

@@ -32,6 +32,8 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
   // Where `buffer` lies, if in this pool.
   std::optional<Location> locate(const Buffer& buffer) const;
+  // The whole segment that it lies in; empty if none.
+  Buffer segment_of(const Buffer& buffer) const;
 
   // The allocation that holds `buffer` is never reused: a peer that was given up for lost may yet
   // write to it.
@@ -39,6 +41,8 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
   // Gives the system the memory that was not needed since the last call.
   void trim();
+  // Turns trim() off. Pages that a device has registered would stay in memory all the same.
+  void keep_pages();
   // Gives it all free memory, now and whenever a buffer is released.
   void retire();
 
@@ -68,6 +72,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   mutable std::mutex mutex_;
   std::vector<std::unique_ptr<Arena>> arenas_;
   std::set<const std::byte*> condemned_;
+  bool keeps_pages_ = false;
   bool retired_ = false;
   bool inherited_ = false;  // in a forked child: the segments are the parent's
 };

@@ -25,6 +25,9 @@ class Receiver {
   virtual ~Receiver() = default;
   // May send, and may throw ProtocolError, which becomes the loss of that peer.
   virtual void on_message(PeerId from, Message&& message) = 0;
+  // Where the payload of a message that is still on its way belongs, if that is known. The message
+  // then comes with this very buffer, unless the transport cannot write there.
+  virtual Buffer landing_place(PeerId /*from*/, const Header& /*header*/) { return {}; }
   // Comes at most once a peer; the transport has then disconnected from it.
   virtual void on_loss(PeerId peer, const std::string& reason) = 0;
 };
@@ -55,6 +58,9 @@ class Transport {
   // filled in here.
   virtual void send(PeerId to, Message message) = 0;
   virtual void flush() = 0;
+
+  // A hint: while its owner lives, payloads and landing places may be parts of this.
+  virtual void expect(const Buffer& /*tensor*/) {}
 
   // Delivers what has arrived. Returns whether anything happened.
   virtual bool poll(Receiver& receiver) = 0;

@@ -3,11 +3,12 @@
 #include <exception>
 #include <list>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "common/text.h"
-#include "transport/job_sockets.h"
-#include "transport/ucx_api.h"
+#include "transport/registrations.h"
+#include "transport/ucx_worker.h"
 #include "wire/batch.h"
 
 namespace bps {
@@ -17,6 +18,7 @@ constexpr unsigned kFrameHandler = 1;
 // Up to this size, copying a payload into a batch is cheaper than a frame of its own. So small
 // pieces suit a fast link too: its window lets many be ready at once, and they share frames.
 constexpr std::size_t kLargestBatched = std::size_t{64} << 10U;
+constexpr std::size_t kLargestBatchedIfDirect = std::size_t{16} << 10U;
 constexpr std::size_t kBatchBytes = std::size_t{258} << 10U;  // see the segment size in _ucx.py
 constexpr Milliseconds kClosingTime{1000};
 
@@ -33,25 +35,13 @@ struct FrameHead {
 
 class UcxTransport final : public Transport {
  public:
-  UcxTransport(std::shared_ptr<Pool> pool, const std::string& library)
-      : pool_(std::move(pool)), ucx_(UcxApi::load(library)) {
-    const std::set<TcpAddress> earlier_listeners = tcp_listeners();
-    ucp_params_t features{};
-    features.field_mask = UCP_PARAM_FIELD_FEATURES;
-    features.features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
-    ucp_context_h context = nullptr;
-    ucx_.check(ucx_.ucp_init_version(UcxApi::kMajor, UcxApi::kMinor, &features, nullptr, &context),
-               "start (see DMLC_INTERFACE and any UCX_* variables)");
-    context_.reset(context);
-
-    ucp_worker_params_t threads{};
-    threads.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
-    threads.thread_mode = UCS_THREAD_MODE_SERIALIZED;
-    ucp_worker_h worker = nullptr;
-    ucx_.check(ucx_.ucp_worker_create(context, &threads, &worker), "create a worker");
-    worker_.reset(worker);
-    ucx_.check(ucx_.ucp_worker_get_efd(worker, &wake_fd_), "wait for events");
-
+  UcxTransport(std::shared_ptr<Pool> pool, const std::string& library, Delivery delivery)
+      : pool_(std::move(pool)),
+        ucx_(UcxApi::load(library)),
+        worker_(std::make_unique<UcxWorker>(ucx_)) {
+    if (delivery == Delivery::kDirect) {
+      registrations_ = std::make_unique<Registrations>(ucx_, worker_->context(), *pool_);
+    }
     ucp_am_handler_param_t handler{};
     handler.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
                          UCP_AM_HANDLER_PARAM_FIELD_ARG | UCP_AM_HANDLER_PARAM_FIELD_FLAGS;
@@ -59,45 +49,31 @@ class UcxTransport final : public Transport {
     handler.flags = UCP_AM_FLAG_WHOLE_MSG;
     handler.cb = on_frame;
     handler.arg = this;
-    ucx_.check(ucx_.ucp_worker_set_am_recv_handler(worker, &handler), "receive messages");
-    find_listeners(earlier_listeners);
+    ucx_.check(ucx_.ucp_worker_set_am_recv_handler(worker_->get(), &handler), "receive messages");
   }
 
   ~UcxTransport() override {
     for (auto& [peer, link] : links_) close(link);
     const auto deadline = Clock::now() + kClosingTime;
-    while ((!closing_.empty() || !frames_.empty()) && Clock::now() < deadline) progress();
+    while ((!closing_.empty() || !frames_.empty() || fetches_ > 0) && Clock::now() < deadline)
+      progress();
     for (void* request : closing_) ucx_.ucp_request_free(request);
     worker_.reset();  // before the frames and links that its callbacks point to
   }
 
   bool shares_memory() const override { return false; }
-  int wake_fd() const override { return wake_fd_; }
+  int wake_fd() const override { return worker_->wake_fd(); }
 
-  // The number of TCP listeners, their addresses, and then UCX's own opaque address.
-  std::string address() const override {
-    std::string address(1, static_cast<char>(listeners_.size()));
-    for (const TcpAddress& listener : listeners_) {
-      address.append(reinterpret_cast<const char*>(&listener), sizeof listener);
-    }
-    return address + worker_address();
-  }
+  std::string address() const override { return worker_->address(); }
 
   void connect(const Identity& self, PeerId peer, const std::string& address) override {
-    const std::size_t listeners = static_cast<unsigned char>(address[0]);
-    const std::size_t opaque = 1 + listeners * sizeof(TcpAddress);
-    if (address.size() <= opaque) throw Error(Code::kInvalid, "it has no UCX address");
-    for (std::size_t offset = 1; offset < opaque; offset += sizeof(TcpAddress)) {
-      TcpAddress listener = 0;
-      std::memcpy(&listener, &address[offset], sizeof listener);
-      sockets_.add_peer(listener);
-    }
+    const ucp_address_t* remote = worker_->add_peer(address);
     self_ = self;
     Link& link = links_.try_emplace(peer, Link{.transport = this, .peer = peer}).first->second;
     ucp_ep_params_t params{};
     params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                         UCP_EP_PARAM_FIELD_ERR_HANDLER;
-    params.address = reinterpret_cast<const ucp_address_t*>(&address[opaque]);
+    params.address = remote;
     // In any other mode a dead peer aborts or hangs this process.
     params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
     params.err_handler.arg = &link;
@@ -105,15 +81,11 @@ class UcxTransport final : public Transport {
       auto* link = static_cast<Link*>(broken);
       link->transport->note_broken(*link, status);
     };
-    ucx_.check(ucx_.ucp_ep_create(worker_.get(), &params, &link.endpoint),
+    ucx_.check(ucx_.ucp_ep_create(worker_->get(), &params, &link.endpoint),
                "reach it (see DMLC_INTERFACE)");
   }
 
-  void seal() override {
-    sockets_.close_on_exec();
-    // With several devices, a peer that was heard on one may still be connecting to another.
-    if (listeners_.size() == 1) sockets_.ignore_newcomers();
-  }
+  void seal() override { worker_->seal(); }
 
   void disconnect(PeerId peer) override {
     if (Link* link = open_link(peer)) close(*link);
@@ -124,7 +96,7 @@ class UcxTransport final : public Transport {
     if (link == nullptr) return;
     message.header.payload_bytes = static_cast<std::uint32_t>(message.payload.size);
     const std::size_t size = batched_size(message.payload.size);
-    const bool alone = message.payload.size > kLargestBatched;
+    const bool alone = message.payload.size > largest_batched();
     if (alone || link->waiting_bytes + size > kBatchBytes) send_waiting(*link);
     if (link->waiting.empty()) batching_.push_back(link);
     link->waiting.push_back(std::move(message));
@@ -137,9 +109,14 @@ class UcxTransport final : public Transport {
     batching_.clear();
   }
 
+  void expect(const Buffer& tensor) override {
+    if (registrations_ && tensor.size > largest_batched()) registrations_->expect(tensor);
+  }
+
   bool poll(Receiver& receiver) override {
     receiver_ = &receiver;
-    const bool active = progress() || !losses_.empty();
+    const bool active = progress() || !losses_.empty() || !fetched_.empty();
+    deliver_fetched();
     receiver_ = nullptr;
     if (thrown_) std::rethrow_exception(std::exchange(thrown_, nullptr));
     for (const auto& [peer, reason] : std::exchange(losses_, {})) {
@@ -151,20 +128,31 @@ class UcxTransport final : public Transport {
   }
 
   Milliseconds prepare_to_sleep(bool /*expecting*/) override {
-    if (!losses_.empty()) return Milliseconds::zero();
-    const ucs_status_t status = ucx_.ucp_worker_arm(worker_.get());
+    if (!losses_.empty() || !fetched_.empty()) return Milliseconds::zero();
+    const ucs_status_t status = ucx_.ucp_worker_arm(worker_->get());
     if (status == UCS_ERR_BUSY) return Milliseconds::zero();
     ucx_.check(status, "wait for events");
     return Milliseconds::max();
   }
 
  private:
+  struct Link;
+
+  // A frame whose data is being fetched, or that came after such a one.
+  struct Arrival {
+    Link* link;
+    std::optional<Header> header;  // a batch has none
+    Buffer data;
+    bool is_on_its_way = false;  // then UCX writes to the data
+  };
+
   struct Link {
     UcxTransport* transport;
     PeerId peer;
     ucp_ep_h endpoint = nullptr;
     std::vector<Message> waiting{};
     std::size_t waiting_bytes = 0;  // as a batch
+    std::list<Arrival> arrivals{};
     std::uint32_t frames_sent = 0;
     std::uint32_t frames_received = 0;
     bool garbled = false;
@@ -178,24 +166,8 @@ class UcxTransport final : public Transport {
     std::list<Frame>::iterator place{};
   };
 
-  std::string worker_address() const {
-    ucp_address_t* raw = nullptr;
-    std::size_t size = 0;
-    ucx_.check(ucx_.ucp_worker_get_address(worker_.get(), &raw, &size), "tell its address");
-    std::string address(reinterpret_cast<const char*>(raw), size);
-    ucx_.ucp_worker_release_address(worker_.get(), raw);
-    return address;
-  }
-
-  // Another thread may have opened one meanwhile, but UCX's ports are also in its address.
-  void find_listeners(const std::set<TcpAddress>& earlier) {
-    const std::string opaque = worker_address();
-    for (const TcpAddress listener : tcp_listeners()) {
-      const std::string port{static_cast<char>(listener >> 8U), static_cast<char>(listener)};
-      if (earlier.contains(listener) || opaque.find(port) == std::string::npos) continue;
-      listeners_.push_back(listener);
-      sockets_.add_listener(listener);
-    }
+  std::size_t largest_batched() const {
+    return registrations_ ? kLargestBatchedIfDirect : kLargestBatched;
   }
 
   Link* open_link(PeerId peer) {
@@ -204,7 +176,7 @@ class UcxTransport final : public Transport {
   }
 
   bool progress() {
-    const bool active = ucx_.ucp_worker_progress(worker_.get()) > 0;
+    const bool active = ucx_.ucp_worker_progress(worker_->get()) > 0;
     std::erase_if(closing_, [this](void* request) {
       if (ucx_.ucp_request_check_status(request) == UCS_INPROGRESS) return false;
       ucx_.ucp_request_free(request);
@@ -229,21 +201,34 @@ class UcxTransport final : public Transport {
   }
 
   void send_waiting(Link& link) {
-    if (link.waiting.size() == 1) {
-      send_frame(link, &link.waiting[0].header, std::move(link.waiting[0].payload));
-    } else if (!link.waiting.empty()) {
-      Buffer batch = pool_->allocate(link.waiting_bytes);
+    if (link.waiting.empty()) return;
+    const Message& first = link.waiting.front();
+    const bool is_direct = registrations_ && first.payload.size > largest_batched();
+    if (is_direct) {
+      send_frame(link, &first.header, registered(first.payload), UCP_AM_SEND_FLAG_RNDV);
+    } else if (link.waiting.size() == 1 && (!registrations_ || first.payload.empty())) {
+      send_frame(link, &first.header, first.payload, UCP_AM_SEND_FLAG_EAGER);
+    } else {
+      Buffer batch = registrations_ ? registrations_->allocate(link.waiting_bytes)
+                                    : pool_->allocate(link.waiting_bytes);
       for (std::byte* next = batch.data; const Message& message : link.waiting) {
         write_batched(message, next);
         next += batched_size(message.payload.size);
       }
-      send_frame(link, nullptr, std::move(batch));
+      send_frame(link, nullptr, std::move(batch), UCP_AM_SEND_FLAG_EAGER);
     }
     link.waiting.clear();
     link.waiting_bytes = 0;
   }
 
-  void send_frame(Link& link, const Header* header, Buffer data) {
+  Buffer registered(Buffer payload) {
+    if (registrations_->admit(payload)) return payload;
+    Buffer copy = registrations_->allocate(payload.size);
+    std::memcpy(copy.data, payload.data, payload.size);
+    return copy;
+  }
+
+  void send_frame(Link& link, const Header* header, Buffer data, std::uint32_t protocol) {
     const FrameHead head{{self_.token, self_.id, link.frames_sent++},
                          header != nullptr ? *header : Header{}};
     Frame& frame = frames_.emplace_front(Frame{&link, head, std::move(data)});
@@ -252,8 +237,7 @@ class UcxTransport final : public Transport {
     ucp_request_param_t params{};
     params.op_attr_mask =
         UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_FLAGS;
-    // A shard never refuses a piece, so a rendezvous would only add a round trip.
-    params.flags = UCP_AM_SEND_FLAG_EAGER;
+    params.flags = protocol;
     params.user_data = &frame;
     params.cb.send = [](void* request, ucs_status_t status, void* sent) {
       auto* frame = static_cast<Frame*>(sent);
@@ -276,51 +260,103 @@ class UcxTransport final : public Transport {
                                std::size_t size, const ucp_am_recv_param_t* params) {
     auto& transport = *static_cast<UcxTransport*>(self);
     FrameHead::Prefix prefix{};
-    if (head_size < sizeof prefix || (params->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0) {
-      return UCS_OK;
-    }
+    if (head_size < sizeof prefix) return UCS_OK;
     std::memcpy(&prefix, head, sizeof prefix);
     Link* link = transport.open_link(prefix.sender);
-    if (prefix.token != transport.self_.token || link == nullptr || link->garbled ||
-        transport.receiver_ == nullptr || transport.thrown_) {
-      return UCS_OK;
-    }
-    // No exception may cross UCX's frames.
-    try {
+    if (prefix.token != transport.self_.token || link == nullptr) return UCS_OK;
+    ucs_status_t status = UCS_OK;
+    transport.receive(*link, [&] {
       if (prefix.sequence != link->frames_received++) throw ProtocolError("frames out of order");
-      const std::span header(static_cast<const std::byte*>(head), head_size);
-      transport.deliver(link->peer, header.subspan(sizeof prefix),
-                        {static_cast<std::byte*>(data), size});
-    } catch (const ProtocolError& error) {
-      link->garbled = true;
-      transport.losses_.try_emplace(link->peer, cat("it sent ", error.what()));
-    } catch (...) {
-      transport.thrown_ = std::current_exception();
-    }
-    return UCS_OK;
+      const auto rest =
+          std::span(static_cast<const std::byte*>(head), head_size).subspan(sizeof prefix);
+      const auto header = rest.empty() ? std::nullopt : std::optional(read_header(rest));
+      if (header && header->payload_bytes != size) throw ProtocolError("a truncated payload");
+      const Buffer lent{static_cast<std::byte*>(data), size, nullptr};
+      if ((params->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0) {
+        if (!header || !transport.registrations_) throw ProtocolError("an unexpected rendezvous");
+        transport.fetch(*link, *header, data);
+        status = UCS_INPROGRESS;
+      } else if (link->arrivals.empty()) {
+        transport.deliver(link->peer, header, lent);
+      } else {
+        link->arrivals.push_back({link, header, size > 0 ? transport.pool_->copy(lent) : Buffer{}});
+      }
+    });
+    return status;
   }
 
-  void deliver(PeerId from, std::span<const std::byte> header, std::span<std::byte> data) {
-    if (header.empty()) {
-      while (!data.empty()) receiver_->on_message(from, read_batched(data));
-      return;
+  // No exception may cross UCX's frames.
+  template <typename Action>
+  void receive(Link& link, const Action& action) {
+    if (link.garbled || link.endpoint == nullptr || receiver_ == nullptr || thrown_) return;
+    try {
+      action();
+    } catch (const ProtocolError& error) {
+      link.garbled = true;
+      losses_.try_emplace(link.peer, cat("it sent ", error.what()));
+    } catch (...) {
+      thrown_ = std::current_exception();
     }
-    Message message{.header = read_header(header), .payload = {data.data(), data.size(), nullptr}};
-    if (message.header.payload_bytes != data.size()) throw ProtocolError("a truncated payload");
-    receiver_->on_message(from, std::move(message));
+  }
+
+  void fetch(Link& link, const Header& header, void* descriptor) {
+    Buffer place = receiver_->landing_place(link.peer, header);
+    if (place.size != header.payload_bytes || !place.owner || !registrations_->admit(place)) {
+      place = registrations_->allocate(header.payload_bytes);
+    }
+    Arrival& arrival = link.arrivals.emplace_back(Arrival{&link, header, std::move(place), true});
+    ++fetches_;
+    ucp_request_param_t params{};
+    params.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
+    params.user_data = &arrival;
+    params.cb.recv_am = [](void* request, ucs_status_t status, std::size_t, void* fetched) {
+      auto* arrival = static_cast<Arrival*>(fetched);
+      UcxTransport* transport = arrival->link->transport;
+      transport->ucx_.ucp_request_free(request);
+      transport->finish(*arrival, status);
+    };
+    void* request = ucx_.ucp_am_recv_data_nbx(worker_->get(), descriptor, arrival.data.data,
+                                              arrival.data.size, &params);
+    if (!UCS_PTR_IS_PTR(request)) finish(arrival, UCS_PTR_STATUS(request));
+  }
+
+  void finish(Arrival& arrival, ucs_status_t status) {
+    --fetches_;
+    arrival.is_on_its_way = false;
+    if (status != UCS_OK) {
+      arrival.link->garbled = true;
+      note_broken(*arrival.link, status);
+    }
+    fetched_.push_back(arrival.link);
+  }
+
+  void deliver_fetched() {
+    for (Link* link : std::exchange(fetched_, {})) {
+      while (!link->arrivals.empty() && !link->arrivals.front().is_on_its_way) {
+        Arrival arrival = std::move(link->arrivals.front());
+        link->arrivals.pop_front();
+        receive(*link, [&] { deliver(link->peer, arrival.header, std::move(arrival.data)); });
+      }
+    }
+  }
+
+  void deliver(PeerId from, const std::optional<Header>& header, Buffer data) {
+    if (header) return receiver_->on_message(from, {*header, std::move(data)});
+    for (std::span batch(data.data, data.size); !batch.empty();) {
+      receiver_->on_message(from, read_batched(batch));
+    }
   }
 
   std::shared_ptr<Pool> pool_;
   UcxApi ucx_;
-  JobSockets sockets_;
-  std::vector<TcpAddress> listeners_;
-  std::unique_ptr<ucp_context, void (*)(ucp_context_h)> context_{nullptr, ucx_.ucp_cleanup};
-  std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_{nullptr, ucx_.ucp_worker_destroy};
-  int wake_fd_ = -1;
+  std::unique_ptr<UcxWorker> worker_;
+  std::unique_ptr<Registrations> registrations_;  // only for direct delivery
   Identity self_;
   std::map<PeerId, Link> links_;
   std::vector<Link*> batching_;
   std::list<Frame> frames_;
+  std::size_t fetches_ = 0;
+  std::vector<Link*> fetched_;
   std::vector<void*> closing_;
   std::map<PeerId, std::string> losses_;
   Receiver* receiver_ = nullptr;  // during poll()
@@ -330,8 +366,8 @@ class UcxTransport final : public Transport {
 }  // namespace
 
 std::unique_ptr<Transport> make_ucx_transport(std::shared_ptr<Pool> pool,
-                                              const std::string& library) {
-  return std::make_unique<UcxTransport>(std::move(pool), library);
+                                              const std::string& library, Delivery delivery) {
+  return std::make_unique<UcxTransport>(std::move(pool), library, delivery);
 }
 
 }  // namespace bps

@@ -8,12 +8,15 @@ namespace bps {
 
 // All that is used of UCX. Each function, and each field passed to one, exists in UCX 1.13.
 #define BPS_UCX_FUNCTIONS(X)        \
+  X(ucp_am_recv_data_nbx)           \
   X(ucp_am_send_nbx)                \
   X(ucp_cleanup)                    \
   X(ucp_ep_close_nbx)               \
   X(ucp_ep_create)                  \
   X(ucp_get_version)                \
   X(ucp_init_version)               \
+  X(ucp_mem_map)                    \
+  X(ucp_mem_unmap)                  \
   X(ucp_request_check_status)       \
   X(ucp_request_free)               \
   X(ucp_worker_arm)                 \

@@ -42,6 +42,8 @@ void Courier::reduce(Reducing how, std::size_t bytes, const std::byte* source,
   const auto pieces = op_.request.codec
                           ? placement.deal(op_.key.name, bytes, kPartitionValues * sizeof(float))
                           : placement.cut(op_.key.name, bytes, group_.tree.turn());
+  expect(source, bytes);
+  expect(destination, bytes);
   op_.pieces.resize(first + pieces.size());
   for (Piece piece : pieces) {
     piece.number += first;
@@ -56,6 +58,8 @@ void Courier::reduce_scatter(Reducing how, Blocks blocks, const std::byte* sourc
                              std::byte* destination) {
   const Header header = header_for(how);
   const auto starts = starts_of(blocks);
+  expect(source, starts.back() + blocks.back());
+  expect(destination, blocks[group_.position]);
   std::vector<std::size_t> first_piece;
   for (std::size_t member = 0; member < blocks.size(); ++member) {
     first_piece.push_back(op_.pieces.size());
@@ -79,6 +83,7 @@ void Courier::broadcast(PeerId root, std::size_t bytes, const std::byte* source,
                         std::byte* destination) {
   const Header header = header_for(kCopying);
   const std::size_t first = op_.pieces.size();
+  expect(destination, bytes);
   const std::uint64_t start = scramble(op_.key.name) >> 1U;
   cut(0, bytes, [&](std::size_t index) { return group_.tree.forwarder(root, start + index); });
   for (const Piece& piece : std::span(op_.pieces).subspan(first)) {
@@ -102,6 +107,8 @@ void Courier::all_to_all(Blocks given, Blocks taken, const std::byte* source,
                          std::byte* destination) {
   const auto given_starts = starts_of(given);
   const auto taken_starts = starts_of(taken);
+  expect(source, given_starts.back() + given.back());
+  expect(destination, taken_starts.back() + taken.back());
   const std::size_t own = group_.position;
   const std::size_t piece_bytes = group_.placement.largest_piece();
   interleave(taken, own, piece_bytes,
@@ -122,6 +129,8 @@ void Courier::all_to_all(Blocks given, Blocks taken, const std::byte* source,
 
 void Courier::to_keepers(Reduction reduction, const std::byte* source, std::byte* destination) {
   if (!group_.keepers) return;
+  expect(source, op_.request.bytes());
+  expect(destination, op_.request.bytes());
   const double turn =
       static_cast<double>(group_.position) / static_cast<double>(group_.members.size());
   for (const Piece& piece : group_.keepers->cut(op_.key.name, op_.request.bytes(), turn)) {
@@ -130,6 +139,7 @@ void Courier::to_keepers(Reduction reduction, const std::byte* source, std::byte
 }
 
 void Courier::fetch(PeerId peer, std::byte* destination) {
+  expect(destination, op_.request.bytes());
   cut(0, op_.request.bytes(), [peer](std::size_t) { return peer; });
   for (const Piece& piece : op_.pieces) push_alone(Reduction::kCopy, piece, nullptr, destination);
 }
@@ -158,6 +168,10 @@ Header Courier::header_for(Reducing how) const {
 Buffer Courier::lend(const std::byte* base, std::size_t offset, std::size_t bytes) const {
   if (base == nullptr) return {nullptr, 0, op_.shared_from_this()};
   return {const_cast<std::byte*>(base) + offset, bytes, op_.shared_from_this()};
+}
+
+void Courier::expect(const std::byte* tensor, std::size_t bytes) const {
+  if (tensor != nullptr && mesh_.has_network()) mesh_.expect(lend(tensor, 0, bytes));
 }
 
 void Courier::cut(std::size_t offset, std::size_t bytes,

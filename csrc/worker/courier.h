@@ -48,6 +48,7 @@ class Courier {
  private:
   Header header_for(Reducing how) const;
   Buffer lend(const std::byte* base, std::size_t offset, std::size_t bytes) const;
+  void expect(const std::byte* tensor, std::size_t bytes) const;
   // Appends the pieces of a block to the op's.
   void cut(std::size_t offset, std::size_t bytes, const std::function<PeerId(std::size_t)>& shard);
   void push_through_tree(Header header, const Piece& piece, Push push);

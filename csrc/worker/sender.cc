@@ -10,6 +10,10 @@ namespace {
 // Turning to the peers' pieces after this many bytes sums them while they are still in the cache.
 constexpr std::size_t kBytesPerTurn = std::size_t{128} << 10U;
 
+bool answers(PeerId from, const Header& result, const Push& push) {
+  return push.to == from && push.header.key == result.key && push.header.piece == result.piece;
+}
+
 }  // namespace
 
 void Sender::enqueue(Urgency urgency, Push push) {
@@ -87,6 +91,12 @@ void Sender::transmit(Push push) {
   mesh_.send(to, std::move(message));
 }
 
+Buffer Sender::landing_place(PeerId from, const Header& header) const {
+  const auto entry = header.kind == Kind::kResult ? sent_.find(header.ticket) : sent_.end();
+  if (entry == sent_.end() || !answers(from, header, entry->second.push)) return {};
+  return entry->second.push.destination;
+}
+
 void Sender::on_result(PeerId from, const Message& message) {
   const Header& header = message.header;
   const auto entry = sent_.find(header.ticket);
@@ -94,12 +104,13 @@ void Sender::on_result(PeerId from, const Message& message) {
   const auto& [push, mailbox] = entry->second;
   const bool delivered = !header.has(kDropped);
   const bool carried = delivered && mesh_.is_remote(from);
-  if (push.to != from || push.header.key != header.key || push.header.piece != header.piece ||
+  if (!answers(from, header, push) ||
       message.payload.size != (carried ? push.destination.size : 0)) {
     throw ProtocolError("a result that does not fit its push");
   }
   const Buffer& result = carried ? message.payload : mailbox;
-  if (delivered && !result.empty() && !push.destination.empty()) {
+  if (delivered && !result.empty() && !push.destination.empty() &&
+      result.data != push.destination.data) {
     std::memcpy(push.destination.data, result.data, push.destination.size);
   }
   settle(entry, delivered);

@@ -36,6 +36,8 @@ class Sender {
   // Sends a few. Returns whether it did.
   bool pump();
   bool ready() const { return ready(windowed_) || ready(in_node_) || ready(requests_); }
+  // The destination of the push that a message answers, if it is a result.
+  Buffer landing_place(PeerId from, const Header& header) const;
   void on_result(PeerId from, const Message& message);
 
   // Drops an op's waiting pushes, and asks `home` and whoever holds the others to drop theirs.

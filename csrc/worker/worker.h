@@ -48,6 +48,9 @@ class Worker final : public Process {
  private:
   // Mesh::Handler and Loop::Work, and so called only by whoever has the loop's turn.
   void on_message(PeerId from, Message&& message) override;
+  Buffer landing_place(PeerId from, const Header& header) override {
+    return sender_.landing_place(from, header);
+  }
   void on_departure(PeerId peer) override;
   void on_closed(const Status& status) override;
   bool work() override;

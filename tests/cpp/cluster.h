@@ -50,11 +50,11 @@ inline std::vector<std::int32_t> ramp(std::size_t count, std::int32_t step) {
   return values;
 }
 
-// A whole job in this process. A node's workers share memory; all other links take `route`.
+// A whole job in this process. A node's workers share memory; all other links go `way`.
 class Cluster {
  public:
   // Process `absent` gets its transports, but never runs, as if frozen.
-  Cluster(Route route, const Shape& shape, PeerId absent = ~0U) : absent_(absent) {
+  Cluster(Way way, const Shape& shape, PeerId absent = ~0U) : absent_(absent) {
     const auto count = static_cast<PeerId>(shape.weights.size());
     std::vector<Share> shares(count);
     for (PeerId id = 0; id < count; ++id) shares[id] = {id, shape.weights[id], shape.piece_bytes};
@@ -70,8 +70,8 @@ class Cluster {
     std::vector<std::array<std::string, 2>> addresses;
     for (PeerId id = 0; id < count; ++id) {
       Transports& own = transports_.emplace_back();
-      own.shm = make_transport(Route::kShm, own.pool);
-      if (route == Route::kUcx) own.ucx = make_transport(route, own.pool);
+      own.shm = make_transport(Way::kShm, own.pool);
+      if (way != Way::kShm) own.ucx = make_transport(way, own.pool);
       addresses.push_back({own.shm->address(), own.ucx ? own.ucx->address() : ""});
     }
     for (PeerId id = 0; id < count; ++id) {
@@ -84,9 +84,12 @@ class Cluster {
                             shape.asynchronous,
                             shape.max_staleness};
       for (PeerId other = 0; other < count; ++other) {
-        const bool shared = route == Route::kShm || host[other] == host[id];
-        const Route way = std::min(id, other) >= size ? Route::kNone : shared ? Route::kShm : route;
-        membership.peers.push_back({cat("process ", other), way, addresses[other][shared ? 0 : 1]});
+        const bool shared = way == Way::kShm || host[other] == host[id];
+        const Route route = std::min(id, other) >= size ? Route::kNone
+                            : shared                    ? Route::kShm
+                                                        : Route::kUcx;
+        membership.peers.push_back(
+            {cat("process ", other), route, addresses[other][shared ? 0 : 1]});
       }
       if (id == absent) continue;
       if (id < size) {

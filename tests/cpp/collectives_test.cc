@@ -24,7 +24,7 @@ std::int32_t step_of(PeerId rank) { return static_cast<std::int32_t>(rank + 1); 
 
 TEST_CASE_TEMPLATE("collectives: ragged rows arrive in rank order", T, Shm, Ucx) {
   for (const Shape& shape : all_shapes()) {
-    Cluster cluster(T::kRoute, shape);
+    Cluster cluster(T::kWay, shape);
     const auto rows = [](PeerId giver, PeerId taker) { return (giver + (2 * taker)) % 3 * 1501; };
     std::vector<Call*> gathers;
     std::vector<Call*> swaps;
@@ -60,7 +60,7 @@ TEST_CASE_TEMPLATE("collectives: ragged rows arrive in rank order", T, Shm, Ucx)
 TEST_CASE_TEMPLATE("collectives: ranks that have joined stand in for any reduction", T, Shm, Ucx) {
   std::mt19937 random(5);
   for (const Shape& shape : all_shapes()) {
-    Cluster cluster(T::kRoute, shape);
+    Cluster cluster(T::kWay, shape);
     for (int trial = 0; trial < 4; ++trial) {
       std::vector<unsigned> steps(cluster.size);
       for (unsigned& count : steps) count = random() % 4;
@@ -91,7 +91,7 @@ TEST_CASE_TEMPLATE("collectives: ranks that have joined stand in for any reducti
 
 TEST_CASE_TEMPLATE("collectives: a join outlives a step that fails", T, Shm, Ucx) {
   for (const Shape& shape : all_shapes()) {
-    Cluster cluster(T::kRoute, shape);
+    Cluster cluster(T::kWay, shape);
     std::vector<Call*> joins;
     for (PeerId rank = 1; rank < cluster.size; ++rank) {
       joins.push_back(&cluster.submit(rank, "", {}, as(Collective::kJoin)));
@@ -117,7 +117,7 @@ TEST_CASE_TEMPLATE("collectives: a join outlives a step that fails", T, Shm, Ucx
 }
 
 TEST_CASE_TEMPLATE("collectives: a join names a rank that leaves instead", T, Shm, Ucx) {
-  Cluster cluster(T::kRoute, {{{0}, {1}, {2}}, {1, 1, 1}});
+  Cluster cluster(T::kWay, {{{0}, {1}, {2}}, {1, 1, 1}});
   Call& join = cluster.submit(0, "", {}, as(Collective::kJoin));
   cluster.workers[1]->leave();
   CHECK(contains(join.wait().message, "join() cannot complete: process 1 left"));
@@ -135,7 +135,7 @@ void add_pair(Cluster& cluster) {
 
 TEST_CASE(
     "collectives: a step that fails in one process set is not mixed with the next in another") {
-  Cluster cluster(Route::kShm, {{{0}, {1}, {2}}, {1, 1, 1}});
+  Cluster cluster(Way::kShm, {{{0}, {1}, {2}}, {1, 1, 1}});
   add_pair(cluster);
   const auto in = [](std::int32_t process_set, std::int64_t step) {
     return [=](Request& request) {
@@ -156,7 +156,7 @@ TEST_CASE(
 TEST_CASE("collectives: a join waits while the others work in a process set, but not for ever") {
   Shape shape{{{0}, {1}, {2}}, {1, 1, 1}};
   shape.timeout = Milliseconds(500);
-  Cluster cluster(Route::kShm, shape);
+  Cluster cluster(Way::kShm, shape);
   add_pair(cluster);
   Call& join = cluster.submit(1, "", {}, as(Collective::kJoin));
   const auto in_pair = [](Request& request) { request.process_set = 1; };
@@ -169,7 +169,7 @@ TEST_CASE("collectives: a join waits while the others work in a process set, but
 }
 
 TEST_CASE("collectives: a failed reduction leaves an input that is also the output alone") {
-  Cluster cluster(Route::kShm, {{{0, 1}, {2}}, {1, 1, 2}});
+  Cluster cluster(Way::kShm, {{{0, 1}, {2}}, {1, 1, 2}});
   std::vector<Buffer> memories;
   const auto in_place = [&](Request& request) {
     std::memcpy(request.output.data, request.input, request.output.size);
@@ -186,7 +186,7 @@ TEST_CASE("collectives: a failed reduction leaves an input that is also the outp
 }
 
 TEST_CASE_TEMPLATE("collectives: a process set goes on without the other ranks", T, Shm, Ucx) {
-  Cluster cluster(T::kRoute, {{{0}, {1}, {2}}, {1, 1, 1}});
+  Cluster cluster(T::kWay, {{{0}, {1}, {2}}, {1, 1, 1}});
   add_pair(cluster);
   const auto in_set = [](Request& request) {
     request.collective = Collective::kAllgather;

@@ -83,9 +83,9 @@ TEST_CASE("a compressed sum is the same on every rank of every shape") {
     request.dtype = DType::kFloat32;
     request.codec = {.scheme = Scheme::kOneBit, .options = Codec::kFeedback | Codec::kScaled};
   };
-  for (const Route route : {Route::kShm, Route::kUcx}) {
+  for (const Way way : {Way::kShm, Way::kEager}) {
     for (const Shape& shape : all_shapes()) {
-      Cluster cluster(route, shape);
+      Cluster cluster(way, shape);
       const auto bits = [](float value) {
         return std::vector(70000, std::bit_cast<std::int32_t>(value));
       };

@@ -11,7 +11,7 @@ namespace {
 TEST_CASE_TEMPLATE("engine: sums are right whatever order each rank submits in", T, Shm, Ucx) {
   std::mt19937 random(4);
   for (const Shape& shape : all_shapes()) {
-    Cluster cluster(T::kRoute, shape);
+    Cluster cluster(T::kWay, shape);
     // Most are larger than the window, so credit that waited for sums would deadlock.
     std::vector<std::size_t> counts{0, 1, 255, 256, 257, 3000, 9001, 20000};
     std::vector<Call*> calls;
@@ -31,8 +31,17 @@ TEST_CASE_TEMPLATE("engine: sums are right whatever order each rank submits in",
   }
 }
 
+TEST_CASE("engine: sums of pieces that are fetched are right") {
+  for (Shape shape : {Shape{{{0}, {1}, {2}}, {1, 1, 1}}, Shape{{{0, 1}, {2}}, {1, 1, 1, 2}}}) {
+    shape.piece_bytes = 64 << 10;
+    shape.window_bytes = 256 << 10;
+    Cluster cluster(Way::kDirect, shape);
+    for (const std::size_t count : {300000, 10, 4097, 300000}) cluster.check_sum("x", count);
+  }
+}
+
 TEST_CASE_TEMPLATE("engine: several threads of a rank may wait at once", T, Shm, Ucx) {
-  Cluster cluster(T::kRoute, {{{0}, {1}}, {1, 1}});
+  Cluster cluster(T::kWay, {{{0}, {1}}, {1, 1}});
   std::atomic<int> wrong = 0;
   const auto exchange = [&](PeerId rank, const std::string& name) {
     Worker& worker = *cluster.workers[rank];
@@ -59,7 +68,7 @@ TEST_CASE_TEMPLATE("engine: several threads of a rank may wait at once", T, Shm,
 
 TEST_CASE_TEMPLATE("engine: a broadcast gives everyone the root's values", T, Shm, Ucx) {
   for (const Shape& shape : all_shapes()) {
-    Cluster cluster(T::kRoute, shape);
+    Cluster cluster(T::kWay, shape);
     for (PeerId root = 0; root < cluster.size; ++root) {
       std::vector<Call*> calls(cluster.size);
       for (PeerId rank = 0; rank < cluster.size; ++rank) {
@@ -74,7 +83,7 @@ TEST_CASE_TEMPLATE("engine: a broadcast gives everyone the root's values", T, Sh
 }
 
 TEST_CASE("engine: a completion may submit the next request") {
-  Cluster cluster(Route::kShm, {{{0}}, {1}});
+  Cluster cluster(Way::kShm, {{{0}}, {1}});
   Worker& worker = *cluster.workers[0];
   Event ended;
   const auto submit_next = [&](Outcome&&) {
@@ -87,7 +96,7 @@ TEST_CASE("engine: a completion may submit the next request") {
 }
 
 TEST_CASE("engine: an urgent tensor overtakes one that is queued") {
-  Cluster cluster(Route::kUcx, {{{0}}, {0, 1}});
+  Cluster cluster(Way::kEager, {{{0}}, {0, 1}});
   std::vector<std::int32_t> data(1 << 17);
   std::vector<std::string> finished;
   Event all_ended;
@@ -110,7 +119,7 @@ TEST_CASE("engine: an urgent tensor overtakes one that is queued") {
 
 TEST_CASE_TEMPLATE("engine: a mismatch fails on every rank, and leaks nothing", T, Shm, Ucx) {
   for (const Shape& shape : all_shapes()) {
-    Cluster cluster(T::kRoute, shape);
+    Cluster cluster(T::kWay, shape);
     for (PeerId odd = 0; odd < cluster.size; ++odd) {
       std::vector<Call*> calls(cluster.size);
       for (PeerId rank = 0; rank < cluster.size; ++rank) {
@@ -136,7 +145,7 @@ TEST_CASE_TEMPLATE("engine: a mismatch fails on every rank, and leaks nothing", 
 TEST_CASE_TEMPLATE("engine: a mismatch in a step fails the rest of it, then rounds realign", T, Shm,
                    Ucx) {
   for (const Shape& shape : all_shapes()) {
-    Cluster cluster(T::kRoute, shape);
+    Cluster cluster(T::kWay, shape);
     for (std::int64_t step = 0; step < 5; ++step) {
       const auto in_step = [step](Request& request) {
         request.step = step;
@@ -157,7 +166,7 @@ TEST_CASE_TEMPLATE("engine: a mismatch in a step fails the rest of it, then roun
 }
 
 TEST_CASE("engine: one name running twice in a graph is an error on every rank") {
-  Cluster cluster(Route::kShm, {{{0}, {1}}, {1, 1}});
+  Cluster cluster(Way::kShm, {{{0}, {1}}, {1, 1}});
   const auto in_step = [](Request& request) { request.step = 1; };
   cluster.submit(0, "twin", {1}, in_step);
   Call& second = cluster.submit(0, "twin", {2}, in_step);
@@ -170,7 +179,7 @@ TEST_CASE("engine: one name running twice in a graph is an error on every rank")
 
 TEST_CASE_TEMPLATE("engine: a leaver serves its rounds, and later ones name it", T, Shm, Ucx) {
   for (const Shape& shape : all_shapes()) {
-    Cluster cluster(T::kRoute, shape);
+    Cluster cluster(T::kWay, shape);
     std::vector<Call*> served{&cluster.submit(1, "last", ramp(9000, 2))};
     cluster.workers[1]->leave();
     for (PeerId rank = 0; rank < cluster.size; ++rank) {
@@ -200,7 +209,7 @@ TEST_CASE_TEMPLATE("engine: a leaver serves its rounds, and later ones name it",
 
 TEST_CASE_TEMPLATE("engine: an abort reaches every process with its reason", T, Shm, Ucx) {
   for (const Shape& shape : all_shapes()) {
-    Cluster cluster(T::kRoute, shape);
+    Cluster cluster(T::kWay, shape);
     Call& waiting = cluster.submit(0, "w", ramp(50000, 1));
     cluster.workers[2]->abort(Code::kPeerLost, "had enough");
     CHECK(waiting.wait().message == "tensor 'w' failed: process 2 had enough");
@@ -211,7 +220,7 @@ TEST_CASE_TEMPLATE("engine: an abort reaches every process with its reason", T, 
 TEST_CASE_TEMPLATE("engine: a silent process is named", T, Shm, Ucx) {
   Shape shape{{{0}}, {0, 1}};
   shape.heartbeat_timeout = Milliseconds(300);
-  Cluster cluster(T::kRoute, shape, 1);
+  Cluster cluster(T::kWay, shape, 1);
   const auto& [code, message] = cluster.submit(0, "w", ramp(50000, 1)).wait();
   CHECK(code == Code::kPeerLost);
   CHECK(contains(message, "lost process 1"));
@@ -220,7 +229,7 @@ TEST_CASE_TEMPLATE("engine: a silent process is named", T, Shm, Ucx) {
 TEST_CASE_TEMPLATE("engine: a time-out names the tensor and the late rank", T, Shm, Ucx) {
   Shape shape{{{0}, {1}}, {0, 0, 1}};
   shape.timeout = Milliseconds(200);
-  Cluster cluster(T::kRoute, shape);
+  Cluster cluster(T::kWay, shape);
   const auto& [code, message] = cluster.submit(0, "w", {1}).wait();
   CHECK(code == Code::kTimeout);
   CHECK(contains(message, "tensor 'w' waited 0.2 s for process 1"));

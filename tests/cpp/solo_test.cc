@@ -15,8 +15,8 @@ Shape asynchronous_shape() {
 }
 
 TEST_CASE("overlapping updates all count, also when a rank fails among them") {
-  for (const Route route : {Route::kShm, Route::kUcx}) {
-    Cluster cluster(route, asynchronous_shape());
+  for (const Way way : {Way::kShm, Way::kEager}) {
+    Cluster cluster(way, asynchronous_shape());
     Call& late = alone(cluster, 2, Collective::kSeed, 7);
     alone(cluster, 0, Collective::kSeed, 1000).result();
     late.result();
@@ -39,7 +39,7 @@ TEST_CASE("overlapping updates all count, also when a rank fails among them") {
 TEST_CASE("an update that leads too far waits for the slowest") {
   Shape shape = asynchronous_shape();
   shape.max_staleness = 1;
-  Cluster cluster(Route::kShm, shape);
+  Cluster cluster(Way::kShm, shape);
   alone(cluster, 0, Collective::kUpdate, 1).result();
   Call& ahead = alone(cluster, 0, Collective::kUpdate, 1);
   alone(cluster, 1, Collective::kUpdate, 10).result();
@@ -49,8 +49,8 @@ TEST_CASE("an update that leads too far waits for the slowest") {
 }
 
 TEST_CASE("a fetch gets one whole publication, or its own input once the peer has left") {
-  for (const Route route : {Route::kShm, Route::kUcx}) {
-    Cluster cluster(route, {{{0}, {1}}, {1, 1}});
+  for (const Way way : {Way::kShm, Way::kEager}) {
+    Cluster cluster(way, {{{0}, {1}}, {1, 1}});
     alone(cluster, 1, Collective::kPublish, 1).result();
     for (std::int32_t version = 2; version < 30; ++version) {
       Call& fetch = alone(cluster, 0, Collective::kFetch, -1);

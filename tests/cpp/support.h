@@ -14,15 +14,21 @@ namespace bps::testing {
 inline constexpr Milliseconds kDeadline{30000};
 inline constexpr Token kToken{17, 4};
 
+// kDirect is the protocol for RDMA, which UCX also runs over TCP.
+enum class Way : std::uint8_t { kShm, kEager, kDirect };
+
 struct Shm {
-  static constexpr Route kRoute = Route::kShm;
+  static constexpr Way kWay = Way::kShm;
 };
 struct Ucx {
-  static constexpr Route kRoute = Route::kUcx;
+  static constexpr Way kWay = Way::kEager;
+};
+struct Direct {
+  static constexpr Way kWay = Way::kDirect;
 };
 
-inline std::unique_ptr<Transport> make_transport(Route route, const std::shared_ptr<Pool>& pool) {
-  if (route == Route::kShm) return make_shm_transport(pool);
+inline std::unique_ptr<Transport> make_transport(Way way, const std::shared_ptr<Pool>& pool) {
+  if (way == Way::kShm) return make_shm_transport(pool);
   // NOLINTBEGIN(concurrency-mt-unsafe): set before UCX has a thread
   static const std::string library = [] {
     for (const auto& [name, value] : {std::pair{"UCX_TLS", "tcp"},
@@ -39,7 +45,8 @@ inline std::unique_ptr<Transport> make_transport(Route route, const std::shared_
     return chosen != nullptr ? chosen : BPS_WHEEL_UCX;
   }();
   // NOLINTEND(concurrency-mt-unsafe)
-  return make_ucx_transport(pool, library);
+  return make_ucx_transport(pool, library,
+                            way == Way::kDirect ? Delivery::kDirect : Delivery::kEager);
 }
 
 inline bool contains(const std::string& text, const std::string& part) {
@@ -50,3 +57,4 @@ inline bool contains(const std::string& text, const std::string& part) {
 
 TYPE_TO_STRING(bps::testing::Shm);
 TYPE_TO_STRING(bps::testing::Ucx);
+TYPE_TO_STRING(bps::testing::Direct);

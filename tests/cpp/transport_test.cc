@@ -1,4 +1,4 @@
-// One suite, run on both transports.
+// One suite, run on every transport.
 #include <poll.h>
 
 #include <algorithm>
@@ -16,16 +16,18 @@ struct Arrival {
   Header header;
   std::string payload;
   Buffer reply_to;
+  const std::byte* place;
 };
 
 struct End final : Receiver {
-  explicit End(Route route) : transport(make_transport(route, pool)) {}
+  explicit End(Way way) : transport(make_transport(way, pool)) {}
 
   void on_message(PeerId from, Message&& message) override {
     if (refuses) throw ProtocolError("something unwelcome");
-    arrivals.push_back(
-        {from, message.header, std::string(message.payload.text()), message.reply_to});
+    arrivals.push_back({from, message.header, std::string(message.payload.text()), message.reply_to,
+                        message.payload.data});
   }
+  Buffer landing_place(PeerId, const Header&) override { return landing; }
   void on_loss(PeerId peer, const std::string& reason) override {
     CHECK(losses.emplace(peer, reason).second);
   }
@@ -41,11 +43,12 @@ struct End final : Receiver {
   std::vector<Buffer> pushed;
   std::vector<Arrival> arrivals;
   std::map<PeerId, std::string> losses;
+  Buffer landing;
   bool refuses = false;
 };
 
 struct Pair {
-  explicit Pair(Route route) : a(route), b(route) {
+  explicit Pair(Way way) : a(way), b(way) {
     a.transport->connect({kToken, 0}, 1, b.transport->address());
     b.transport->connect({kToken, 1}, 0, a.transport->address());
     a.transport->send(1, {});
@@ -77,8 +80,9 @@ std::string pattern(std::size_t size, std::size_t seed) {
   return text;
 }
 
-TEST_CASE_TEMPLATE("transport: messages of every size arrive whole and in order", T, Shm, Ucx) {
-  Pair pair(T::kRoute);
+TEST_CASE_TEMPLATE("transport: messages of every size arrive whole and in order", T, Shm, Ucx,
+                   Direct) {
+  Pair pair(T::kWay);
   const std::vector<std::size_t> sizes{1, 1 << 20, 15, 16384, 16385, 3, 65536, 70000, 5 << 20, 80};
   for (std::size_t index = 0; index < sizes.size(); ++index) {
     pair.a.transport->send(1, pair.a.push(pattern(sizes[index], index)));
@@ -92,8 +96,9 @@ TEST_CASE_TEMPLATE("transport: messages of every size arrive whole and in order"
   }
 }
 
-TEST_CASE_TEMPLATE("transport: both ends can send any amount before either reads", T, Shm, Ucx) {
-  Pair pair(T::kRoute);
+TEST_CASE_TEMPLATE("transport: both ends can send any amount before either reads", T, Shm, Ucx,
+                   Direct) {
+  Pair pair(T::kWay);
   constexpr std::uint32_t kCount = 5000;
   for (std::uint32_t piece = 0; piece < kCount; ++piece) {
     pair.a.transport->send(1, pair.a.push(std::string(3000, 'a'), piece));
@@ -107,8 +112,9 @@ TEST_CASE_TEMPLATE("transport: both ends can send any amount before either reads
   }
 }
 
-TEST_CASE_TEMPLATE("transport: reply_to arrives if and only if memory is shared", T, Shm, Ucx) {
-  Pair pair(T::kRoute);
+TEST_CASE_TEMPLATE("transport: reply_to arrives if and only if memory is shared", T, Shm, Ucx,
+                   Direct) {
+  Pair pair(T::kWay);
   Message message = pair.a.push("ping");
   const Buffer filler = pair.a.pool->allocate(64 << 20);  // so that a second segment is needed
   const Buffer mailbox = message.reply_to = pair.a.pool->allocate(64 << 20).slice(0, 4);
@@ -121,9 +127,9 @@ TEST_CASE_TEMPLATE("transport: reply_to arrives if and only if memory is shared"
   CHECK(std::string(mailbox.text()) == "pong");
 }
 
-TEST_CASE_TEMPLATE("transport: a message wakes a sleeper", T, Shm, Ucx) {
+TEST_CASE_TEMPLATE("transport: a message wakes a sleeper", T, Shm, Ucx, Direct) {
   for (const auto& [expecting, kind] : {std::pair{true, Kind::kVerdict}, {false, Kind::kClose}}) {
-    Pair pair(T::kRoute);
+    Pair pair(T::kWay);
     pollfd wake{pair.b.transport->wake_fd(), POLLIN, 0};
     pair.run_until([&] {
       return pair.b.transport->prepare_to_sleep(expecting) == Milliseconds::max() &&
@@ -135,8 +141,9 @@ TEST_CASE_TEMPLATE("transport: a message wakes a sleeper", T, Shm, Ucx) {
   }
 }
 
-TEST_CASE_TEMPLATE("transport: a peer's end is reported, and buffers come back", T, Shm, Ucx) {
-  Pair pair(T::kRoute);
+TEST_CASE_TEMPLATE("transport: a peer's end is reported, and buffers come back", T, Shm, Ucx,
+                   Direct) {
+  Pair pair(T::kWay);
   for (int count = 0; count < 1000; ++count) {
     pair.a.transport->send(1, pair.a.push(std::string(20000, 'x')));
   }
@@ -149,8 +156,8 @@ TEST_CASE_TEMPLATE("transport: a peer's end is reported, and buffers come back",
   });
 }
 
-TEST_CASE_TEMPLATE("transport: a peer that breaks the protocol is cut off", T, Shm, Ucx) {
-  Pair pair(T::kRoute);
+TEST_CASE_TEMPLATE("transport: a peer that breaks the protocol is cut off", T, Shm, Ucx, Direct) {
+  Pair pair(T::kWay);
   std::string expected = "wire version 99";
   Message message;
   SUBCASE("as the transport sees") { message.header.version = 99; }
@@ -165,9 +172,9 @@ TEST_CASE_TEMPLATE("transport: a peer that breaks the protocol is cut off", T, S
   CHECK(pair.b.arrivals.empty());
 }
 
-TEST_CASE_TEMPLATE("transport: a process of another job is not heard", T, Shm, Ucx) {
-  Pair pair(T::kRoute);
-  End stranger(T::kRoute);
+TEST_CASE_TEMPLATE("transport: a process of another job is not heard", T, Shm, Ucx, Direct) {
+  Pair pair(T::kWay);
+  End stranger(T::kWay);
   stranger.transport->connect({{1, 2}, 0}, 1, pair.b.transport->address());
   stranger.transport->send(1, stranger.push("from the stranger"));
   const auto long_enough = Clock::now() + Milliseconds(200);
@@ -178,8 +185,32 @@ TEST_CASE_TEMPLATE("transport: a process of another job is not heard", T, Shm, U
   CHECK(pair.b.losses.empty());
 }
 
+TEST_CASE("transport: a direct payload lands in its place, if that fits") {
+  Pair pair(Way::kDirect);
+  pair.b.landing = Buffer::of_text(std::string(100000, '-'));
+  for (const std::size_t size : {100000, 99999}) {
+    pair.b.arrivals.clear();
+    pair.a.transport->send(1, pair.a.push(pattern(size, size)));
+    pair.run_until([&] { return !pair.b.arrivals.empty(); });
+    CHECK((pair.b.arrivals[0].payload == pattern(size, size)));
+    CHECK((pair.b.arrivals[0].place == pair.b.landing.data) == (size == 100000));
+    CHECK((pair.b.landing.text() == pattern(100000, 100000)));
+  }
+}
+
+TEST_CASE("transport: a landing place comes back when its sender is gone") {
+  Pair pair(Way::kDirect);
+  pair.b.landing = Buffer::of_text(std::string(32 << 20, '-'));
+  pair.a.transport->send(1, pair.a.push(std::string(32 << 20, 'x')));
+  pair.run_until([&] { return pair.b.landing.owner.use_count() > 1; });
+  SUBCASE("since it has died") { pair.a.transport.reset(); }
+  SUBCASE("since it was given up") { pair.b.transport->disconnect(0); }
+  pair.run_until([&] { return pair.b.landing.owner.use_count() == 1; });
+  CHECK(pair.b.arrivals.empty());
+}
+
 TEST_CASE("transport: a reference beyond a segment is refused") {
-  Pair pair(Route::kShm);
+  Pair pair(Way::kShm);
   Message message = pair.a.push("four");
   message.header.piece_bytes = 1 << 20;
   message.payload = {};

@@ -4,8 +4,8 @@ import contextlib
 import json
 
 from byteps_like._control import ControlClient
+from byteps_like._environment import read_settings
 from byteps_like._messages import Answer, Question
-from byteps_like._settings import read_settings
 from support.processes import python
 
 PRELUDE = """

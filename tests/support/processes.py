@@ -121,8 +121,14 @@ class Sandbox:
                     found.append(process)
         return found
 
-    def assert_nothing_left(self, seconds=10):
-        wait_until(lambda: not self.alive(), seconds)
+    def assert_nothing_left(self, seconds=10, sparing=()):
+        """`sparing` names the programs that the test itself keeps running."""
+
+        def is_left(process):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                return process.name() not in sparing
+
+        wait_until(lambda: not any(map(is_left, self.alive())), seconds)
 
     def logs(self):
         return "\n".join(process.output for process in self.processes)

@@ -20,7 +20,7 @@ mount --bind /run/passwd /etc/passwd && exec unshare --pid --kill-child "$@"
 def serving_ssh(sandbox, cluster, hosts):
     """Gives the client's command line."""
     sshd = next(filter(Path.exists, _PLACES), None)
-    require(sshd, "needs an sshd; run scripts/unpack-sshd.sh")
+    require(sshd, "needs an sshd; run `make system-packages`")
     key = sandbox.folder / "key"
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
     settings = [f"HostKey={key}", f"AuthorizedKeysFile={key}.pub", "StrictModes=no", "PidFile=none"]

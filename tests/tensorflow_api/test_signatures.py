@@ -109,7 +109,7 @@ SIGNATURES = {
         broadcast_object(obj, root_rank=0, name=None, *, process_set=G)
         allgather_object(obj, name=None, *, process_set=G)
         shard_data(data, seed=0, remainder='pad', *, batch_size=32, shuffle=True) should_stop()
-        run(fn, np=1, servers=0, *, args=(), kwargs=None, env=None)""",
+        run(fn, np=1, servers=0, *, args=(), kwargs=None, env=None, hosts=None)""",
     ".tensorflow": f"""{BYTEPS_JOB} {IN_TENSORFLOW}
         push_pull(tensor, scope='', average=None, {DEVICES}, op=None, enable_async=False, *,
             name=None, {SCALES}, process_set=G, initial_value=None)

@@ -1,0 +1,61 @@
+#include "transport/registrations.h"
+
+#include "common/text.h"
+
+namespace bps {
+
+Registrations::Registrations(const UcxApi& ucx, ucp_context_h context, Pool& pool)
+    : ucx_(ucx), context_(context), pool_(pool) {
+  pool_.keep_pages();
+}
+
+void Registrations::expect(const Buffer& tensor) {
+  if (tensors_.size() >= next_sweep_) {
+    std::erase_if(tensors_, [](const auto& each) { return each.second.owner.expired(); });
+    next_sweep_ = 2 * (tensors_.size() + 8);
+  }
+  // A dead one within it would hide it from the pieces beyond.
+  for (auto inner = tensors_.lower_bound(tensor.data);
+       inner != tensors_.end() && std::less{}(inner->first, tensor.data + tensor.size);) {
+    inner = inner->second.owner.expired() ? tensors_.erase(inner) : std::next(inner);
+  }
+  tensors_.insert_or_assign(tensor.data, Tensor{tensor.size, tensor.owner});
+}
+
+bool Registrations::admit(const Buffer& piece) {
+  if (const Buffer segment = pool_.segment_of(piece); !segment.empty()) {
+    if (segments_.contains(segment.data)) return true;
+    return cache(segment.data, segment.size) && segments_.insert(segment.data).second;
+  }
+  if (const auto after = tensors_.upper_bound(piece.data); after != tensors_.begin()) {
+    auto& [data, tensor] = *std::prev(after);
+    if (!tensor.owner.expired() && std::less_equal{}(piece.data + piece.size, data + tensor.size)) {
+      if (!tensor.is_registered) tensor.is_registered = cache(data, tensor.size);
+      return *tensor.is_registered;
+    }
+  }
+  return cache(piece.data, piece.size);
+}
+
+Buffer Registrations::allocate(std::size_t size) {
+  Buffer buffer = pool_.allocate(size);
+  if (!admit(buffer)) {
+    throw Error(Code::kInternal,
+                cat("cannot register ", pool_.segment_of(buffer).size >> 20U,
+                    " MiB more for RDMA; raise `ulimit -l`, or set DMLC_ENABLE_RDMA=0"));
+  }
+  return buffer;
+}
+
+bool Registrations::cache(std::byte* data, std::size_t size) const {
+  ucp_mem_map_params_t range{};
+  range.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH;
+  range.address = data;
+  range.length = size;
+  ucp_mem_h handle = nullptr;
+  if (ucx_.ucp_mem_map(context_, &range, &handle) != UCS_OK) return false;
+  ucx_.ucp_mem_unmap(context_, handle);
+  return true;
+}
+
+}  // namespace bps

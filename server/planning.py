@@ -1,0 +1,70 @@
+"""What the scheduler tells a job that has come together. Participants are given by index."""
+
+import secrets
+from collections.abc import Sequence
+
+from byteps_like._messages import Plan, Roster
+from byteps_like._shares import fill_in_speeds, group_nodes, shard_weights
+from byteps_like.server import subnets
+from byteps_like.server.participant import Participant, label_of
+
+
+def rosters(
+    everyone: Sequence[Participant], generation: int, agreed: dict[str, str]
+) -> list[Roster]:
+    """It also numbers the servers."""
+    workers = [each for each in everyone if not each.is_server]
+    numbers: dict[str, int] = {}
+    for server in everyone[len(workers) :]:
+        number = numbers.setdefault(server.register.process, len(numbers))
+        server.label = label_of(f"server {number}", server.register)
+    common = (
+        len(workers),
+        generation,
+        secrets.token_bytes(16),
+        [each.label for each in everyone],
+        [each.register.shm_address for each in everyone],
+        agreed,
+        list(zip(_machines(workers), (each.settings.local_rank for each in workers), strict=True)),
+    )
+    directions = subnets.directions([each.register for each in everyone])
+    obstacle = _rdma_obstacle(everyone)
+    return [Roster(index, *common, towards, obstacle) for index, towards in enumerate(directions)]
+
+
+def plan(everyone: Sequence[Participant]) -> Plan:
+    reports = [each.report for each in everyone if each.report is not None]
+    workers = [each for each in everyone if not each.is_server]
+    hosts = [report.host for report in reports]
+    speeds = fill_in_speeds([report.link_speed for report in reports])
+    # A server's threads share one link, even where each counts as a host of its own.
+    machines, first_host = list(hosts), dict[str, int]()
+    for index in range(len(workers), len(hosts)):
+        machines[index] = first_host.setdefault(everyone[index].register.process, hosts[index])
+    nodes = group_nodes(hosts, _machines(workers))
+    own = [each.settings for each in workers]
+    return Plan(
+        hosts,
+        [report.ucx_address for report in reports],
+        nodes,
+        shard_weights(machines, nodes, speeds),
+        speeds,
+        machines,
+        wishes=[report.wish for report in reports[: len(workers)]],
+        claimed_ranks=[each.rank if each.global_rank is None else each.global_rank for each in own],
+        rdma=not _rdma_obstacle(everyone),
+    )
+
+
+def _machines(workers: Sequence[Participant]) -> list[int]:
+    if all("DMLC_WORKER_ID" in each.settings.given for each in workers):
+        return [each.settings.worker_id for each in workers]
+    if all(each.settings.stated_size is None for each in workers):
+        return [0] * len(workers)
+    numbers: dict[object, int] = {}
+    return [numbers.setdefault(subnets.host_of(each.register), len(numbers)) for each in workers]
+
+
+def _rdma_obstacle(everyone: Sequence[Participant]) -> str:
+    unable = next((each for each in everyone if each.register.rdma_obstacle), None)
+    return f"{unable.label} cannot use it: {unable.register.rdma_obstacle[:500]}" if unable else ""

@@ -1,0 +1,50 @@
+"""Chooses the network for gradients, among those that the job's hosts are on."""
+
+import contextlib
+from collections.abc import Sequence
+from ipaddress import IPv4Interface, IPv4Network
+
+from byteps_like._messages import Register
+
+_Host = tuple[str, tuple[str, ...]]
+
+
+def host_of(register: Register) -> _Host:
+    """Machines that were cloned may share a name, but not all their addresses."""
+    return register.host, tuple(sorted(own for own, _ in register.networks))
+
+
+def directions(everyone: Sequence[Register]) -> list[str]:
+    """For each, the address towards which it sends. Empty means the scheduler's."""
+    by_host = {host_of(each): each for each in everyone}
+    if len({addresses for _, addresses in by_host}) == 1:
+        return [""] * len(everyone)
+    subnets = {host: _subnets(each) for host, each in by_host.items()}
+    routes = [each.route for each in by_host.values() if not each.route.startswith("127.")]
+
+    def merit(subnet: IPv4Network) -> tuple[float, int, IPv4Network]:
+        speed = min(own[subnet][1] for own in subnets.values())
+        return speed, sum(own[subnet][0] in routes for own in subnets.values()), subnet
+
+    def joins_all(subnet: IPv4Network) -> bool:
+        """A bridge like Docker's has the same address on every host, and joins none."""
+        if not all(subnet in own for own in subnets.values()):
+            return False
+        machines = {addresses: own[subnet][0] for (_, addresses), own in subnets.items()}
+        return len(set(machines.values())) == len(machines)
+
+    if shared := list(filter(joins_all, next(iter(subnets.values())))):
+        best = max(shared, key=merit)
+        return [subnets[host_of(each)][best][0] for each in everyone]
+    # On the scheduler's own host its name may stand for loopback, which no other host reaches.
+    elsewhere = next(filter(None, routes), "")
+    return [elsewhere if each.route.startswith("127.") else "" for each in everyone]
+
+
+def _subnets(register: Register) -> dict[IPv4Network, tuple[str, float]]:
+    found: dict[IPv4Network, tuple[str, float]] = {}
+    for text, speed in register.networks:
+        with contextlib.suppress(ValueError):
+            own = IPv4Interface(text)
+            found.setdefault(own.network, (str(own.ip), speed))
+    return found
