@@ -9,7 +9,7 @@ OTHER_PROCESSORS = $(if $(filter x86_64,$(shell uname -m)),,%avx2.cc %avx512.cc)
 TIDY_FILES = $(filter-out $(OTHER_PROCESSORS),$(filter %.cc,$(CXX_FILES)))
 
 .PHONY: demo test bench chaos fuzz native lint types tidy test-cpp test-python format clean
-.PHONY: system-packages with-cpp-tests sanitized-builds
+.PHONY: test-cluster test-rdma wheel system-packages with-cpp-tests sanitized-builds
 .NOTPARALLEL:
 
 demo: native
@@ -104,6 +104,24 @@ bench: .venv/test-tools system-packages native
 
 test-python: .venv/test-tools system-packages native
 	pytest
+
+test-cluster: .venv/test-tools system-packages native
+	scripts/install-cluster-tools.sh cluster
+	python -m pip install --quiet --group cluster
+	pytest tests/cluster tests/test_ssh.py
+
+test-rdma: .venv/test-tools native
+	scripts/install-cluster-tools.sh rdma
+	PYTHONPATH=tests python -m rdma.guest pytest -p no:cacheprovider -v -s tests/rdma
+
+# An sdist, and from it a wheel that is tagged with the oldest glibc that it runs on.
+DIST ?= dist
+wheel: .venv/installed
+	python -m pip install --quiet --group wheel
+	rm -rf build/wheel
+	python -m build --outdir build/wheel
+	auditwheel repair --wheel-dir "$(DIST)" build/wheel/*.whl
+	cp build/wheel/*.tar.gz "$(DIST)"
 
 clean:
 	rm -rf build dist .venv *.egg-info byteps_like/*.so

@@ -11,7 +11,7 @@ from byteps_like import _ucx
 from byteps_like._settings import Settings
 
 DEVICES = Path("/sys/class/infiniband")
-_ENOUGH_LOCKED_BYTES = 1 << 30
+_LEAST_LOCKED_BYTES = 256 << 20
 _CAP_IPC_LOCK = 14
 _RELIABLE = ("rc_", "dc_")
 NO_DEVICE = "its host has no RDMA device with an active port"
@@ -29,7 +29,8 @@ def survey(settings: Settings) -> Rdma:
         return Rdma("DMLC_ENABLE_RDMA is off")
     if not (ports := active_ports()):
         return Rdma(NO_DEVICE)
-    if (limit := _lockable_bytes()) < _ENOUGH_LOCKED_BYTES:
+    # Under any limit a job might run out of it later, where TCP would have done.
+    if (limit := _lockable_bytes()) < (_LEAST_LOCKED_BYTES if settings.rdma else sys.maxsize):
         return Rdma(
             f"it may lock only {limit >> 10} KiB of memory; use `ulimit -l unlimited`, or "
             "Docker's `--ulimit memlock=-1`"

@@ -47,6 +47,8 @@ def _findings() -> Iterator[Finding]:
     yield _interfaces()
     yield _ucx_finding()
     yield _rdma_finding()
+    locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    yield Finding("locked memory", "unlimited" if locked < 0 else f"at most {locked >> 10} KiB")
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     few = 0 <= files < _ENOUGH_FILES
     remedy = "each peer takes up to three; raise the limit with `ulimit -n 65536`"

@@ -7,7 +7,8 @@ cd "$(dirname "$0")"
 case $1 in
   cluster)
     slurms_libraries=(libdbus-1-3 libhwloc15 libjson-c5 liblua5.1-0 liblz4-1 libmunge2 libnuma1)
-    ./install-system-packages.sh git mpich openmpi-bin tini "${slurms_libraries[@]}"
+    ./install-system-packages.sh docker-compose git mpich openmpi-bin shellcheck tini \
+      "${slurms_libraries[@]}"
     ./unpack-packages.sh slurm munge slurm-client slurm-wlm-basic-plugins slurmctld slurmd
     ;;
   rdma)

@@ -144,6 +144,13 @@ void Pool::keep_pages() {
   keeps_pages_ = true;
 }
 
+void Pool::stop_keeping_pages() {
+  const std::scoped_lock lock(mutex_);
+  keeps_pages_ = false;
+  if (inherited_) return;
+  for (const auto& arena : arenas_) arena->segment.discard(arena->touched, arena->segment.size());
+}
+
 void Pool::trim() {
   const std::scoped_lock lock(mutex_);
   if (keeps_pages_) return;

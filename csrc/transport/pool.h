@@ -43,6 +43,8 @@ class Pool : public std::enable_shared_from_this<Pool> {
   void trim();
   // Turns trim() off. Pages that a device has registered would stay in memory all the same.
   void keep_pages();
+  // Also gives back the pages that only the device has touched.
+  void stop_keeping_pages();
   // Gives it all free memory, now and whenever a buffer is released.
   void retire();
 

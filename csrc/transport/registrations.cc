@@ -1,13 +1,28 @@
 #include "transport/registrations.h"
 
+#include <pthread.h>
+
+#include <atomic>
+
 #include "common/text.h"
 
 namespace bps {
+namespace {
+
+std::uint64_t forks_so_far() {
+  static std::atomic<std::uint64_t> forks{0};
+  [[maybe_unused]] static const int installed = pthread_atfork(nullptr, [] { ++forks; }, nullptr);
+  return forks;
+}
+
+}  // namespace
 
 Registrations::Registrations(const UcxApi& ucx, ucp_context_h context, Pool& pool)
     : ucx_(ucx), context_(context), pool_(pool) {
   pool_.keep_pages();
 }
+
+Registrations::~Registrations() { pool_.stop_keeping_pages(); }
 
 void Registrations::expect(const Buffer& tensor) {
   if (tensors_.size() >= next_sweep_) {
@@ -23,9 +38,11 @@ void Registrations::expect(const Buffer& tensor) {
 }
 
 bool Registrations::admit(const Buffer& piece) {
+  forget_if_forked();
   if (const Buffer segment = pool_.segment_of(piece); !segment.empty()) {
-    if (segments_.contains(segment.data)) return true;
-    return cache(segment.data, segment.size) && segments_.insert(segment.data).second;
+    const auto [known, is_new] = segments_.try_emplace(segment.data);
+    if (is_new) known->second = cache(segment.data, segment.size);
+    return known->second;
   }
   if (const auto after = tensors_.upper_bound(piece.data); after != tensors_.begin()) {
     auto& [data, tensor] = *std::prev(after);
@@ -45,6 +62,14 @@ Buffer Registrations::allocate(std::size_t size) {
                     " MiB more for RDMA; raise `ulimit -l`, or set DMLC_ENABLE_RDMA=0"));
   }
   return buffer;
+}
+
+// UCX empties its cache at a fork.
+void Registrations::forget_if_forked() {
+  const std::uint64_t forks = forks_so_far();
+  if (std::exchange(forks_seen_, forks) == forks) return;
+  segments_.clear();
+  for (auto& [data, tensor] : tensors_) tensor.is_registered.reset();
 }
 
 bool Registrations::cache(std::byte* data, std::size_t size) const {

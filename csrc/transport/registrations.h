@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <set>
 
 #include "transport/pool.h"
 #include "transport/ucx_api.h"
@@ -13,6 +12,8 @@ namespace bps {
 class Registrations {
  public:
   Registrations(const UcxApi& ucx, ucp_context_h context, Pool& pool);
+  // Only once the context is gone.
+  ~Registrations();
 
   // Remembers a tensor, to register it if one of its pieces goes over the network.
   void expect(const Buffer& tensor);
@@ -28,14 +29,16 @@ class Registrations {
     std::optional<bool> is_registered{};
   };
 
+  void forget_if_forked();
   bool cache(std::byte* data, std::size_t size) const;
 
   const UcxApi& ucx_;
   ucp_context_h context_;
   Pool& pool_;
-  std::set<const std::byte*> segments_;
+  std::map<const std::byte*, bool> segments_;  // whether it worked
   std::map<std::byte*, Tensor> tensors_;
   std::size_t next_sweep_ = 0;  // a number of tensors
+  std::uint64_t forks_seen_ = 0;
 };
 
 }  // namespace bps

@@ -20,6 +20,7 @@ constexpr unsigned kFrameHandler = 1;
 constexpr std::size_t kLargestBatched = std::size_t{64} << 10U;
 constexpr std::size_t kLargestBatchedIfDirect = std::size_t{16} << 10U;
 constexpr std::size_t kBatchBytes = std::size_t{258} << 10U;  // see the segment size in _ucx.py
+constexpr Milliseconds kLingeringTime{200};  // short, since a frozen peer takes all of it
 constexpr Milliseconds kClosingTime{1000};
 
 // The header of an active message. With `header`, the data is that message's payload; with the
@@ -53,10 +54,15 @@ class UcxTransport final : public Transport {
   }
 
   ~UcxTransport() override {
+    if (registrations_) {
+      // A kernel would deliver the last frames, and then the link's end. A device does neither.
+      const ucp_request_param_t plain{};
+      void* request = ucx_.ucp_worker_flush_nbx(worker_->get(), &plain);
+      if (UCS_PTR_IS_PTR(request)) closing_.push_back(request);
+      settle(kLingeringTime);
+    }
     for (auto& [peer, link] : links_) close(link);
-    const auto deadline = Clock::now() + kClosingTime;
-    while ((!closing_.empty() || !frames_.empty() || fetches_ > 0) && Clock::now() < deadline)
-      progress();
+    settle(kClosingTime);
     for (void* request : closing_) ucx_.ucp_request_free(request);
     worker_.reset();  // before the frames and links that its callbacks point to
   }
@@ -156,6 +162,7 @@ class UcxTransport final : public Transport {
     std::uint32_t frames_sent = 0;
     std::uint32_t frames_received = 0;
     bool garbled = false;
+    bool has_gap = false;  // a fetch has failed
   };
 
   // UCX reads the head and the data until the send completes.
@@ -185,6 +192,12 @@ class UcxTransport final : public Transport {
     return active;
   }
 
+  void settle(Milliseconds patience) {
+    const auto deadline = Clock::now() + patience;
+    while ((!closing_.empty() || !frames_.empty() || fetches_ > 0) && Clock::now() < deadline)
+      progress();
+  }
+
   void close(Link& link) {
     link.waiting.clear();
     if (link.endpoint == nullptr) return;
@@ -202,23 +215,26 @@ class UcxTransport final : public Transport {
 
   void send_waiting(Link& link) {
     if (link.waiting.empty()) return;
-    const Message& first = link.waiting.front();
+    // Emptied first: after an exception, the abort must not queue behind what caused it.
+    sending_.clear();
+    sending_.swap(link.waiting);
+    const std::size_t batch_bytes = std::exchange(link.waiting_bytes, 0);
+    const Message& first = sending_.front();
     const bool is_direct = registrations_ && first.payload.size > largest_batched();
     if (is_direct) {
       send_frame(link, &first.header, registered(first.payload), UCP_AM_SEND_FLAG_RNDV);
-    } else if (link.waiting.size() == 1 && (!registrations_ || first.payload.empty())) {
+    } else if (sending_.size() == 1 && (!registrations_ || first.payload.empty())) {
       send_frame(link, &first.header, first.payload, UCP_AM_SEND_FLAG_EAGER);
     } else {
-      Buffer batch = registrations_ ? registrations_->allocate(link.waiting_bytes)
-                                    : pool_->allocate(link.waiting_bytes);
-      for (std::byte* next = batch.data; const Message& message : link.waiting) {
+      Buffer batch =
+          registrations_ ? registrations_->allocate(batch_bytes) : pool_->allocate(batch_bytes);
+      for (std::byte* next = batch.data; const Message& message : sending_) {
         write_batched(message, next);
         next += batched_size(message.payload.size);
       }
       send_frame(link, nullptr, std::move(batch), UCP_AM_SEND_FLAG_EAGER);
     }
-    link.waiting.clear();
-    link.waiting_bytes = 0;
+    sending_.clear();
   }
 
   Buffer registered(Buffer payload) {
@@ -277,7 +293,7 @@ class UcxTransport final : public Transport {
         transport.fetch(*link, *header, data);
         status = UCS_INPROGRESS;
       } else if (link->arrivals.empty()) {
-        transport.deliver(link->peer, header, lent);
+        transport.deliver(*link, header, lent);
       } else {
         link->arrivals.push_back({link, header, size > 0 ? transport.pool_->copy(lent) : Buffer{}});
       }
@@ -324,7 +340,9 @@ class UcxTransport final : public Transport {
     --fetches_;
     arrival.is_on_its_way = false;
     if (status != UCS_OK) {
-      arrival.link->garbled = true;
+      arrival.link->has_gap = true;
+      arrival.header.reset();  // an empty batch now
+      arrival.data.size = 0;
       note_broken(*arrival.link, status);
     }
     fetched_.push_back(arrival.link);
@@ -335,16 +353,19 @@ class UcxTransport final : public Transport {
       while (!link->arrivals.empty() && !link->arrivals.front().is_on_its_way) {
         Arrival arrival = std::move(link->arrivals.front());
         link->arrivals.pop_front();
-        receive(*link, [&] { deliver(link->peer, arrival.header, std::move(arrival.data)); });
+        receive(*link, [&] { deliver(*link, arrival.header, std::move(arrival.data)); });
       }
     }
   }
 
-  void deliver(PeerId from, const std::optional<Header>& header, Buffer data) {
-    if (header) return receiver_->on_message(from, {*header, std::move(data)});
-    for (std::span batch(data.data, data.size); !batch.empty();) {
-      receiver_->on_message(from, read_batched(batch));
-    }
+  void deliver(const Link& link, const std::optional<Header>& header, Buffer data) {
+    const auto pass_on = [&](Message&& message) {
+      // After a gap, only the peer's reason for going is of use.
+      if (link.has_gap && message.header.kind != Kind::kAbort) return;
+      receiver_->on_message(link.peer, std::move(message));
+    };
+    if (header) return pass_on({*header, std::move(data)});
+    for (std::span batch(data.data, data.size); !batch.empty();) pass_on(read_batched(batch));
   }
 
   std::shared_ptr<Pool> pool_;
@@ -354,6 +375,7 @@ class UcxTransport final : public Transport {
   Identity self_;
   std::map<PeerId, Link> links_;
   std::vector<Link*> batching_;
+  std::vector<Message> sending_;
   std::list<Frame> frames_;
   std::size_t fetches_ = 0;
   std::vector<Link*> fetched_;

@@ -1,0 +1,60 @@
+"""Jobs over Soft-RoCE. `make test-rdma` runs these inside the guest."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from byteps_like._ucx import wheel_library
+from rdma.worker import ELEMENTS, STEPS
+from support.bare import FOREVER, PRELUDE, BareJob
+from support.processes import BPSLAUNCH, python
+
+pytestmark = pytest.mark.timeout(900)
+JOB = "-np", 2, "--servers", 1, "--transport", "ucx", "--log-level", "info"
+ONE_SUM = python(PRELUDE + "exchange()")
+# Without the capability, even root keeps to the limit.
+WITH_LITTLE_LOCKED_MEMORY = "prlimit", "--memlock=8388608", "setpriv", "--bounding-set=-ipc_lock"
+
+
+def test_a_job_uses_rdma_by_itself_with_no_copy_and_no_new_registration(sandbox):
+    output = sandbox.launch(*JOB, sys.executable, "-m", "rdma.worker").expect(0, 800)
+    assert output.count("gradients travel by RDMA") == 3
+    assert "UCX  ERROR" not in output
+    figures = json.loads(re.search(r"figures (.*)", output)[1])
+    print(figures)
+    moved = 2 * 2 * STEPS * 4 * ELEMENTS  # two workers, there and back
+    assert figures["rcvd_pkts"] >= moved / 4096
+    assert figures["tcp_bytes"] < moved / 100
+    # What is copied through UCX's own buffers arrives in messages of 8 KiB. Remote reads are none.
+    assert 0 < figures["rdma_recvs"] < moved / 8192 / 4
+    assert figures["later"] == figures["earlier"] != []
+
+
+def test_it_can_be_turned_off(sandbox):
+    output = sandbox.launch(*JOB, *ONE_SUM, env={"DMLC_ENABLE_RDMA": 0}).expect(0)
+    assert output.count("gradients travel by TCP") == 3
+
+
+def test_an_obstacle_is_a_notice_unless_the_job_insists(sandbox):
+    command = [*WITH_LITTLE_LOCKED_MEMORY, BPSLAUNCH, *JOB, *ONE_SUM]
+    assert re.search("using TCP, not RDMA.*ulimit -l", sandbox.start(command).expect(0))
+    job = sandbox.start(command, {"DMLC_ENABLE_RDMA": 1})
+    assert job.wait() != 0
+    assert re.search("insists on RDMA.*ulimit -l", job.output)
+    assert "travel by TCP" not in job.output
+
+
+def test_a_ucx_without_verbs_is_named(sandbox):
+    env = {"DMLC_ENABLE_RDMA": 1, "BYTEPS_UCX_LIBRARY": wheel_library()}
+    job = sandbox.launch(*JOB, *ONE_SUM, env=env)
+    assert job.wait() != 0
+    assert f"{wheel_library()} does not drive rxe0:1" in job.output
+
+
+def test_a_death_is_named_and_nothing_hangs(sandbox):
+    job = BareJob(sandbox, "ucx", FOREVER, DMLC_ENABLE_RDMA=1).wait_until_training()
+    job.workers[1].popen.kill()
+    assert re.search("PeerLostError.*lost rank 1", job.workers[0].expect(1))
+    assert job.servers[0].wait() == job.scheduler.wait() == 1
