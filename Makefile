@@ -110,9 +110,10 @@ test-cluster: .venv/test-tools system-packages native
 	python -m pip install --quiet --group cluster
 	pytest tests/cluster tests/test_ssh.py
 
+IN_GUEST = -p no:cacheprovider -p no:hypothesispytest --color=no --tb=short -v -s
 test-rdma: .venv/test-tools native
 	scripts/install-cluster-tools.sh rdma
-	PYTHONPATH=tests python -m rdma.guest pytest -p no:cacheprovider -v -s tests/rdma
+	PYTHONPATH=tests python -m rdma.guest pytest $(IN_GUEST) tests/rdma
 
 # An sdist, and from it a wheel that is tagged with the oldest glibc that it runs on.
 DIST ?= dist

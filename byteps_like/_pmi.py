@@ -1,6 +1,6 @@
 """Passes a short text from rank 0 to the others through mpirun, without an MPI library.
 
-Open MPI's launcher speaks PMIx, and MPICH's PMI-1. A program may still use MPI, before or after.
+Open MPI's launcher speaks PMIx, and MPICH's PMI-1. A program may still use MPI itself.
 """
 
 import atexit
@@ -64,6 +64,7 @@ def _call(function: Any, *arguments: Any) -> None:
 
 @functools.cache
 def _pmix() -> tuple[ctypes.CDLL, _Process]:
+    """Connected until exit: starting PMIx again, after finalizing it, crashes or hangs."""
     pmix, own = ctypes.CDLL(_launchers_pmix(), ctypes.RTLD_GLOBAL), _Process()
     _call(pmix.PMIx_Init, ctypes.byref(own), None, ctypes.c_size_t(0))
     _at_own_exit(lambda: pmix.PMIx_Finalize(None, ctypes.c_size_t(0)))

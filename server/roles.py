@@ -12,7 +12,7 @@ from byteps_like import _native, _rendezvous
 from byteps_like._control import ControlClient, Dismissal
 from byteps_like._cores import server_threads, usable_cores
 from byteps_like._environment import read_settings
-from byteps_like._log import logger
+from byteps_like._log import logger, set_level
 from byteps_like._other_variables import doubts
 from byteps_like._settings import Settings
 from byteps_like.errors import JobError, PeerLostError, SettingsError, UsageError
@@ -26,6 +26,7 @@ def serve(settings: Settings) -> None:
     """Returns when the job has ended well."""
     if settings.role not in ("server", "scheduler"):
         raise SettingsError("DMLC_ROLE must be 'server' or 'scheduler'")
+    set_level(settings.log_level)
     for doubt in doubts():
         logger.warning("%s", doubt)
     # Each peer takes a descriptor or more, and so does each stranger until it is turned away.

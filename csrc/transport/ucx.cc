@@ -4,6 +4,7 @@
 #include <list>
 #include <map>
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "common/text.h"
@@ -64,6 +65,7 @@ class UcxTransport final : public Transport {
     for (auto& [peer, link] : links_) close(link);
     settle(kClosingTime);
     for (void* request : closing_) ucx_.ucp_request_free(request);
+    if (has_half_made_link_) std::ignore = worker_.release();
     worker_.reset();  // before the frames and links that its callbacks point to
   }
 
@@ -201,6 +203,13 @@ class UcxTransport final : public Transport {
   void close(Link& link) {
     link.waiting.clear();
     if (link.endpoint == nullptr) return;
+    // Debian's UCX 1.13 aborts the process rather than undo an RDMA connection that got no answer.
+    // So it is left as it is, and in the end its worker too. That only follows a failed start.
+    if (registrations_ && link.frames_received == 0) {
+      link.endpoint = nullptr;
+      has_half_made_link_ = true;
+      return;
+    }
     ucp_request_param_t params{};
     params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
     params.flags = UCP_EP_CLOSE_FLAG_FORCE;  // a polite close waits for a peer that may be frozen
@@ -380,6 +389,7 @@ class UcxTransport final : public Transport {
   std::size_t fetches_ = 0;
   std::vector<Link*> fetched_;
   std::vector<void*> closing_;
+  bool has_half_made_link_ = false;
   std::map<PeerId, std::string> losses_;
   Receiver* receiver_ = nullptr;  // during poll()
   std::exception_ptr thrown_;

@@ -1,6 +1,7 @@
 """Plain Python under mpirun and torchrun. Each job has two ranks on node1, and one on node2."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -98,10 +99,10 @@ def test_two_jobs_on_the_same_hosts_each_find_their_own_ranks(site, launcher, sl
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_a_job_may_start_again_and_then_fail(site, launcher):
     script = """
-import byteps_like as bps
+import os, byteps_like as bps
 for restart in (bps.shutdown, bps.suspend, lambda: None):
     bps.init()
-    print("sum", bps.push_pull(1, op=bps.Sum), flush=True)
+    os.write(1, b"sum %d\\n" % int(bps.push_pull(1, op=bps.Sum)))
     restart()
 bps.barrier()
 exit(3) if bps.rank() == 2 else bps.push_pull(1.0)
@@ -122,21 +123,26 @@ time.sleep(20) if socket.gethostname() == "node2" else bps.init()
     assert "have not called init()" in job.output
 
 
-@pytest.mark.parametrize("first", ["MPI", "byteps_like"])
-@pytest.mark.parametrize("launcher", ["Open MPI 5", "MPICH"])
+@pytest.mark.parametrize(
+    ("launcher", "first"), [("Open MPI 5", "MPI"), ("MPICH", "MPI"), ("MPICH", "byteps_like")]
+)
 def test_the_program_may_use_mpi_too(site, launcher, first):
     (packages,) = programs_of("Open MPI").parent.glob("lib/*/site-packages")
-    library = "libmpich.so.12" if launcher == "MPICH" else packages.parents[1] / "libmpi.so.40"
+    library = packages.parents[1] / "libmpi.so.40"
+    if launcher == "MPICH":  # Debian has renamed it
+        library = site.sandbox.folder / "libmpi.so.12"
+        library.symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))
     steps = ["from mpi4py import MPI", "bps.init()"][:: 1 if first == "MPI" else -1]
     script = f"""
-import sys, byteps_like as bps
+import os, sys, byteps_like as bps
 sys.path.append({str(packages)!r})
 {"; ".join(steps)}
 assert bps.rank() == MPI.COMM_WORLD.rank
-print("sums", bps.push_pull(1, op=bps.Sum), MPI.COMM_WORLD.allreduce(1))
+os.write(1, b"sums %d %d\\n" % (int(bps.push_pull(1, op=bps.Sum)), MPI.COMM_WORLD.allreduce(1)))
 """
     env = {
         "MPI4PY_LIBMPI": library,
+        "LD_LIBRARY_PATH": site.sandbox.folder,
         "UCX_NET_DEVICES": "eth0",
         "OMPI_MCA_btl_tcp_if_include": "eth0",
     }

@@ -37,7 +37,8 @@ ip link set lo up
 ip link add d0 mtu 9000 up type dummy
 ip address add 10.78.0.1/24 dev d0
 rdma link add rxe0 type rxe netdev d0
-export UCX_IB_GID_INDEX=1
+# With the check, UCX 1.13 drops the datagrams that Soft-RoCE loops back.
+export UCX_IB_GID_INDEX=1 UCX_UD_VERBS_ETH_DGID_CHECK=n
 ulimit -l unlimited
 cd {folder}
 {command}

@@ -58,3 +58,15 @@ def test_a_death_is_named_and_nothing_hangs(sandbox):
     job.workers[1].popen.kill()
     assert re.search("PeerLostError.*lost rank 1", job.workers[0].expect(1))
     assert job.servers[0].wait() == job.scheduler.wait() == 1
+
+
+def test_a_peer_that_never_answers_is_an_error_and_no_abort(sandbox):
+    script = """
+import os, signal, byteps_like as bps
+if os.environ["HOROVOD_RANK"] == "1":
+    bps._native.start_worker = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
+bps.init()
+"""
+    output = sandbox.launch(*JOB, *python(script), env={"BYTEPS_HEARTBEAT_TIMEOUT": 8}).expect(1)
+    assert "With DMLC_ENABLE_RDMA=0 it uses TCP" in output
+    assert "Assertion" not in output

@@ -12,7 +12,7 @@ _PLACES = [Path("/usr/sbin/sshd"), ROOT / "build/sshd/usr/sbin/sshd"]
 _PREPARE = """
 mount -t tmpfs run /run && mkdir /run/sshd && cp /etc/passwd /run/passwd &&
 echo sshd:x:65533:65534::/run/sshd:/bin/false >> /run/passwd &&
-mount --bind /run/passwd /etc/passwd && exec unshare --pid --kill-child "$@"
+mount --bind /run/passwd /etc/passwd && exec unshare --pid --mount-proc --kill-child "$@"
 """
 
 
