@@ -1,6 +1,7 @@
 """Jobs over Soft-RoCE. `make test-rdma` runs these inside the guest."""
 
 import json
+import os
 import re
 import sys
 
@@ -16,6 +17,11 @@ JOB = "-np", 2, "--servers", 1, "--transport", "ucx", "--log-level", "info"
 ONE_SUM = python(PRELUDE + "exchange()")
 # Without the capability, even root keeps to the limit.
 WITH_LITTLE_LOCKED_MEMORY = "prlimit", "--memlock=8388608", "setpriv", "--bounding-set=-ipc_lock"
+
+
+@pytest.fixture(autouse=True)
+def _with_the_guests_ucx_settings(sandbox):
+    sandbox.variables = {name: text for name, text in os.environ.items() if "UCX_" in name}
 
 
 def test_a_job_uses_rdma_by_itself_with_no_copy_and_no_new_registration(sandbox):

@@ -62,6 +62,7 @@ class Sandbox:
     def __init__(self, folder):
         self.folder = folder
         self.processes = []
+        self.variables = {}  # for every process
         self._mark = uuid.uuid4().hex
         self._ports = []
 
@@ -81,7 +82,7 @@ class Sandbox:
         foreign = ("DMLC_", "BYTEPS_", "UCX_", "NVIDIA_VISIBLE", "OMP_NUM", "TF_NUM")
         environment = {k: v for k, v in os.environ.items() if not k.startswith(foreign)}
         environment |= {MARK: self._mark, "PYTHONPATH": f"{ROOT / 'tests'}:{ROOT}"}
-        return environment | {name: str(value) for name, value in (env or {}).items()}
+        return environment | self.variables | {k: str(v) for k, v in (env or {}).items()}
 
     def start(self, command, env=None, **options):
         environment = self.environment(env)
