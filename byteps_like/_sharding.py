@@ -4,8 +4,9 @@ An epoch is one order of all samples, the same on every rank. Rank r of N takes 
 r-th on. So what all ranks have taken is a prefix of that order, from which any number can go on.
 """
 
+import contextlib
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -197,3 +198,14 @@ def map_arrays(function: Callable[[Any], Any], data: Any) -> Any:
     if isinstance(data, tuple) or (is_list and np.ndim(data[0]) > 0):
         return tuple(map_arrays(function, each) for each in data)
     return function(data)
+
+
+@contextlib.contextmanager
+def exactly(samplers: Collection[Sampler]) -> Iterator[None]:
+    for sampler in samplers:
+        sampler.is_exact = True
+    try:
+        yield
+    finally:
+        for sampler in samplers:
+            sampler.is_exact = False

@@ -10,6 +10,7 @@ import pytest
 import zmq
 
 from benchmarks import testnet
+from byteps_like._ucx import wheel_library
 from support.bare import PRELUDE, status
 from support.jobs import require
 from support.processes import BPSLAUNCH, DEADLINE, python, wait_until
@@ -257,3 +258,21 @@ print("unchanged", before == (handled(), dict(os.environ)))
 """
     output = sandbox.launch("-np", 2, "--transport", "ucx", *python(script)).expect(0)
     assert sorted(output.splitlines()) == ["[0] unchanged True", "[1] unchanged True"]
+
+
+def test_a_job_that_insists_on_rdma_does_not_fall_back(sandbox):
+    env = {"DMLC_ENABLE_RDMA": 1, "BYTEPS_UCX_LIBRARY": wheel_library()}  # it has no verbs
+    job = sandbox.launch("-np", 2, "--transport", "ucx", *REPORT, env=env)
+    assert re.search(
+        r"DMLC_ENABLE_RDMA insists on RDMA, but rank 0 .* cannot use it", job.expect(1)
+    )
+
+
+def test_machines_of_different_sizes_state_their_ranks(sandbox):
+    settings = sandbox.cluster_settings(2, 0, BYTEPS_SIZE=3)
+    sandbox.role(settings, "scheduler")
+    for machine, (first, workers) in enumerate([(0, 1), (1, 2)]):
+        own = {"DMLC_WORKER_ID": machine, "BYTEPS_RANK": first, "BYTEPS_LOCAL_SIZE": workers}
+        sandbox.role(settings, "worker", *REPORT, **own)
+    lines = "".join(process.expect(0) for process in sandbox.processes).splitlines()
+    assert sorted(lines) == [f"[{r}] rank {r} of 3 local {r // 2} sum 3" for r in range(3)]

@@ -11,6 +11,7 @@ import tensorflow as tf
 from byteps_like import _collectives, _job
 from byteps_like._operations import Max, Min, Sum
 from byteps_like._process_sets import global_process_set
+from byteps_like._sharding import exactly
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._collectives import Collectives
 from byteps_like.tensorflow._dialect import Dialect
@@ -48,14 +49,8 @@ def as_one_process(model: Any, data: Any, dialect: Dialect) -> Iterator[None]:
     with _keeping(differing):
         name = exchange_name("statistics", global_process_set)
         Collectives(dialect).overwrite(differing, 0, name, global_process_set)
-        samplers = samplers_in(data)
-        for sampler in samplers:
-            sampler.is_exact = True
-        try:
+        with exactly(samplers_in(data)):
             yield
-        finally:
-            for sampler in samplers:
-                sampler.is_exact = False
 
 
 def combined_metrics(model: Any, dialect: Dialect) -> dict[str, Any]:

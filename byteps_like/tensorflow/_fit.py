@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from byteps_like import _job
-from byteps_like._sharding import Position
+from byteps_like._sharding import Position, exactly
 from byteps_like.tensorflow._grafting import legacy_keras
 from byteps_like.tensorflow._sharding import ShardedDataset, samplers_in
 
@@ -75,16 +75,12 @@ class Fit:
     def build(self) -> None:
         """What the first step would. A custom step may not allow it, and is built by then."""
         model = self._model
-        for sampler in self._samplers:
-            sampler.is_exact = True  # so that this look moves nothing
         try:
-            model._symbolic_build(data_batch=next(iter(self._epochs._get_iterator())))
+            with exactly(self._samplers):  # so that this look moves nothing
+                model._symbolic_build(data_batch=next(iter(self._epochs._get_iterator())))
         except Exception:
             if not model.built:
                 raise
-        finally:
-            for sampler in self._samplers:
-                sampler.is_exact = False
 
     def position(self) -> Position | None:
         return None if self.shard is None else self.shard.sampler.position

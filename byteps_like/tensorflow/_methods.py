@@ -75,6 +75,12 @@ def after(dependencies: Any) -> Any:
     return tf.control_dependencies([each for each in listed if each is not None])
 
 
+def done(updates: Any) -> Tensor:
+    """For a conditional, whose branches must return alike."""
+    with after(updates):
+        return tf.identity(True)
+
+
 def followed_by(result: Any, more: Sequence[Any]) -> Any:
     """What an optimizer returned, of the same kind, but not done until `more` is."""
     if result is None or not more or tf.executing_eagerly():
@@ -87,9 +93,4 @@ def when(condition: Tensor, action: Callable[[], Sequence[Any]]) -> Tensor:
     """Runs the updates that `action` makes only if `condition` holds."""
     if _xla.is_compiling():
         return _xla.when(condition, action)
-
-    def act() -> Tensor:
-        with after(list(action())):
-            return tf.identity(True)
-
-    return tf.cond(condition, act, lambda: tf.constant(False))
+    return tf.cond(condition, lambda: done(list(action())), lambda: tf.constant(False))

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from byteps_like.tensorflow._grafting import Distributed, Pairs
 from byteps_like.tensorflow._graphs import Tensor, plain_python
+from byteps_like.tensorflow._methods import done
 from byteps_like.tensorflow._notes import take_notes
 from byteps_like.tensorflow._updates import Updates
 from byteps_like.tensorflow._variables import State, assign, identity_of
@@ -82,22 +83,17 @@ class AdasumOptimizer(SessionOptimizer):
 
         def begin() -> Tensor:
             pairs = zip(starts, shared, strict=True)
-            return _after([start.write(variable.read_value() + 0) for start, variable in pairs])
+            return done([start.write(variable.read_value() + 0) for start, variable in pairs])
 
         def merge() -> Tensor:
             before = [start.read() for start in starts]
             changes = [v.read_value() - old for v, old in zip(shared, before, strict=True)]
             merged = pipeline.reduce(changes, shared)
             news = [old + change for old, change in zip(before, merged, strict=True)]
-            return _after([assign(*pair) for pair in zip(shared, news, strict=True)])
+            return done([assign(*pair) for pair in zip(shared, news, strict=True)])
 
-        with tf.control_dependencies([tf.cond(tf.equal(count, 0), begin, lambda: _after([]))]):
+        with tf.control_dependencies([tf.cond(tf.equal(count, 0), begin, lambda: done([]))]):
             update = self._optimizer.apply_gradients(pairs, global_step, name)
         with tf.control_dependencies([update]):
             count = steps.write((count + 1) % self._updates.passes)
-            return tf.group(tf.cond(tf.equal(count, 0), merge, lambda: _after([])))
-
-
-def _after(updates: list[Any]) -> Tensor:
-    with tf.control_dependencies(updates):
-        return tf.identity(True)
+            return tf.group(tf.cond(tf.equal(count, 0), merge, lambda: done([])))

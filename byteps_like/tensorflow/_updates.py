@@ -12,7 +12,7 @@ from byteps_like.errors import UsageError
 from byteps_like.tensorflow import _audit
 from byteps_like.tensorflow._asynchronous import Asynchronous
 from byteps_like.tensorflow._graphs import Tensor
-from byteps_like.tensorflow._methods import Method, Step, after, followed_by
+from byteps_like.tensorflow._methods import Method, Step, after, done, followed_by
 from byteps_like.tensorflow._notes import (
     BY_TAPE,
     known_local,
@@ -108,8 +108,8 @@ class Updates:
             own = [variables[index] for index in pending]
             reduce = self.reducer(own, [notes[index] for index in pending], known)
             counts = len(pending) == len(notes)  # or `after_computing` has counted this pass
-            done = self._accumulated([results[i] for i in pending], own, reduce, counts)
-            for index, gradient in zip(pending, done, strict=True):
+            summed = self._accumulated([results[i] for i in pending], own, reduce, counts)
+            for index, gradient in zip(pending, summed, strict=True):
                 results[index] = gradient
         return results
 
@@ -171,7 +171,7 @@ class Updates:
             # In a v1 graph only the gradients tell that this pass has been counted.
             with tf.control_dependencies([each for each in gradients if each is not None]):
                 is_due = tf.equal(self._state("passes").read(), 0)
-            return tf.cond(is_due, lambda: _completed(take_step), lambda: _completed(skip))
+            return tf.cond(is_due, lambda: done(take_step()), lambda: done(skip()))
 
     def _shared(self, variables: Sequence[Any]) -> list[Any]:
         return [v for v in variables if not known_local or identity_of(v) not in known_local]
@@ -238,10 +238,3 @@ class Updates:
         if key not in self._states:
             self._states[key] = State(shape, dtype)
         return self._states[key]
-
-
-def _completed(action: Callable[[], Any]) -> Tensor:
-    """A conditional's branches must return alike."""
-    result = action()
-    with tf.control_dependencies([] if result is None else [result]):
-        return tf.identity(True)

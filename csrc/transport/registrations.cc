@@ -1,6 +1,8 @@
 #include "transport/registrations.h"
 
 #include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <atomic>
 
@@ -13,6 +15,15 @@ std::uint64_t forks_so_far() {
   static std::atomic<std::uint64_t> forks{0};
   [[maybe_unused]] static const int installed = pthread_atfork(nullptr, [] { ++forks; }, nullptr);
   return forks;
+}
+
+// UCX registers for writing too, and would log an error in each step. False if it is not known.
+bool is_read_only(std::byte* data) {
+  constexpr int kPopulateForWriting = 23;  // MADV_POPULATE_WRITE, from Linux 5.14 on
+  static const bool can_ask = madvise(nullptr, 0, kPopulateForWriting) == 0;
+  static const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  std::byte* first = data - (reinterpret_cast<std::uintptr_t>(data) % page);
+  return can_ask && madvise(first, page, kPopulateForWriting) != 0;
 }
 
 }  // namespace
@@ -73,6 +84,7 @@ void Registrations::forget_if_forked() {
 }
 
 bool Registrations::cache(std::byte* data, std::size_t size) const {
+  if (is_read_only(data)) return false;
   ucp_mem_map_params_t range{};
   range.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH;
   range.address = data;

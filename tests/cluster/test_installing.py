@@ -53,8 +53,8 @@ def test_from_the_wheel_with_no_compiler_in_reach(sandbox, distributions):
 
 
 def test_from_a_git_url(sandbox):
-    """It installs the last commit."""
-    install_and_run_the_demo(sandbox, f"git+{ROOT.as_uri()}")
+    """It installs the last commit. Older pips want a host in the URL."""
+    install_and_run_the_demo(sandbox, f"git+{ROOT.as_uri().replace('//', '//localhost', 1)}")
 
 
 def test_the_wheel_is_portable_and_typed(sandbox, distributions):

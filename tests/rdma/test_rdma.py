@@ -27,7 +27,7 @@ def _with_the_guests_ucx_settings(sandbox):
 def test_a_job_uses_rdma_by_itself_with_no_copy_and_no_new_registration(sandbox):
     output = sandbox.launch(*JOB, sys.executable, "-m", "rdma.worker").expect(0, 800)
     assert output.count("gradients travel by RDMA") == 3
-    assert "UCX  ERROR" not in output
+    assert not re.findall("UCX +(?:ERROR|WARN).*", output), output
     figures = json.loads(re.search(r"figures (.*)", output)[1])
     print(figures)
     moved = 2 * 2 * STEPS * 4 * ELEMENTS  # two workers, there and back
