@@ -30,7 +30,8 @@ def test_a_job_uses_rdma_by_itself_with_no_copy_and_no_new_registration(sandbox)
     assert not re.findall("UCX +(?:ERROR|WARN).*", output), output
     figures = json.loads(re.search(r"figures (.*)", output)[1])
     print(figures)
-    moved = 2 * 2 * STEPS * 4 * ELEMENTS  # two workers, there and back
+    # Each of two workers sums a quarter itself. The rest goes there and back.
+    moved = 2 * 2 * STEPS * (4 * ELEMENTS * 3 // 4)
     assert figures["rcvd_pkts"] >= moved / 4096
     assert figures["tcp_bytes"] < moved / 100
     # What is copied through UCX's own buffers arrives in messages of 8 KiB. Remote reads are none.
