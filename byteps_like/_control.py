@@ -183,7 +183,12 @@ class ControlClient:
                 f"{self._where} turned this process away: BYTEPS_SECRET is {own}. Give every role "
                 "the same one"
             )
-        if self._heard_at is None:
+        if self._heard_at is None and self.endpoint.startswith("ipc:"):
+            state = (
+                "rank 0 has not called init(). If no launcher has started this process, unset the "
+                "variables that one has left, such as OMPI_* or BYTEPS_LOCAL_SIZE"
+            )
+        elif self._heard_at is None:
             state = f"{self._where} does not answer (see DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT)"
         elif self._settings.role == "server":
             return  # workers may take long to call init(), and it is for them to give up

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from byteps_like import _network
+from byteps_like import _network, _ports
 from byteps_like._launchers import Launch
 from byteps_like._log import logger
 from byteps_like._pmi import Broadcast, PmiError
@@ -97,7 +97,7 @@ def _meet_by_word(broadcast: Broadcast, settings: Settings) -> Found:
     word = None
     if settings.rank == 0:
         made = "" if settings.secret else secrets.token_hex(16)
-        ports = _network.split_ports(settings.ports)[0] if settings.ports else ["*"]
+        ports = _ports.for_schedulers(settings.ports) if settings.ports else ["*"]
         port = _listen(settings.scheduler_port, ports, settings, settings.secret or made)
         word = ",".join([made, str(port), *_network.own_addresses()[:_MOST_ADDRESSES]])
     made, port_text, *hosts = _in_time(broadcast, word, settings.start_timeout).split(",")
@@ -109,7 +109,7 @@ def _meet_by_name(host: str, job: str, settings: Settings) -> Found:
     """Jobs may share a port or two. With the job in its secret, each knows its own scheduler."""
     _warn_if_open(settings)
     secret = f"{settings.secret or ''}/{job}"
-    among = _network.split_ports(settings.ports)[0] if settings.ports else _USUAL_PORTS
+    among = _ports.for_schedulers(settings.ports) if settings.ports else _USUAL_PORTS
     first = int(job, 16)
     ports = [among[(first + step) % len(among)] for step in range(min(_PORTS_TRIED, len(among)))]
     if settings.rank == 0:
@@ -133,13 +133,17 @@ def _in_time(broadcast: Broadcast, word: str | None, patience: float) -> str:
         except Exception as error:
             outcome.put(error)
 
-    threading.Thread(target=run, name="mpirun", daemon=True).start()
+    asking = threading.Thread(target=run, name="mpirun", daemon=True)
+    asking.start()
+    state, early = "some of mpirun's ranks have not called init()", min(_FIRST_NOTICE, patience / 2)
+    asking.join(early)
+    if asking.is_alive():
+        logger.warning("%s", state)
     try:
-        heard = outcome.get(timeout=patience)
+        heard = outcome.get(timeout=patience - early)
     except queue.Empty:
         raise DeadlineError(
-            f"no job after {patience:g} s (BYTEPS_START_TIMEOUT): some of mpirun's ranks have not "
-            "called init()"
+            f"no job after {patience:g} s (BYTEPS_START_TIMEOUT): {state}"
         ) from None
     if isinstance(heard, OSError | PmiError):
         raise SettingsError(f"cannot ask mpirun where rank 0 is ({heard}); {_OTHER_WAY}")

@@ -1,9 +1,11 @@
 """This host's network interfaces, routes and ports."""
 
+import array
 import contextlib
 import fcntl
 import os
 import socket
+import struct
 import sys
 from collections.abc import Collection
 from ipaddress import IPv4Interface
@@ -12,7 +14,7 @@ from pathlib import Path
 from byteps_like._settings import Settings
 from byteps_like.errors import SettingsError
 
-_SIOCGIFFLAGS, _SIOCGIFADDR, _SIOCGIFNETMASK = 0x8913, 0x8915, 0x891B
+_SIOCGIFCONF, _SIOCGIFFLAGS, _SIOCGIFADDR, _SIOCGIFNETMASK = 0x8912, 0x8913, 0x8915, 0x891B
 _IFF_RUNNING = 0x40
 _MOST_NETWORKS = 64
 
@@ -76,12 +78,6 @@ def resolves(host: str) -> bool:
         return False
 
 
-def split_ports(ports: range) -> tuple[range, range]:
-    """For schedulers and for UCX. Whoever looks for a scheduler must not knock on UCX's ports."""
-    count = min(len(ports) // 4, 16)
-    return ports[:count], ports[count:]
-
-
 def address_towards(host: str) -> str | None:
     """This host's own, on the route there; None if the name or the route is unknown."""
     try:
@@ -128,7 +124,23 @@ def _interface_with(host: str, context: str) -> str:
     for name, own in interfaces().items():
         if address == str(own.ip) or (address.startswith("127.") and own.is_loopback):
             return name
+    if name := _all_addresses().get(address, ""):
+        return name
     raise _no_such_interface(context)
+
+
+def _all_addresses() -> dict[str, str]:
+    """Their interfaces, by address. It has the secondary ones too."""
+    entry = struct.Struct("16s4x4s16x")  # a struct ifreq
+    table = array.array("B", bytes(entry.size * 4096))
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        said = fcntl.ioctl(
+            probe, _SIOCGIFCONF, struct.pack("iP", len(table), table.buffer_info()[0])
+        )
+    return {
+        socket.inet_ntoa(address): os.fsdecode(label.partition(b"\0")[0]).partition(":")[0]
+        for label, address in entry.iter_unpack(table[: struct.unpack("iP", said)[0]])
+    }
 
 
 def _no_such_interface(context: str) -> SettingsError:

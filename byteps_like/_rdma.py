@@ -72,4 +72,7 @@ def _lockable_bytes() -> int:
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
     capabilities = re.findall(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
     is_exempt = any(int(each, 16) >> _CAP_IPC_LOCK & 1 for each in capabilities)
+    # In a user namespace, as in a rootless container, the capability lifts nothing.
+    users = Path("/proc/self/uid_map")
+    is_exempt &= not users.exists() or users.read_text().split() == ["0", "0", "4294967295"]
     return sys.maxsize if is_exempt or most == resource.RLIM_INFINITY else most

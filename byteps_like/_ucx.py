@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import itertools
 import os
 import re
 import subprocess
@@ -10,13 +11,13 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
-from byteps_like import _native
-from byteps_like._network import split_ports
+from byteps_like import _native, _ports
 from byteps_like._settings import Settings
 from byteps_like.errors import JobError, SettingsError
 
 RDMA_TRANSPORTS = "rc"
 _PROBE_PATIENCE = 120
+_MOST_PORTS_TRIED = 16
 
 # A frame that fits one TCP segment, headers included, is not copied to be put together.
 _HEADER_ROOM = 4 << 10
@@ -83,9 +84,6 @@ def _defaults(settings: Settings, interface: str | None) -> dict[str, str]:
         # Frames must arrive in order, and so on one lane.
         "UCX_MAX_EAGER_RAILS": "1",
     }
-    if settings.ports is not None:
-        ports = split_ports(settings.ports)[1]
-        variables["UCX_TCP_PORT_RANGE"] = f"{ports[0]}-{ports[-1]}"
     if interface is None:
         variables["UCX_TLS"] = RDMA_TRANSPORTS
     elif "UCX_TLS" not in os.environ:
@@ -101,17 +99,27 @@ def open_ucx(
 ) -> bytes:
     """Over RDMA if there is no `interface`. Returns this process's UCX address."""
     wanted = _defaults(settings, interface)
+    if settings.ports is None or interface is None:
+        return _open(transports, library, interface is None, wanted)
+    failure = "no port is free"
+    # One at a time: given a range that is full, UCX would try for ever.
+    for port in itertools.islice(_ports.free_for_ucx(settings.ports), _MOST_PORTS_TRIED):
+        try:
+            return _open(transports, library, False, wanted | {"UCX_TCP_PORT_RANGE": str(port)})
+        except JobError as error:  # as when another process was quicker
+            failure = str(error)
+    raise SettingsError(
+        f"{failure}. Each worker and server thread needs one; widen BYTEPS_PORT_RANGE"
+    )
+
+
+def _open(
+    transports: _native.Transports, library: str, rdma: bool, wanted: dict[str, str]
+) -> bytes:
     added = {name: value for name, value in wanted.items() if name not in os.environ}
     os.environ.update(added)
     try:
-        return transports.open_ucx(library, interface is None)
-    except JobError as error:
-        if settings.ports is None or interface is None:
-            raise
-        raise SettingsError(
-            f"{error}. Each worker and each thread of a server needs a free port; widen "
-            "BYTEPS_PORT_RANGE"
-        ) from error
+        return transports.open_ucx(library, rdma)
     finally:
         for name in added:  # child processes may have other uses for UCX
             del os.environ[name]

@@ -17,8 +17,8 @@ from typing import Any
 
 import cloudpickle
 
+from byteps_like import _ports
 from byteps_like._environment import read_settings
-from byteps_like._network import split_ports
 from byteps_like.errors import JobError
 from byteps_like.launcher import hosts
 from byteps_like.launcher.callee import ADDRESS, KEY, Failure
@@ -60,7 +60,7 @@ def call_on_ranks(
             f"cannot send the function to the workers ({error}); have it create what cannot be "
             "pickled, instead of using a variable from outside"
         ) from error
-    ports = _ports(os.environ | dict(environment)) if _leaves_this_host(options) else []
+    ports = _desk_ports(os.environ | dict(environment)) if _leaves_this_host(options) else []
     exported = [f"-x{name}" for name in environment]
     with Desk(pickle.dumps((sys.path, _cells(), call.getvalue())), ports) as desk:
         settings = {**os.environ, **environment, ADDRESS: desk.address, KEY: desk.key}
@@ -83,9 +83,9 @@ def _leaves_this_host(options: Sequence[str]) -> bool:
     return "--host-discovery-script" in given or not all(map(is_here, listed))
 
 
-def _ports(environment: Mapping[str, str]) -> Sequence[int]:
+def _desk_ports(environment: Mapping[str, str]) -> Sequence[int]:
     allowed = read_settings({"BYTEPS_PORT_RANGE": environment.get("BYTEPS_PORT_RANGE", "")}).ports
-    return split_ports(allowed)[0] if allowed else [0]
+    return _ports.for_schedulers(allowed) if allowed else [0]
 
 
 def _cells() -> dict[str, Any]:

@@ -57,7 +57,7 @@ def _launch(arguments: Sequence[str] | None) -> int | None:
             parser.error("the elastic options need -np; for a role, set BYTEPS_MIN_WORKERS")
         role = os.environ.get("DMLC_ROLE", "").strip().lower()
         if not role:
-            parser.error("give -np N for a job on this host, or set DMLC_ROLE")
+            parser.error("give -np N for a job on this host, before the command, or set DMLC_ROLE")
         if role != "worker":
             serve(read_settings())
             return None
@@ -71,8 +71,11 @@ def _launch(arguments: Sequence[str] | None) -> int | None:
     if not any(elastic):
         if os.environ.get("BYTEPS_MIN_WORKERS"):
             parser.error("with -np, give --min-np instead of BYTEPS_MIN_WORKERS")
+        if options.max_restarts is not None:
+            parser.error("--max-restarts is for an elastic job; give --min-np too")
         return run_job(shape, wishes)
-    elasticity = Elasticity(*elastic, options.slots_per_host, options.max_restarts)
+    restarts = 10 if options.max_restarts is None else options.max_restarts
+    elasticity = Elasticity(*elastic, options.slots_per_host, restarts)
     return run_elastic_job(shape, wishes, elasticity)
 
 
@@ -80,7 +83,7 @@ def _shape(options: argparse.Namespace) -> Shape | None:
     """None for a role."""
     listed = None
     if options.hosts is not None:
-        listed = hosts.parse_list(options.hosts, options.slots_per_host, "-H")
+        listed = hosts.parse_list(",".join(options.hosts), options.slots_per_host, "-H")
     elif options.hostfile is not None:
         listed = hosts.read_file(options.hostfile, options.slots_per_host)
     workers = options.np or sum((listed or {}).values())
@@ -139,7 +142,7 @@ def _parser() -> argparse.ArgumentParser:
         help="summation servers: a number, or their hosts (default: the workers sum)",
     )
     parser.add_argument(
-        "--transport", choices=TRANSPORTS, help="ucx makes every worker a node of its own"
+        "--transport", choices=TRANSPORTS, help="ucx uses the network even within a host"
     )
     parser.add_argument(
         "--grace-period",
@@ -164,13 +167,20 @@ def _parser() -> argparse.ArgumentParser:
         "other hosts", "With a list of them, -np defaults to all slots."
     )
     listing = cluster.add_mutually_exclusive_group()
-    listing.add_argument("-H", "--hosts", metavar="HOST:SLOTS,...", help="ranks fill them in order")
+    listing.add_argument(
+        "-H", "--hosts", action="append", metavar="HOST:SLOTS,...", help="ranks fill them in order"
+    )
     listing.add_argument("-hostfile", "--hostfile", metavar="FILE", help="a line for each host")
     listing.add_argument(
         "--host-discovery-script", metavar="SCRIPT", help="prints such lines; the job is elastic"
     )
     cluster.add_argument(
-        "--slots-per-host", type=_count(1), default=1, metavar="N", help="where a host names none"
+        "--slots-per-host",
+        "--slots",
+        type=_count(1),
+        default=1,
+        metavar="N",
+        help="where a host names none",
     )
     cluster.add_argument(
         "-x", action="append", default=[], metavar="NAME[=VALUE]", help="pass this variable on too"
@@ -182,9 +192,7 @@ def _parser() -> argparse.ArgumentParser:
     ):
         spellings = f"--{flag}-np", f"--{flag}-num-proc"
         elastic.add_argument(*spellings, type=_count(1), metavar="N", help=meaning)
-    elastic.add_argument(
-        "--max-restarts", type=_count(0), default=10, metavar="R", help="in all (default: 10)"
-    )
+    elastic.add_argument("--max-restarts", type=_count(0), metavar="R", help="in all (default: 10)")
     parser.add_argument("--exit-with-input", action="store_true", help=argparse.SUPPRESS)
     _alias.add_options(parser)
     horovodrun.add_options(parser)
@@ -203,8 +211,8 @@ def _environment_help() -> str:
     lines = ["environment:"]
     for variable in VARIABLES.values():
         text = f"{variable.meaning} Default: {variable.default}.".replace("`", "")
-        first = f"  {variable.name:<26}"
-        lines += textwrap.wrap(text, 96, initial_indent=first, subsequent_indent=" " * len(first))
+        first = f"  {variable.name:<25} "
+        lines += textwrap.wrap(text, 96, initial_indent=first, subsequent_indent=" " * 28)
     return "\n".join(lines)
 
 

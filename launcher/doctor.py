@@ -126,8 +126,16 @@ def _ucx_finding() -> Finding:
 
 
 def _rdma_finding() -> Finding:
-    own = {name: os.environ.get(name, "") for name in _OF_THIS_HOST}
-    rdma, ports = _rdma.survey(read_settings(own)), ", ".join(_rdma.active_ports())
+    own = {name: os.environ.get(name, "") for name in (*_OF_THIS_HOST, "DMLC_ENABLE_RDMA")}
+    try:
+        settings = read_settings(own)
+    except SettingsError:  # that is a finding already
+        settings = read_settings({})
+    rdma, ports = _rdma.survey(settings), ", ".join(_rdma.active_ports())
+    if settings.rdma is False:
+        return Finding("RDMA", "DMLC_ENABLE_RDMA is off; jobs use TCP")
+    if not ports and settings.rdma:
+        return Finding("RDMA", "no device with an active port", "unset DMLC_ENABLE_RDMA")
     if not ports:
         return Finding("RDMA", "no device with an active port; jobs use TCP")
     if rdma.obstacle:

@@ -16,8 +16,10 @@ from byteps_like.launcher.console import Passage
 # From the far end of ssh. Until then a login script might print anything, or eat the input.
 GREETING = b"\0byteps_like awaits its order\0"
 # It leads the process group, and kills it when its input ends: so also when the launcher is
-# killed with SIGKILL, and also the children's children.
-_GUARDIAN = ["/bin/sh", "-c", "trap '' HUP INT QUIT TERM USR1; read -r _; kill -s KILL 0"]
+# killed with SIGKILL, and also the children's children. The last line that it read lists the groups
+# that children may have made for themselves, as `timeout` does.
+_GUARDING = """trap '' HUP INT QUIT TERM USR1
+others=; while read -r line; do others=$line; done; kill -s KILL -- $others 0 2> /dev/null"""
 _LAST_OUTPUT_TIME = 2.0
 
 
@@ -48,7 +50,7 @@ class Child:
 
 
 def _guardian() -> subprocess.Popen[bytes]:
-    return subprocess.Popen(_GUARDIAN, stdin=subprocess.PIPE, process_group=0)
+    return subprocess.Popen(["/bin/sh", "-c", _GUARDING], stdin=subprocess.PIPE, process_group=0)
 
 
 class ProcessGroup:
@@ -114,10 +116,11 @@ class ProcessGroup:
                 process_group=guardian.pid,
             )
         except OSError as error:
-            hint = "; give a command's words as separate arguments" if " " in command[0] else ""
+            hint = _hint(command[0])
             raise UsageError(f"cannot run {command[0]!r}: {error.strerror}{hint}") from error
         child = Child(rank, name, process)
         self.children.append(child)
+        self._brief_guardian()
         for pipe, stream in zip((process.stdout, process.stderr), streams, strict=True):
             assert pipe is not None
             self._pipes.register(pipe, selectors.EVENT_READ, (pipe, stream, child))
@@ -147,7 +150,15 @@ class ProcessGroup:
             child.exited_at = time.monotonic()
             if child.process.stdin:
                 child.process.stdin.close()
+        if exited:
+            self._brief_guardian()
         return exited
+
+    def _brief_guardian(self) -> None:
+        """Only of those that run, since the number of any other may go to a stranger."""
+        own = [each.process for each in self.children if each.host is None]
+        groups = [f"-{each.pid}" for each in own if each.returncode is None]
+        _tell(self._guardian, f"{' '.join(groups)}\n".encode())
 
     def has_writers(self) -> bool:
         """Whether a child, or a process that it has left behind, still has its output open."""
@@ -160,11 +171,10 @@ class ProcessGroup:
             if child.is_logging_in:
                 child.process.kill()
             elif child.host is not None:
-                _tell(child, bytes([number]))  # as msgpack has it
-            elif (
-                child.process.poll() is None and os.getpgid(child.process.pid) != self._guardian.pid
-            ):
-                child.process.send_signal(number)  # it made a group of its own
+                _tell(child.process, bytes([number]))  # as msgpack has it
+            elif child.process.poll() is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(child.process.pid, number)  # if it has made a group of its own
 
     def _close(self, key: selectors.SelectorKey) -> None:
         pipe, stream, child = key.data
@@ -182,12 +192,20 @@ def _without_greeting(child: Child, data: bytes) -> bytes:
         child.before_greeting = before[-len(GREETING) :]
         return before[: -len(GREETING)]
     order, child.order, child.before_greeting = child.order, b"", b""
-    _tell(child, order)
+    _tell(child.process, order)
     return before + after
 
 
-def _tell(child: Child, data: bytes) -> None:
-    if child.process.stdin and not child.process.stdin.closed:
+def _tell(process: subprocess.Popen[bytes], data: bytes) -> None:
+    if process.stdin and not process.stdin.closed:
         with contextlib.suppress(BrokenPipeError):
             while data:
-                data = data[os.write(child.process.stdin.fileno(), data) :]
+                data = data[os.write(process.stdin.fileno(), data) :]
+
+
+def _hint(program: str) -> str:
+    if program.endswith(".py") and " " not in program:
+        return f"; did you mean `python {program}`?"
+    if "=" in program and program.partition("=")[0].isidentifier():
+        return "; no shell runs the command, so set variables with -x NAME=VALUE"
+    return "; give a command's words as separate arguments" if " " in program else ""

@@ -36,7 +36,8 @@ _WITHOUT_EFFECT = {
     "a host's workers always sum among themselves first": "--hierarchical-allreduce "
     "--no-hierarchical-allreduce --hierarchical-allgather --no-hierarchical-allgather",
     "the launcher pins nothing": "--thread-affinity=",
-    "see --prefix-output-with-timestamp": "--log-with-timestamp --log-without-timestamp",
+    "see --prefix-output-with-timestamp": "--log-with-timestamp --log-without-timestamp "
+    "--log-hide-timestamp --no-log-hide-timestamp",
     "a slot that fails is retried after a growing pause": "--blacklist-cooldown-range==",
 }
 _REFUSED = {
@@ -82,7 +83,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         how: Any = (
             {"action": "store_const", "const": value} if value.isdecimal() else {"metavar": value}
         )
-        group.add_argument(flag, dest=variable, help=f"sets {variable}", **how)
+        group.add_argument(flag, dest=variable, help=f"sets {variable}={value}", **how)
     group.add_argument(
         "--log-level",
         dest="BYTEPS_LOG_LEVEL",

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from byteps_like import _network
+from byteps_like import _ports
 from byteps_like._environment import read_settings
 from byteps_like._rendezvous import PROCESS_NAME
 from byteps_like._settings import Settings
@@ -60,7 +60,13 @@ def whole_job(shape: Shape, hosts: Sequence[str]) -> _Environment:
         "BYTEPS_FORCE_DISTRIBUTED": "1",
         "BYTEPS_SECRET": secrets.token_hex(16),
     }
-    for inherited in ("BYTEPS_RANK", "BYTEPS_SIZE", "DMLC_NODE_HOST", PROCESS_NAME):
+    for inherited in (
+        "BYTEPS_RANK",
+        "BYTEPS_GLOBAL_RANK",
+        "BYTEPS_SIZE",
+        "DMLC_NODE_HOST",
+        PROCESS_NAME,
+    ):
         job.pop(inherited, None)
     if job["DMLC_PS_ROOT_URI"] == "127.0.0.1":
         job.pop("DMLC_INTERFACE", None)
@@ -174,7 +180,7 @@ def hosted_scheduler(environment: _Environment, job: Any) -> Iterator[Scheduler[
     """Puts its port into `environment`."""
     settings = read_settings(environment)
     host = "127.0.0.1" if settings.scheduler_host == "127.0.0.1" else "0.0.0.0"
-    ports = _network.split_ports(settings.ports)[0] if settings.ports else ["*"]
+    ports = _ports.for_schedulers(settings.ports) if settings.ports else ["*"]
     scheduler = Scheduler([f"tcp://{host}:{port}" for port in ports], settings, job)
     environment["DMLC_PS_ROOT_PORT"] = scheduler.endpoint.rpartition(":")[2]
     over = threading.Event()

@@ -36,11 +36,18 @@ def order(
         "version": __version__,
         "command": [os.fsencode(word) for word in command],
         "environment": [list(map(os.fsencode, each)) for each in environment.items()],
-        "folder": os.fsencode(Path.cwd()),
+        "folder": os.fsencode(_working_folder()),
         "seat": vars(seat),
         "addresses": list(addresses),
     }
     return bytes(msgpack.packb(details))
+
+
+def _working_folder() -> Path:
+    try:
+        return Path.cwd()
+    except OSError as error:
+        raise UsageError("the working folder has been deleted; launch from another") from error
 
 
 def _heard() -> Iterator[Any]:
@@ -99,11 +106,16 @@ def _obey() -> int:
     if not details:
         return 1
     environment, is_warned = _environment(details), False
+    # A host that is about to go may tell all its processes. This one's end would kill the worker.
+    signalled = list[int]()
+    for warning in WARNINGS:
+        signal.signal(warning, lambda number, _: signalled.append(number))
     with ProcessGroup(Passage()) as group:
         child = group.start(
             None, "", [os.fsdecode(each) for each in details["command"]], environment
         )
-        for number in heard:
+        for told in heard:
+            number = signalled.pop() if told is None and signalled else told
             if number is not None:
                 group.signal(number)
                 is_warned |= number in WARNINGS

@@ -212,4 +212,5 @@ class Assembly:
     def _send_plan_if_complete(self) -> None:
         if all(each.report is not None for each in self.participants.values()):
             self._is_planned = True
-            self._tell_those_waiting(planning.plan([self.participants[a] for a in self._order]))
+            everyone = [self.participants[address] for address in self._order]
+            self._tell_those_waiting(planning.plan(everyone, self._agreement.texts()))

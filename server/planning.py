@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Sequence
 
+from byteps_like._environment import read_settings
 from byteps_like._messages import Plan, Roster
 from byteps_like._shares import fill_in_speeds, group_nodes, shard_weights
 from byteps_like.server import subnets
@@ -28,11 +29,11 @@ def rosters(
         list(zip(_machines(workers), (each.settings.local_rank for each in workers), strict=True)),
     )
     directions = subnets.directions([each.register for each in everyone])
-    obstacle = _rdma_obstacle(everyone)
+    obstacle = _rdma_obstacle(everyone, agreed)
     return [Roster(index, *common, towards, obstacle) for index, towards in enumerate(directions)]
 
 
-def plan(everyone: Sequence[Participant]) -> Plan:
+def plan(everyone: Sequence[Participant], agreed: dict[str, str]) -> Plan:
     reports = [each.report for each in everyone if each.report is not None]
     workers = [each for each in everyone if not each.is_server]
     hosts = [report.host for report in reports]
@@ -52,7 +53,7 @@ def plan(everyone: Sequence[Participant]) -> Plan:
         machines,
         wishes=[report.wish for report in reports[: len(workers)]],
         claimed_ranks=[each.rank if each.global_rank is None else each.global_rank for each in own],
-        rdma=not _rdma_obstacle(everyone),
+        rdma=not _rdma_obstacle(everyone, agreed),
     )
 
 
@@ -65,6 +66,8 @@ def _machines(workers: Sequence[Participant]) -> list[int]:
     return [numbers.setdefault(subnets.host_of(each.register), len(numbers)) for each in workers]
 
 
-def _rdma_obstacle(everyone: Sequence[Participant]) -> str:
+def _rdma_obstacle(everyone: Sequence[Participant], agreed: dict[str, str]) -> str:
+    if read_settings(agreed).rdma is False:
+        return "DMLC_ENABLE_RDMA is off"
     unable = next((each for each in everyone if each.register.rdma_obstacle), None)
     return f"{unable.label} cannot use it: {unable.register.rdma_obstacle[:500]}" if unable else ""

@@ -10,8 +10,8 @@ from byteps_like.errors import UsageError
 from byteps_like.launcher import hosts
 from byteps_like.launcher.cli import main
 from byteps_like.server.subnets import directions
-from support.hosts import WHEREABOUTS, places
-from support.processes import python
+from support.hosts import WHEREABOUTS, named_cluster, places
+from support.processes import BPSLAUNCH, python
 
 
 @pytest.mark.parametrize(
@@ -54,6 +54,9 @@ def test_a_bad_line_is_named_by_its_number(tmp_path, line):
         (["-np", 1, "--start-timeout", "soon"], "BYTEPS_START_TIMEOUT is 'soon'"),
         (["-np", 1, "--config-file", "a.yaml"], "as flags or as environment variables"),
         (["-np", 1, "--mpi-args", "-x A"], "run `mpirun ARGS python train.py`"),
+        (["-np", 1, "--max-restarts", 3], "give --min-np too"),
+        (["-np", 1, "train.py"], "did you mean `python train.py`?"),
+        (["-np", 1, "A=1"], "-x NAME=VALUE"),
         (["-np", 1, "--reset-limit", 3], "use --max-restarts"),
     ],
 )
@@ -144,3 +147,35 @@ def test_hosts_on_routed_networks_do_not_choose_loopback():
 )
 def test_slurms_host_lists(listed, first):
     assert first_of_host_list(listed) == first
+
+
+def test_a_full_port_range_is_an_error_and_a_resting_one_a_wait(sandbox):
+    with named_cluster(sandbox.folder, 1) as cluster:
+
+        def launch(workers):
+            command = [BPSLAUNCH, "-np", workers, "--transport", "ucx", *WHEREABOUTS]
+            return sandbox.start(cluster.on(0, command), {"BYTEPS_PORT_RANGE": "41000-41007"})
+
+        assert "widen BYTEPS_PORT_RANGE" in launch(7).expect(1)
+        assert len(places(launch(6).expect(0))) == 6
+        again = launch(6)
+        again.wait_for_output("waiting for an earlier job's ports")
+
+
+def test_a_secondary_address_picks_its_interface(sandbox):
+    script = "from byteps_like import _network; print(_network.interface_towards('10.9.9.2'))"
+    with named_cluster(sandbox.folder, 1) as cluster:
+        add = "sh", "-c", 'ip address add 10.9.9.1/24 dev eth0 && exec "$@"', "sh"
+        assert sandbox.start(cluster.on(0, [*add, *python(script)])).expect(0) == "eth0\n"
+
+
+def test_a_rank_left_in_the_environment_is_not_inherited(sandbox):
+    job = sandbox.launch("-np", 2, *WHEREABOUTS, env={"BYTEPS_GLOBAL_RANK": 1})
+    assert len(places(job.expect(0))) == 2
+
+
+def test_a_worker_in_a_process_group_of_its_own_ends_with_a_killed_launcher(sandbox):
+    job = sandbox.launch("-np", 2, "timeout", 1000, "sh", "-c", "echo started; sleep 1000")
+    job.wait_for_output("started", 2)
+    job.popen.kill()
+    sandbox.assert_nothing_left()

@@ -85,7 +85,8 @@ def test_a_remote_failure_is_named_and_ends_the_job(remote):
     remote.assert_nothing_left()
 
 
-def test_remote_workers_get_time_to_save(remote):
+@pytest.mark.parametrize("told", ["the launcher", "all on the workers' hosts"])
+def test_remote_workers_get_time_to_save(remote, told):
     script = """
 import time, byteps_like as bps
 bps.init()
@@ -97,8 +98,14 @@ print("saved", bps.push_pull(1, op=bps.Sum))
 """
     job = remote.launch("-H", "node1,node2", "--servers", "node3", *python(script))
     job.wait_for_output("training", 2)
-    job.popen.terminate()
-    assert job.expect(128 + signal.SIGTERM).count("saved 2") == 2
+    if told == "the launcher":
+        job.popen.terminate()
+    else:
+        for worker in [each for each in remote.sandbox.alive() if each.cmdline() == python(script)]:
+            worker.parent().terminate()
+            worker.terminate()
+    output = job.expect(128 + signal.SIGTERM if told == "the launcher" else 0)
+    assert output.count("saved 2") == 2
     remote.assert_nothing_left()
 
 
