@@ -40,7 +40,7 @@ class UcxTransport final : public Transport {
   UcxTransport(std::shared_ptr<Pool> pool, const std::string& library, Delivery delivery)
       : pool_(std::move(pool)),
         ucx_(UcxApi::load(library)),
-        worker_(std::make_unique<UcxWorker>(ucx_)) {
+        worker_(std::make_unique<UcxWorker>(ucx_, delivery == Delivery::kDirect)) {
     if (delivery == Delivery::kDirect) {
       registrations_ = std::make_unique<Registrations>(ucx_, worker_->context(), *pool_);
     }

@@ -6,11 +6,13 @@
 
 namespace bps {
 
-UcxWorker::UcxWorker(const UcxApi& ucx) : ucx_(ucx) {
+UcxWorker::UcxWorker(const UcxApi& ucx, bool registers_memory) : ucx_(ucx) {
   const std::set<TcpAddress> earlier_listeners = tcp_listeners();
   ucp_params_t features{};
   features.field_mask = UCP_PARAM_FIELD_FEATURES;
   features.features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
+  // Or ucp_mem_map() grants no remote access, and UCX 1.22 registers each piece again.
+  if (registers_memory) features.features |= UCP_FEATURE_RMA;
   ucp_context_h context = nullptr;
   ucx_.check(ucx_.ucp_init_version(UcxApi::kMajor, UcxApi::kMinor, &features, nullptr, &context),
              "start (see DMLC_INTERFACE and any UCX_* variables)");

@@ -11,7 +11,7 @@ namespace bps {
 // UCX's context and worker, with the TCP ports that they have opened. Throws Error.
 class UcxWorker {
  public:
-  explicit UcxWorker(const UcxApi& ucx);
+  UcxWorker(const UcxApi& ucx, bool registers_memory);
 
   ucp_context_h context() const { return context_.get(); }
   ucp_worker_h get() const { return worker_.get(); }
