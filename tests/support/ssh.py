@@ -24,7 +24,8 @@ def serving_ssh(sandbox, cluster, hosts):
     key = sandbox.folder / "key"
     subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
     settings = [f"HostKey={key}", f"AuthorizedKeysFile={key}.pub", "StrictModes=no", "PidFile=none"]
-    settings += [f"SetEnv={MARK}={sandbox.environment()[MARK]}"]
+    # With a home of its own, a login runs none of this machine's start-up files.
+    settings += [f"SetEnv={MARK}={sandbox.environment()[MARK]} HOME={sandbox.folder}"]
     command = ["sh", "-c", _PREPARE, "sh", sshd, "-De", "-f", "/dev/null"]
     command += [f"-o{each}" for each in settings]
     daemons = [sandbox.start(cluster.on(host, command)) for host in hosts]
