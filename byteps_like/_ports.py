@@ -9,6 +9,7 @@ from pathlib import Path
 
 from byteps_like._log import logger
 
+_TIME_FOR_NEIGHBOURS = 1.0  # a port also seems taken while another process tries it
 _LONGEST_TIME_WAIT = 65.0
 _TIME_WAIT = "06"
 
@@ -21,19 +22,18 @@ def for_schedulers(ports: range) -> range:
 def free_for_ucx(ports: range) -> Iterator[int]:
     """Until there is no hope of another. UCX cannot reuse a port for a minute after it closed."""
     own = ports[len(for_schedulers(ports)) :]
-    deadline, has_said = time.monotonic() + _LONGEST_TIME_WAIT, False
+    began = time.monotonic()
+    patience, has_said = _TIME_FOR_NEIGHBOURS, False
     while True:
-        is_last_round = time.monotonic() > deadline or not _cooling_down() & set(own)
+        is_last_round = time.monotonic() > began + patience
         # Not from the program's generator, whose seed all ranks may share.
         yield from filter(_is_free, random.Random().sample(own, len(own)))
-        if is_last_round:
+        if not has_said and _cooling_down() & set(own):
+            logger.warning("waiting for an earlier job's ports; widen BYTEPS_PORT_RANGE")
+            patience, has_said = _LONGEST_TIME_WAIT, True
+        elif is_last_round:
             return
-        if not has_said:
-            logger.warning(
-                "waiting for an earlier job's ports; a wider BYTEPS_PORT_RANGE spares that"
-            )
-            has_said = True
-        time.sleep(1)
+        time.sleep(0.2)
 
 
 def _is_free(port: int) -> bool:
