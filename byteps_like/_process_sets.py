@@ -28,11 +28,11 @@ class ProcessSet:
 
     def size(self) -> int | None:
         """The number of members; None until the set is registered."""
-        return None if self.process_set_id is None else len(self._live_ranks())
+        return len(self._live_ranks()) if _is_registered(self) else None
 
     def rank(self) -> int | None:
         """This rank's position among the members; None until the set is registered."""
-        if self.process_set_id is None:
+        if not _is_registered(self):
             return None
         if not self.included():
             raise UsageError(f"rank {_job.rank()} is not a member of {self}")
@@ -94,11 +94,17 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 def id_of(process_set: ProcessSet) -> int:
     if not isinstance(process_set, ProcessSet):
         raise TypeError(f"process_set must be a ProcessSet, not {type(process_set).__name__}")
-    if process_set.process_set_id is None:
+    if process_set.process_set_id is None or not _is_registered(process_set):
         raise UsageError(
             f"{process_set} is not registered; give it to init() or add_process_set() on every rank"
         )
     return process_set.process_set_id
+
+
+def _is_registered(process_set: ProcessSet) -> bool:
+    """A copy of a removed set still has an id. One given before `init` is checked when it runs."""
+    number = process_set.process_set_id
+    return number is not None and (number == 0 or number in _registry.sets or _job.running is None)
 
 
 def serial_of(process_set: ProcessSet) -> int:
@@ -112,9 +118,9 @@ def engine_root(root_rank: int, process_set: ProcessSet) -> int:
     root = operator.index(root_rank)
     if _job.running is None:
         return root
+    number = id_of(process_set)
     if root not in process_set.ranks:
-        everyone = f"from 0 to {_job.size() - 1}"
-        allowed = f"one of {process_set.ranks}" if process_set.process_set_id else everyone
+        allowed = f"one of {process_set.ranks}" if number else f"from 0 to {_job.size() - 1}"
         raise UsageError(f"root_rank must be {allowed}, not {root}")
     return _job.running.launched[root]
 

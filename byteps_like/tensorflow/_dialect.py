@@ -20,6 +20,10 @@ _MOST_EAGER_LABELS = 256
 _eager_labels: set[str] = set()
 
 
+class InvalidValueError(tf.errors.InvalidArgumentError, ValueError):
+    """A wrong process set or root. Horovod's programs catch either of the two classes."""
+
+
 @dataclass(frozen=True)
 class Dialect:
     is_horovod: bool
@@ -72,7 +76,7 @@ class Dialect:
             yield
         except UsageError as error:
             if self.is_horovod:
-                raise invalid_argument(str(error)) from None
+                raise InvalidValueError(None, None, str(error)) from None
             raise
 
 
