@@ -12,9 +12,8 @@ from byteps_like._operations import Op
 from byteps_like._process_sets import ProcessSet, global_process_set
 from byteps_like.horovod._basics import Average
 from byteps_like.horovod.tensorflow import compression as _compression
-from byteps_like.horovod.tensorflow import elastic, keras  # noqa: F401
+from byteps_like.horovod.tensorflow import elastic, keras, sync_batch_norm, util  # noqa: F401
 from byteps_like.horovod.tensorflow.mpi_ops import _collectives
-from byteps_like.tensorflow import _batch_norm
 from byteps_like.tensorflow._dialect import HOROVOD, preparing
 from byteps_like.tensorflow._graphs import exchange_name, plain_python
 from byteps_like.tensorflow._optimizers import distribute_optimizer
@@ -23,7 +22,7 @@ from byteps_like.tensorflow._sessions import BroadcastHook, broadcast_globals
 from byteps_like.tensorflow._tape import distribute_tape
 
 Compression = _compression.Compression
-SyncBatchNormalization = _batch_norm.layer_class(HOROVOD)
+SyncBatchNormalization = sync_batch_norm.SyncBatchNormalization
 
 
 @plain_python
@@ -151,3 +150,7 @@ def PartialDistributedGradientTape(
         scale_local_gradients,
     )
     return distribute_tape(gradtape, pipeline, local_layers)
+
+
+# Last, since it takes broadcast_variables from here.
+from byteps_like.horovod.tensorflow import functions  # noqa: E402, F401

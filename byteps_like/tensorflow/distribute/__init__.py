@@ -1,0 +1,6 @@
+"""BytePS's distribution strategy."""
+
+from byteps_like.tensorflow.distribute.mirrored_strategy import MirroredStrategy
+from byteps_like.tensorflow.distribute.mirrored_strategy import within_rank as within_rank
+
+__all__ = ["MirroredStrategy"]
