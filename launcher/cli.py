@@ -8,7 +8,7 @@ import textwrap
 import threading
 from collections.abc import Callable, Sequence
 
-from byteps_like import _alias, _values
+from byteps_like import _alias, _keras_advice, _values
 from byteps_like._environment import read_settings
 from byteps_like._settings import MAX_PROCESSES, TRANSPORTS, VARIABLES
 from byteps_like._version import __version__
@@ -65,7 +65,8 @@ def _launch(arguments: Sequence[str] | None) -> int | None:
         parser.error("give the command that the workers run")
     os.environ.update(_alias.environment_for(options.alias, options.legacy_keras))
     logging = Logging(options.output_filename, options.prefix_output_with_timestamp)
-    wishes = Wishes(command, exported, options.gpus_per_worker, logging, options.verbose)
+    advises = bool(options.alias) and not _keras_advice.is_legacy()
+    wishes = Wishes(command, exported, options.gpus_per_worker, logging, options.verbose, advises)
     if shape is None:
         return run_machine(wishes)
     if not any(elastic):

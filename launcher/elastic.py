@@ -78,8 +78,7 @@ class ElasticSupervisor(Supervisor):
         culprits = last if self._is_finishing else last or self._failures[-1:]
         if not culprits:
             return 0 if self._is_finishing else 1
-        self._console.say(f"{fate(culprits[0].child)}; the job has ended")
-        return culprits[0].child.exit_code
+        return self._blame(culprits[0].child, [each.child for each in culprits])
 
     def _wanted(self) -> Sequence[Slot]:
         usable = [slot for slot in self._slots() if self._not_before.get(slot) != float("inf")]

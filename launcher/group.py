@@ -21,6 +21,7 @@ GREETING = b"\0byteps_like awaits its order\0"
 _GUARDING = """trap '' HUP INT QUIT TERM USR1
 others=; while read -r line; do others=$line; done; kill -s KILL -- $others 0 2> /dev/null"""
 _LAST_OUTPUT_TIME = 2.0
+_KEPT_OUTPUT = 1 << 16  # enough for a traceback through Keras
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Child:
     name: str = ""  # under which the scheduler knows it
     started_at: float = field(default_factory=time.monotonic)
     exited_at: float | None = None
+    last_output: dict[int, bytes] = field(default_factory=dict)  # of stdout and of stderr
 
     @property
     def running(self) -> bool:
@@ -143,6 +145,8 @@ class ProcessGroup:
                 self._console.feed(stream, _without_greeting(child, data))
             else:
                 self._console.feed(stream, data)
+                earlier = child.last_output.get(stream.target, b"")
+                child.last_output[stream.target] = (earlier + data)[-_KEPT_OUTPUT:]
         exited = [
             each for each in self.children if each.running and each.process.poll() is not None
         ]
@@ -153,6 +157,12 @@ class ProcessGroup:
         if exited:
             self._brief_guardian()
         return exited
+
+    def drain(self) -> None:
+        """Passes on the output that is waiting, as after a child's exit."""
+        deadline = time.monotonic() + _LAST_OUTPUT_TIME
+        while self._pipes.select(0) and time.monotonic() < deadline:
+            self.attend(0)
 
     def _brief_guardian(self) -> None:
         """Only of those that run, since the number of any other may go to a stranger."""

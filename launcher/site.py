@@ -39,6 +39,7 @@ class Wishes:
     gpus_per_worker: int | None = None
     logging: Logging = field(default_factory=Logging)
     is_verbose: bool = False
+    may_need_legacy_keras: bool = False  # an aliased script that runs with Keras 3
 
 
 @functools.cache
@@ -62,6 +63,7 @@ class Site:
         self, group: ProcessGroup, console: Console, wishes: Wishes, own: Settings
     ) -> None:
         self.group, self.console = group, console
+        self.may_need_legacy_keras = wishes.may_need_legacy_keras
         self._wishes, self._settings = wishes, own
 
     def start_worker(

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
+from byteps_like import _keras_advice
 from byteps_like._messages import Done
 from byteps_like._settings import Settings
 from byteps_like._stopping import WARNINGS
@@ -70,7 +71,19 @@ class Supervisor:
             for each in frozen:
                 self._console.say(f"{_title(each)} had stopped answering")
             return 1 if frozen else 0
-        self._console.say(f"{fate(culprit)}; the job has ended")
+        return self._blame(culprit, self._failed())
+
+    def _blame(self, culprit: Child, failed: Sequence[Child]) -> int:
+        """Says the last line, and returns the job's exit code."""
+        self._group.drain()
+        line = f"{fate(culprit)}; the job has ended"
+        was_killed = culprit.exit_code - 128 in set(signal.Signals)
+        if self._site.may_need_legacy_keras and not was_killed:
+            # Without the scheduler at hand, the first to exit may be only a victim.
+            outputs = (each for child in failed for each in child.last_output.values())
+            if any(_keras_advice.output_blames_keras(o.decode(errors="replace")) for o in outputs):
+                line += f". {_keras_advice.ADVICE}"
+        self._console.say(line)
         return culprit.exit_code
 
     def _note_signal(self, number: int, _: object) -> None:
