@@ -45,6 +45,7 @@ from byteps_like._stopping import should_stop
 from byteps_like._version import __version__
 from byteps_like.errors import (
     DeadlineError,
+    DivergenceError,
     JobError,
     MismatchError,
     PeerLostError,
@@ -58,6 +59,7 @@ __all__ = [
     "Adasum",
     "Average",
     "DeadlineError",
+    "DivergenceError",
     "Handle",
     "JobError",
     "Max",

@@ -1,6 +1,7 @@
 """The collectives on NumPy arrays."""
 
 import functools
+import hashlib
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -16,10 +17,10 @@ from byteps_like._arrays import (
     checked_name,
     decline,
     declining,
-    summary,
 )
 from byteps_like._native import Call, Collective, Handle
-from byteps_like._operations import ADASUM, AVERAGE, Average, Op, check_adasum, code_of
+from byteps_like._objects import allgather_object
+from byteps_like._operations import ADASUM, AVERAGE, Average, Min, Op, check_adasum, code_of
 from byteps_like._process_sets import (
     ProcessSet,
     engine_root,
@@ -196,19 +197,30 @@ def join() -> int:
 
     Meanwhile this rank gives nothing to the others' reductions. An average still counts it.
     """
-    rows = Rows(Call(Collective.JOIN), "", _NOTHING)
+    job = _job.current()
+    engine, trainee = job.member.engine, job.trainee
+    if trainee is not None and not trainee.can_catch_up():
+        trainee = job.trainee = None
+    uneven_joins = 0 if trainee is None else engine.uneven_joins()
+    rows = Rows(Call(Collective.JOIN, can_catch_up=trainee is not None), "", _NOTHING)
     rows.wait()
+    if trainee is not None and engine.uneven_joins() > uneven_joins and engine.all_can_catch_up():
+        trainee.catch_up()
     return rows.counts[0]
 
 
 def mean_of_named(values: dict[str, ArrayLike], name: str) -> dict[str, Array]:
-    """Averages several small values in one exchange. The ranks must have the same keys."""
+    """Averages those of several small values that every rank has, with the same shape."""
     with declining(name, global_process_set):
         arrays = {key: np.asarray(values[key], np.float64) for key in sorted(values)}
-        flat = np.concatenate([np.empty(0), *(array.ravel() for array in arrays.values())])
-        call = Call(Collective.ALLREDUCE, AVERAGE, detail=summary(list(arrays)))
-        handle = begin(call, name, flat)
-    means = handle.wait()
+    own = [f"{key!r} {array.shape}" for key, array in arrays.items()]
+    checksum = int.from_bytes(hashlib.blake2b(repr(own).encode(), digest_size=7).digest())
+    least, most = push_pull([checksum, -checksum], name, Min)
+    if least != -most:
+        common = set(own).intersection(*allgather_object(own, name))
+        arrays = {key: arrays[key] for key, each in zip(arrays, own, strict=True) if each in common}
+    flat = np.concatenate([np.empty(0), *(array.ravel() for array in arrays.values())])
+    means = push_pull(flat, name)
     parts = np.split(means, np.cumsum([array.size for array in arrays.values()], dtype=int))
     return {key: parts[i].reshape(array.shape) for i, (key, array) in enumerate(arrays.items())}
 

@@ -1,17 +1,29 @@
 """The job that this process is in, and its place there."""
 
 import os
+import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 from byteps_like import _native
+from byteps_like._divergence import Comparison
 from byteps_like._monitor import Monitor
 from byteps_like._rendezvous import Member
 from byteps_like._settings import Settings
 from byteps_like._timeline import Recording, Timeline
 from byteps_like.errors import UsageError
+
+
+class Trainee(Protocol):
+    """A model that `join` brings up to date, on the ranks that have missed some of its updates."""
+
+    def can_catch_up(self) -> bool: ...
+
+    def catch_up(self) -> None:
+        """Every rank calls this, or none."""
 
 
 class Job:
@@ -22,7 +34,14 @@ class Job:
         self.member = member
         roster = member.roster
         self.engine_rank = own = roster.index
-        self.monitor = Monitor(member.engine, own, roster.labels[: roster.workers], member.agreed)
+        self.comparison = Comparison(member.engine, own, launched, member.agreed.weight_check)
+        labels = roster.labels[: roster.workers]
+        self.monitor = Monitor(member.engine, own, labels, member.agreed, self.comparison)
+        self.trainee: Trainee | None = None  # of the latest `fit`
+        self.token = object()  # it stands for this job, and does not keep the engine alive
+        self.broadcasts = 0  # of variables, eagerly and to all ranks
+        # By an exchange's name: the thread that last ran it in a function, and the trace.
+        self.callers: dict[tuple[int, str], tuple[threading.Thread, object]] = {}
         self.timeline = Timeline(member.engine, roster.labels, writes=own == 0)
         # By rank, the engine's rank. They differ after init(comm=...).
         self.launched = list(launched)

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from byteps_like._process_sets import ProcessSet
 from byteps_like._rank_lists import check_ranks, refuse_communicator, whole_numbers
 from byteps_like._settings import MAX_PROCESSES, Settings
 from byteps_like._timeline import Recording
-from byteps_like.errors import JobError, SettingsError, UsageError
+from byteps_like.errors import DivergenceError, JobError, SettingsError, UsageError
 
 _Member = _rendezvous.Member[_native.Worker]
 
@@ -29,6 +30,7 @@ _control: ControlClient | None = None
 _found = _meeting.Found("", {})  # under another launcher, where `_control` leads
 _joined_as: int | None = None  # a process id
 _jobs_left = 0
+_has_diverged = False
 _sets_of_init: list[ProcessSet] = []
 
 
@@ -70,6 +72,7 @@ def shutdown() -> None:
             return
         _process_sets.forget_all()
         with contextlib.ExitStack() as afterwards:  # also after Ctrl-C
+            afterwards.callback(job.comparison.close)
             afterwards.callback(job.timeline.wait_until_ended)
             afterwards.callback(job.monitor.wait_until_ended)
             afterwards.callback(_leave, job.member)
@@ -83,7 +86,8 @@ def rejoin() -> None:
         job, is_dynamic = _job.current(), _process_sets.asked_for_dynamic()
         is_whole = job.launched == list(range(job.member.roster.workers))
         added = [each for each in _process_sets.registered() if each not in _sets_of_init]
-        shutdown()
+        with contextlib.suppress(DivergenceError):  # the next membership begins with a sync
+            shutdown()
         _start(None if is_whole else job.launched, _sets_of_init, added)
         _process_sets.adopt([], is_dynamic)
 
@@ -119,6 +123,23 @@ def resume(num_workers: int, num_servers: int, global_rank: int, context: Any = 
         init()
 
 
+def _leave_at_exit() -> None:
+    global _has_diverged
+    try:
+        suspend()
+    except DivergenceError as error:  # found after the program's last call
+        _log.logger.error("error: %s.", error)
+        _has_diverged = True
+
+
+@atexit.register  # early, so that it runs after the program's own handlers
+def _set_exit_code() -> None:
+    """An exception in an exit handler would leave the code at 0."""
+    if _has_diverged:
+        sys.stdout.flush()
+        os._exit(1)
+
+
 def _is_forked_child() -> bool:
     has_job = _job.running is not None or _control is not None
     return has_job and _joined_as != os.getpid()
@@ -146,8 +167,8 @@ def _start(comm: Any, static: list[ProcessSet], added: Sequence[ProcessSet] = ()
     wish = repr((launched if comm else None, [each.ranks for each in static]))
     recording = _checked_recording(settings)
     _joined_as = os.getpid()
-    atexit.unregister(suspend)
-    atexit.register(suspend)
+    atexit.unregister(_leave_at_exit)
+    atexit.register(_leave_at_exit)
     try:
         member = _join(settings, launch, hashlib.blake2b(wish.encode(), digest_size=8).hexdigest())
     except BaseException:

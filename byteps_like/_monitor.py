@@ -1,4 +1,4 @@
-"""A thread in each rank that explains long waits. It sleeps unless some exchange is late."""
+"""A thread in each rank that explains long waits. It sleeps until an op is late or a note comes."""
 
 import contextlib
 import json
@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from byteps_like import _native
+from byteps_like._divergence import Comparison
 from byteps_like._log import logger
 from byteps_like._settings import Settings
 
@@ -36,8 +37,14 @@ class _Inquiry:
 
 class Monitor:
     def __init__(
-        self, engine: _native.Worker, rank: int, labels: Sequence[str], agreed: Settings
+        self,
+        engine: _native.Worker,
+        rank: int,
+        labels: Sequence[str],
+        agreed: Settings,
+        comparison: Comparison,
     ) -> None:
+        self._comparison = comparison
         self._engine, self._rank, self._labels = engine, rank, labels
         self._stall_time = agreed.stall_time
         self._steps_must_match = not agreed.asynchronous
@@ -86,7 +93,9 @@ class Monitor:
         self._engine.send_note(rank, json.dumps(note).encode())
 
     def _on_note(self, sender: int, note: dict[str, Any], waits: list[_Wait]) -> None:
-        if "epoch" in note:
+        if "moment" in note:
+            self._comparison.on_note(sender, note)
+        elif "epoch" in note:
             self._ended[sender] = int(note["epoch"]), int(note["steps"])
         elif "question" in note:
             asked, own = set(note["question"]), {wait.key for wait in waits}

@@ -298,6 +298,13 @@ class Settings:
         shown="64KiB",
         agreed=True,
     )
+    weight_check: str = _setting(
+        "BYTEPS_CHECK_WEIGHTS",
+        _values.one_of("warn", "error", "off"),
+        "warn",
+        "What happens if the ranks' weights differ: `warn`, or `error`. `off` compares nothing.",
+        agreed=True,
+    )
     dynamic_process_sets: bool = _setting(
         "HOROVOD_DYNAMIC_PROCESS_SETS",
         _values.flag,

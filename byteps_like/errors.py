@@ -21,5 +21,9 @@ class PeerLostError(JobError):
     """A process of the job died, fell silent or left."""
 
 
+class DivergenceError(JobError):
+    """The ranks' weights differ, and BYTEPS_CHECK_WEIGHTS is `error`. The job is over."""
+
+
 class DeadlineError(JobError):
     """A wait ran out of time. The job is over."""

@@ -26,7 +26,18 @@ from byteps_like._process_sets import (
     remove_process_set,
 )
 from byteps_like._stopping import should_stop
-from byteps_like.tensorflow import _batch_norm, _derivatives, _xla, distribute, elastic, optimizers  # noqa: F401
+from byteps_like.tensorflow import (  # noqa: F401
+    _batch_norm,
+    _constants,
+    _derivatives,
+    _fit,
+    _plain_optimizers,
+    _runs,
+    _xla,
+    distribute,
+    elastic,
+    optimizers,
+)
 from byteps_like.tensorflow._data import evaluate, shard_data
 from byteps_like.tensorflow._dialect import BYTEPS as _BYTEPS
 from byteps_like.tensorflow._wrappers import (
@@ -138,4 +149,8 @@ __all__ = [
 SyncBatchNormalization = _batch_norm.layer_class(_BYTEPS)
 
 _batch_norm.synchronize_stock_layers()
+_constants.read_normalization_live()
+_fit.follow_fits()
+_plain_optimizers.follow_updates()
+_runs.follow_graphs()
 _xla.guard_automatic_choice()

@@ -14,20 +14,19 @@ from byteps_like.tensorflow._dialect import Dialect
 from byteps_like.tensorflow._exchange import exchange, exchange_list
 from byteps_like.tensorflow._graphs import Name, Tensor
 from byteps_like.tensorflow._methods import Method, Step, after, followed_by
-from byteps_like.tensorflow._notes import known_local
 from byteps_like.tensorflow._pipeline import Pipeline
 from byteps_like.tensorflow._variables import (
     assign,
-    identity_of,
+    is_local,
     label_of,
-    notes_on,
+    notes_of,
     value_of,
 )
 from byteps_like.tensorflow.compression import Compression
 
 
 class Asynchronous(Method):
-    keeps_gradients, keeps_pace = True, False
+    keeps_gradients, keeps_pace, shares_overwrites = True, False, False
 
     def __init__(self, pipeline: Pipeline, name: str, wrapped_as: int) -> None:
         super().__init__(pipeline)
@@ -84,7 +83,7 @@ def pull(variables: Sequence[Any], dialect: Dialect, process_set: ProcessSet) ->
 def _held_among(variables: Sequence[Any], process_set: ProcessSet) -> list[Any]:
     """A rank that took no step has yet to learn which they are."""
     held = [each for each in variables if is_held(each, process_set)]
-    return held or [v for v in variables if v.trainable and identity_of(v) not in known_local]
+    return held or [v for v in variables if v.trainable and not is_local(v)]
 
 
 def add_to_servers(
@@ -175,7 +174,7 @@ class _Weights:
 
 def _places(variable: Any) -> dict[int, tuple[_Family, int]]:
     """By process set."""
-    return notes_on(variable, "held")
+    return notes_of(variable).places_on_servers
 
 
 def _constrained(variable: Any, value: Tensor) -> Tensor:

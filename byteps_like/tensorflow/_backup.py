@@ -1,6 +1,7 @@
 """The callback that saves a `fit`, stops it on a signal, and resumes it."""
 
 import contextlib
+import json
 import os
 import signal
 import sys
@@ -14,12 +15,13 @@ import numpy as np
 from byteps_like import _collectives, _job
 from byteps_like._arguments import whole_number
 from byteps_like._operations import Max
-from byteps_like._process_sets import global_process_set
 from byteps_like._sharding import Position
 from byteps_like._stopping import listener
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow import _optimizer_state
+from byteps_like.tensorflow._attributes import layers_of
 from byteps_like.tensorflow._backup_folder import (
+    BUILDS,
     PROGRESS,
     WEIGHTS,
     BackupFolder,
@@ -27,11 +29,10 @@ from byteps_like.tensorflow._backup_folder import (
     own_file,
 )
 from byteps_like.tensorflow._callbacks import Broadcasting, Callback, Logs
-from byteps_like.tensorflow._collectives import Collectives
 from byteps_like.tensorflow._dialect import Dialect
-from byteps_like.tensorflow._fit import callbacks_beside, fit_of, follow_fits, run_last
-from byteps_like.tensorflow._grafting import layers_of, updates_of
-from byteps_like.tensorflow._graphs import exchange_name
+from byteps_like.tensorflow._fit import callbacks_beside, fit_of, run_last
+from byteps_like.tensorflow._grafting import updates_of
+from byteps_like.tensorflow._model_state import ModelState
 from byteps_like.tensorflow._rank_state import RankState
 from byteps_like.tensorflow._variables import assign, is_variable, value_of
 
@@ -60,7 +61,6 @@ class BackingUp(Callback):
         self._folder = BackupFolder(Path(backup_dir))
         self._epoch = self._step = self._unsaved = 0
         self._interrupted: tuple[Progress, bytes, list[tuple[Any, Any]]] | None = None
-        follow_fits()
 
     def set_params(self, params: Any) -> None:
         """It runs last: the others see a fresh model begin, and have acted before a save."""
@@ -89,7 +89,7 @@ class BackingUp(Callback):
             return
         # Keras has reset the metrics, and a scheduler may have changed the rate a second time.
         (progress, own, rates), self._interrupted = self._interrupted, None
-        RankState(self.model).unpack(own, progress.size, ("metric",))
+        RankState(ModelState(self.model)).unpack(own, progress.size, ("metric",))
         for variable, rate in rates:
             assign(variable, rate)
         self._step = self._fit.steps_done
@@ -131,7 +131,8 @@ class BackingUp(Callback):
         self._unsaved = 0
         if self._elastic_state is not None:  # `fit` may count from the last reset
             epoch = self._elastic_state.epoch
-        own = RankState(self.model).pack()
+        state = ModelState(self.model)
+        own = RankState(state).pack()
         archives = _move([own, *[b""] * (_job.size() - 1)])
         position = self._fit.position()
         progress = Progress(epoch, step, _job.size(), position and list(position), self._memories())
@@ -140,6 +141,7 @@ class BackingUp(Callback):
                 with self._folder.new_copy() as copy:
                     self.model.save_weights(copy / WEIGHTS)
                     (copy / PROGRESS).write_bytes(progress.encode())
+                    (copy / BUILDS).write_text(json.dumps(state.builds()))
                     for rank, archive in enumerate(archives):
                         (copy / own_file(rank)).write_bytes(archive)
 
@@ -165,13 +167,15 @@ class BackingUp(Callback):
         progress, own = Progress.decode(record), _move(archives)[0]
         with self._failing_together("load", remedy):
             self._fit.build()
-            _optimizer_state.build(model.optimizer, model.trainable_variables)
+            state = ModelState(model)
             if copy is not None:
-                model.load_weights(copy / WEIGHTS)
-        state, name = RankState(model), exchange_name("backup", global_process_set)
-        Collectives(self._dialect).overwrite(state.shared, 0, name, global_process_set)
+                _load_weights(state, copy)
+                RankState(state).unpack(own, progress.size, ("held",))
+        # Keras's file has the accumulators too, and a rank's archive only those that differ.
+        state.broadcast(0, self._dialect, spared=ModelState.local)
         with self._failing_together("load", remedy):
-            state.unpack(own, progress.size, ("saved", "seed"))
+            RankState(state).unpack(own, progress.size, ("saved", "seed", "held"))
+            state.derive_constants()
 
         model._initial_epoch = progress.epoch
         if self._elastic_state is not None:
@@ -209,6 +213,16 @@ class BackingUp(Callback):
         if reason := next(filter(None, texts), b"").decode():
             folder = os.fspath(self.backup_dir)
             raise OSError(f"cannot {verb} the backup in {folder!r} ({reason}); {remedy}") from cause
+
+
+def _load_weights(state: ModelState, copy: Path) -> None:
+    """Keras loads only optimizers that are built. An older backup does not say how they were."""
+    model, builds = state.model, copy / BUILDS
+    if builds.exists():
+        state.build_like(json.loads(builds.read_text()))
+    else:
+        _optimizer_state.build(model.optimizer, model.trainable_variables)
+    model.load_weights(copy / WEIGHTS)
 
 
 def _key_of(callback: Any) -> str:

@@ -15,6 +15,7 @@ from typing import Any, Self
 _FORMAT = 1
 _COPY = re.compile(r"backup-[0-9a-f]{16}")
 WEIGHTS, PROGRESS = "model.weights.h5", "progress.json"
+BUILDS = "optimizers.json"  # which weights each is built for; older backups lack it
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,8 @@
 """Batch normalisation whose statistics span all ranks."""
 
 import functools
-import sys
 from collections.abc import Callable
-from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder
-from typing import Any, cast
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -15,8 +12,8 @@ from byteps_like import _job
 from byteps_like._operations import SUM
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._dialect import BYTEPS, Dialect
-from byteps_like.tensorflow._grafting import legacy_keras
 from byteps_like.tensorflow._graphs import Tensor, exchange_name, plain_python
+from byteps_like.tensorflow._kerases import legacy_keras, with_legacy_keras
 from byteps_like.tensorflow._reductions import Reduction
 from byteps_like.tensorflow.distribute import MirroredStrategy
 
@@ -54,27 +51,7 @@ def layer_class(dialect: Dialect) -> type:
 def synchronize_stock_layers() -> None:
     """Keras's `synchronized=True` knows only of tf.distribute, and would silently do nothing."""
     _patch_keras()
-    if legacy_keras() is None:
-        sys.meta_path.insert(0, _AwaitsLegacyKeras())
-    else:
-        _patch_legacy_keras()
-
-
-class _AwaitsLegacyKeras(MetaPathFinder):
-    """The program may import tf_keras later."""
-
-    def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(fullname, path) if fullname == "tf_keras" else None
-        if spec is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_patch(module: Any) -> None:
-            execute(module)
-            _patch_legacy_keras()
-
-        spec.loader.exec_module = execute_and_patch
-        return cast(ModuleSpec, spec)
+    with_legacy_keras(_patch_legacy_keras)
 
 
 def _numbered_name(stock: type) -> str:
@@ -158,7 +135,6 @@ def _pooled(
     return centre + residue, squares - tf.square(residue)
 
 
-@functools.cache
 def _patch_keras() -> None:
     stock = keras.layers.BatchNormalization._moments
 
@@ -172,9 +148,8 @@ def _patch_keras() -> None:
     keras.layers.BatchNormalization._moments = moments
 
 
-@functools.cache
-def _patch_legacy_keras() -> None:
-    base = legacy_keras().layers.BatchNormalization.__base__
+def _patch_legacy_keras(package: Any) -> None:
+    base = package.layers.BatchNormalization.__base__
     stock = base._sync_calculate_mean_and_var
 
     @plain_python

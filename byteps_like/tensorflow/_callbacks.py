@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,24 +12,24 @@ import tensorflow as tf
 from byteps_like import _job
 from byteps_like._collectives import mean_of_named
 from byteps_like._process_sets import global_process_set
-from byteps_like.tensorflow import _asynchronous, _audit, _optimizer_state
-from byteps_like.tensorflow._collectives import Collectives
+from byteps_like.tensorflow import _asynchronous
 from byteps_like.tensorflow._dialect import Dialect
 from byteps_like.tensorflow._evaluation import as_one_process, combined_metrics
 from byteps_like.tensorflow._fit import callbacks_beside, locals_of
 from byteps_like.tensorflow._grafting import updates_of
-from byteps_like.tensorflow._graphs import exchange_name, on_device
+from byteps_like.tensorflow._graphs import on_device
 from byteps_like.tensorflow._keras_functions import run_now
+from byteps_like.tensorflow._kerases import is_stock
 from byteps_like.tensorflow._legacy_optimizer import is_finalized_by_fit
-from byteps_like.tensorflow._notes import known_local
+from byteps_like.tensorflow._model_state import ModelState
 from byteps_like.tensorflow._sharding import ShardedDataset
-from byteps_like.tensorflow._variables import as_variables, identity_of
+from byteps_like.tensorflow._variables import as_variables, notes_of
 
 Logs = dict[str, Any] | None
 
 _NOT_WRAPPED = (
-    "the model's optimizer is not wrapped, so each rank trains on its own. Compile with "
-    "DistributedOptimizer(optimizer), or load the model with this package's load_model"
+    "The model's optimizer is not wrapped, so each rank trains on its own. Compile with "
+    "DistributedOptimizer(optimizer), or load the model with this package's load_model."
 )
 
 
@@ -49,7 +50,6 @@ class _Guarding(Callback):
     """The first of these in a `fit` warns of the mistakes that would otherwise pass in silence."""
 
     _dialect: Dialect
-    _batches_to_audit = 0
     _is_first = False
 
     def on_train_begin(self, logs: Logs = None) -> None:
@@ -66,10 +66,8 @@ class _Guarding(Callback):
         model = self.model
         if updates_of(model.optimizer) is not None or tf.distribute.has_strategy():
             return
-        if _has_stock_step(model):
-            warnings.warn(f"{_NOT_WRAPPED[0].upper()}{_NOT_WRAPPED[1:]}.", stacklevel=1)
-        elif not _job.is_asynchronous():
-            self._batches_to_audit = 2  # its own step may reduce in some other way
+        if is_stock(model.train_step):  # a step of its own may reduce in some other way
+            warnings.warn(_NOT_WRAPPED, stacklevel=1)
 
     def on_train_end(self, logs: Logs = None) -> None:
         """Keras tells neither a legacy optimizer nor those of a custom step that it has ended."""
@@ -85,12 +83,6 @@ class _Guarding(Callback):
         if pending:
             run_now(pending)
 
-    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
-        self._batches_to_audit -= 1
-        if self._batches_to_audit == 0 and tf.executing_eagerly():
-            warning = f"the ranks' weights differ. Unless its train_step reduces, {_NOT_WRAPPED}"
-            _audit.compare(self.model.trainable_weights, warning, global_process_set)
-
 
 class Broadcasting(_Guarding):
     def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
@@ -99,58 +91,46 @@ class Broadcasting(_Guarding):
         self.device = device
         self.broadcast_done = False
         self._generation: int | None = None
-        self._local: list[Any] = []
+        self._served = weakref.WeakSet[Any]()  # models and wrapped optimizers
+        self._has_begun = False
         for variable in as_variables(local_variables, "local_variables"):
             self.register_local_var(variable)
 
     def register_local_var(self, var: Any) -> None:
         """It keeps this rank's value, and so do its slots in the optimizer."""
-        self._local.append(var)
-        known_local.add(identity_of(var))
+        notes_of(var).is_local = True
 
     def on_train_begin(self, logs: Logs = None) -> None:
         super().on_train_begin(logs)
+        model, optimizer = self.model, self.model.optimizer
+        trainees = [model, optimizer] if updates_of(optimizer) else [model]
+        if self._has_begun and not all(each in self._served for each in trainees):
+            self.broadcast_done = False
+        self._served.update(trainees)
+        self._has_begun = True
         if _job.is_elastic() and self._generation != _job.current().member.roster.generation:
             # A rank that has just joined will broadcast.
             self._generation, self.broadcast_done = _job.current().member.roster.generation, False
 
     def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
         # Not in on_train_begin, where a callback later in the list may yet restore a backup.
-        if not self.broadcast_done and self._all_ranks_are_built():
-            self._broadcast()
+        if self.broadcast_done:
+            return
+        state = ModelState(self.model)
+        with self._dialect.as_tensorflow_errors():
+            is_built, is_alike = state.agree_on_building()
+        if is_built or is_alike:
+            self._broadcast(state, is_built)
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         if not self.broadcast_done:
-            self._broadcast()
-        super().on_batch_end(batch, logs)
+            self._broadcast(ModelState(self.model), is_built=True)
 
-    def _all_ranks_are_built(self) -> bool:
-        """A rank that loaded its model has it built, while the others may not."""
-        return self._share_of_ranks(all(each.built for each in self.model._flatten_layers())) == 1
-
-    def _share_of_ranks(self, condition: bool) -> float:
-        with self._dialect.as_tensorflow_errors():
-            return float(mean_of_named({"built": condition}, "model built")["built"])
-
-    def _broadcast(self) -> None:
-        model, optimizer = self.model, self.model.optimizer
-        # Keras 3's `weights` leaves out the seeds of dropout layers, which should differ by rank.
-        state, local = list(model.weights), list(self._local)
-        if optimizer is not None:
-            # A rank that restored a backup has its slots already; the others need theirs to match.
-            # Otherwise a custom step may yet build it for other variables, on every rank alike.
-            has_slots = _optimizer_state.is_built(optimizer)
-            if self._share_of_ranks(has_slots or _has_stock_step(model)) > 0:
-                _optimizer_state.build(optimizer, model.trainable_variables)
-            state += _optimizer_state.variables_of(optimizer)
-            local += _optimizer_state.slots_of(optimizer, self._local)
-        spared = set(map(identity_of, local))
-        shared = [variable for variable in state if identity_of(variable) not in spared]
+    def _broadcast(self, state: ModelState, is_built: bool) -> None:
+        """Otherwise the first step may add to the state, and the broadcast is made again."""
         with on_device(self.device):
-            name = exchange_name("initial state", global_process_set)
-            collectives = Collectives(self._dialect)
-            run_now(collectives.overwrite(shared, self.root_rank, name, global_process_set)[1])
-        self.broadcast_done = True
+            state.broadcast(self.root_rank, self._dialect, builds=is_built)
+        self.broadcast_done = is_built
 
 
 class Averaging(_Guarding):
@@ -159,6 +139,7 @@ class Averaging(_Guarding):
         self.device, self.exact = device, exact
         self._combined: dict[str, Any] | None = None
         self._validating = contextlib.ExitStack()
+        self._has_warned = False
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._combined = None
@@ -197,14 +178,17 @@ class Averaging(_Guarding):
         numbers = {key: each for key, each in logs.items() if np.asarray(each).dtype.kind in "biuf"}
         with self._dialect.as_tensorflow_errors(), _job.current().monitor.ending_epoch():
             means = mean_of_named(numbers, "metrics")
+        if (own := sorted(numbers.keys() - means.keys())) and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{', '.join(map(repr, own))} cannot be averaged, since some other rank's logs "
+                "lack it or have another shape there. It keeps this rank's value.",
+                stacklevel=1,
+            )
         for key, mean in means.items():
             rounded = mean.astype(np.float32) if self._dialect.is_horovod else mean
             logs[key] = float(rounded) if rounded.ndim == 0 else rounded
         logs.update(combined)
-
-
-def _has_stock_step(model: Any) -> bool:
-    return str(getattr(model.train_step, "__module__", "")).startswith(("keras.", "tf_keras."))
 
 
 def _acting_on_own_metrics(listed: list[Any]) -> Iterator[Any]:

@@ -18,14 +18,15 @@ from byteps_like.tensorflow._dialect import BYTEPS, Dialect, preparing, wrong_dt
 from byteps_like.tensorflow._exchange import (
     Query,
     exchange,
-    exchange_list,
     exchange_rows,
     fence,
     query,
 )
 from byteps_like.tensorflow._graphs import Name, Tensor, exchange_name, on_device, plain_python
+from byteps_like.tensorflow._overwriting import broadcast_into
 from byteps_like.tensorflow._reductions import Reduction
-from byteps_like.tensorflow._variables import assign, backing, label_of
+from byteps_like.tensorflow._spec import BARRIER
+from byteps_like.tensorflow._variables import backing, is_variable
 from byteps_like.tensorflow.compression import Compression
 
 
@@ -138,7 +139,8 @@ class Collectives:
         """Overwrites each variable with the root's, and returns their new values."""
         key, members = self._dialect.name(name, process_set), list(variables)
         with preparing(key, process_set):
-            if len({each.dtype != each.dtype.base_dtype for each in map(backing, members)}) > 1:
+            dtypes = [backing(each).dtype for each in members if is_variable(each)]
+            if len({dtype != dtype.base_dtype for dtype in dtypes}) > 1:
                 raise ValueError("broadcast_ takes resource variables or reference ones, not both")
         values, updates = self.overwrite(members, root_rank, key, process_set)
         with tf.control_dependencies(updates):
@@ -215,7 +217,7 @@ class Collectives:
     def barrier(self, process_set: ProcessSet = everyone) -> Any:
         """Returns once every rank has called it. In a v1 graph, run what it returns."""
         spec = self._dialect.spec(Collective.ALLREDUCE, process_set)
-        done = fence(spec, exchange_name("barrier", process_set))
+        done = fence(spec, exchange_name(BARRIER, process_set))
         return None if tf.executing_eagerly() else done
 
     @plain_python
@@ -282,14 +284,7 @@ class Collectives:
         self, variables: Sequence[Any], root_rank: int, name: Name, process_set: ProcessSet
     ) -> tuple[list[Tensor], list[Any]]:
         """Returns the root's values, and the updates that assign them."""
-        with preparing(name, process_set):
-            detail = f"one of {len(variables)} variables"
-            spec = self._dialect.spec(
-                Collective.BROADCAST, process_set, root=root_rank, detail=detail
-            )
-            own = [tf.convert_to_tensor(backing(variable)) for variable in variables]
-        values = exchange_list(spec, name, own, list(map(label_of, variables)))
-        return values, [assign(*pair) for pair in zip(variables, values, strict=True)]
+        return broadcast_into(self._dialect, variables, root_rank, name, process_set)
 
     def scatter(
         self,

@@ -5,7 +5,6 @@ from typing import Any
 
 from byteps_like.tensorflow import _evaluation
 from byteps_like.tensorflow._dialect import BYTEPS
-from byteps_like.tensorflow._fit import follow_fits
 from byteps_like.tensorflow._sharding import make_shard
 
 
@@ -24,7 +23,6 @@ def shard_data(
     Samples that do not divide among the ranks are evened out with repeats, or dropped. Arrays come
     in batches, by default of 32. A `tf.data.Dataset` is shuffled through a buffer of `buffer_size`.
     """
-    follow_fits()
     # `fit` would say this of every data set, and this one is shuffled.
     warnings.filterwarnings(
         "ignore", "`shuffle=True` was passed, but will be ignored since the data"

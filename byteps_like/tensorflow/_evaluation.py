@@ -13,12 +13,11 @@ from byteps_like._operations import Max, Min, Sum
 from byteps_like._process_sets import global_process_set
 from byteps_like._sharding import exactly
 from byteps_like.errors import UsageError
-from byteps_like.tensorflow._collectives import Collectives
 from byteps_like.tensorflow._dialect import Dialect
 from byteps_like.tensorflow._graphs import exchange_name
-from byteps_like.tensorflow._notes import known_local
+from byteps_like.tensorflow._overwriting import overwrite
 from byteps_like.tensorflow._sharding import samplers_in
-from byteps_like.tensorflow._variables import assign, identity_of, value_of
+from byteps_like.tensorflow._variables import assign, is_local, is_variable, value_of
 
 
 def evaluate(model: Any, data: Any, dialect: Dialect, options: dict[str, Any]) -> Any:
@@ -44,11 +43,11 @@ def evaluate(model: Any, data: Any, dialect: Dialect, options: dict[str, Any]) -
 def as_one_process(model: Any, data: Any, dialect: Dialect) -> Iterator[None]:
     """Without padding, and with rank 0's batch statistics, which are those that get saved."""
     differing = [
-        each for each in model.non_trainable_weights if identity_of(each) not in known_local
+        each for each in model.non_trainable_weights if is_variable(each) and not is_local(each)
     ]
     with _keeping(differing):
         name = exchange_name("statistics", global_process_set)
-        Collectives(dialect).overwrite(differing, 0, name, global_process_set)
+        overwrite(dialect, differing, 0, name, global_process_set)
         with exactly(samplers_in(data)):
             yield
 

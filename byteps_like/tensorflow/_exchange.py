@@ -1,11 +1,9 @@
 """Calls the native ops."""
 
-import contextlib
 import dataclasses
 import enum
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -13,9 +11,10 @@ from byteps_like import _job, _process_sets
 from byteps_like._native import Collective
 from byteps_like._operations import AVERAGE, SUM
 from byteps_like.tensorflow import _library, _xla
-from byteps_like.tensorflow._graphs import Name, Tensor, exchange_name, on_host, own_scope
-from byteps_like.tensorflow._ordering import let_overlap, run_independently
+from byteps_like.tensorflow._graphs import Name, Tensor, exchange_name, on_host
+from byteps_like.tensorflow._ordering import place
 from byteps_like.tensorflow._spec import Spec, decode
+from byteps_like.tensorflow._tf_internals import run_independently
 
 
 class Query(enum.IntEnum):
@@ -33,9 +32,8 @@ def exchange(
     attribute = _attribute(spec, name, tensors, labels, first)
     if _xla.is_compiling():
         return _xla.exchange(attribute, tensors, functools.partial(derivative, attribute))
-    with on_host(), _after_last_join():
-        results = _library.ops.byteps_like_exchange(tensors, spec=attribute)
-    return _overlapping(results, name.of_member(first) if name.members else name.text)
+    with on_host():
+        return _placed(_library.ops.byteps_like_exchange(tensors, spec=attribute))
 
 
 def exchange_list(
@@ -73,34 +71,26 @@ def exchange_rows(
     in_graph = not tf.executing_eagerly()
     if in_graph and any(tensor.shape.rank == 0 for tensor in tensors):
         raise ValueError("a scalar has no rows; give it as [x]")
-    with on_host(), _after_last_join():
+    with on_host():
         given = splits or [tf.constant([], tf.int64)] * len(tensors)
         results, counts = _library.ops.byteps_like_rows(tensors, given, spec=attribute)
     if in_graph:
         for tensor, result, count in zip(tensors, results, counts, strict=True):
             result.set_shape(tf.TensorShape([None]).concatenate(tensor.shape[1:]))
             count.set_shape([None])
-    return list(results) if spec.collective is Collective.JOIN else _overlapping(
-        results, name.text
-    ), counts
+    return _placed(results, overlaps=spec.collective is not Collective.JOIN), counts
 
 
 def fence(spec: Spec, name: Name) -> Tensor:
     """A join or a barrier. In a function it follows all that precedes it, and precedes the rest."""
-    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-    ordered = graph is not None and graph.experimental_acd_manager is not None
-    earlier = own_scope().overlapping if ordered else []
-    with on_host(), tf.control_dependencies(earlier):
+    with on_host():
         nothing = tf.zeros([0])
         if spec.collective is Collective.JOIN:
-            result = tf.cast(exchange_rows(spec, name, [nothing])[1][0][0], tf.int32)
-        else:
-            _xla.refuse("barrier")
-            attribute = _attribute(spec, name, [nothing], (), 0)
-            result = _library.ops.byteps_like_exchange([nothing], spec=attribute)[0]
-    if ordered:
-        own_scope().overlapping, own_scope().fences = [], [result]
-    return result
+            return tf.cast(exchange_rows(spec, name, [nothing])[1][0][0], tf.int32)
+        _xla.refuse("barrier")
+        attribute = _attribute(spec, name, [nothing], (), 0)
+        results = _library.ops.byteps_like_exchange([nothing], spec=attribute)
+        return _placed(results, overlaps=False)[0]
 
 
 def query(question: Query, process_set: int, for_horovod: bool, name: str | None = None) -> Tensor:
@@ -152,14 +142,9 @@ def _attribute(
     return spec.encode(name, members, in_graph)
 
 
-def _after_last_join() -> contextlib.AbstractContextManager[Any]:
-    if tf.executing_eagerly():
-        return contextlib.nullcontext()
-    scope: contextlib.AbstractContextManager[Any] = tf.control_dependencies(own_scope().fences)
-    return scope
-
-
-def _overlapping(results: Sequence[Tensor], name: str) -> list[Tensor]:
+def _placed(results: Sequence[Tensor], overlaps: bool = True) -> list[Tensor]:
     if not tf.executing_eagerly():
-        let_overlap(results[0].op, name)
+        place(results[0].op)
+        if overlaps:
+            run_independently(results[0].op)
     return list(results)

@@ -7,11 +7,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import keras
-
 from byteps_like import _job
 from byteps_like._sharding import Position, exactly
-from byteps_like.tensorflow._grafting import legacy_keras
+from byteps_like.tensorflow._catching_up import Trainee
+from byteps_like.tensorflow._kerases import is_layer, with_each_keras
 from byteps_like.tensorflow._sharding import ShardedDataset, samplers_in
 
 _running: weakref.WeakKeyDictionary[Any, "Fit"] = weakref.WeakKeyDictionary()  # by callback list
@@ -51,7 +50,7 @@ def run_last(callback: Any) -> None:
 
 
 def fit_of(callback: Any) -> "Fit":
-    """From `on_train_begin` on, if `follow_fits` was called before."""
+    """From `on_train_begin` on."""
     return _running.get(list_of(callback) or callback) or Fit(callback.model)
 
 
@@ -70,6 +69,7 @@ class Fit:
         whole = None if self.shard is None else int(self.shard.cardinality())
         self._is_continuous = known.get("steps_per_epoch") not in (None, whole)
         self._has_begun = False
+        self._trainee = Trainee(model) if is_layer(model) and _job.has_peers() else None
         self._skipped = self.steps_done = 0
 
     def build(self) -> None:
@@ -113,7 +113,13 @@ class Fit:
                 self._rest_of_epoch, self.steps_done
             )
 
+    def begin_step(self, _: int) -> None:
+        if self._trainee is not None:
+            self._trainee.begin_step()
+
     def end_step(self, step: int) -> None:
+        if self._trainee is not None:
+            self._trainee.end_steps(step + 1 - self.steps_done)
         if self.shard is not None:
             steps = step + 1 - self.steps_done if self._epochs is not None else 1
             self.shard.count_steps(steps, self._is_continuous)
@@ -122,6 +128,10 @@ class Fit:
     def end_epoch(self) -> None:
         if self.shard is not None and not self._is_continuous:
             self.shard.sampler.finish_epoch()
+
+    def end(self) -> None:
+        if self._trainee is not None:
+            self._trainee.end_fit()
 
     def _rest_of_epoch(self, skipped: int) -> Iterator[Any]:
         epochs = self._epochs
@@ -137,19 +147,25 @@ class Fit:
 
 
 def follow_fits() -> None:
-    for package in filter(None, [keras, legacy_keras()]):
-        _follow(package.callbacks.CallbackList)
+    with_each_keras(_follow)
 
 
-@functools.cache
-def _follow(callback_list: Any) -> None:
-    """Sharded data has no callback of its own, so the list of callbacks tells it of the steps."""
-    begin = callback_list.on_train_begin
+def _follow(package: Any) -> None:
+    """Neither sharded data nor the comparison of weights has a callback, so the list tells them."""
+    callback_list = package.callbacks.CallbackList
+    begin, end = callback_list.on_train_begin, callback_list.on_train_end
 
     @functools.wraps(begin)
     def on_train_begin(callbacks: Any, logs: Any = None) -> Any:
         _running[callbacks] = Fit(callbacks.model)
         return begin(callbacks, logs)
+
+    @functools.wraps(end)
+    def on_train_end(callbacks: Any, logs: Any = None) -> Any:
+        result = end(callbacks, logs)
+        if (fit := _running.get(callbacks)) is not None:
+            fit.end()
+        return result
 
     def telling(hook: Any, tell: Callable[[Fit, int], None]) -> Any:
         @functools.wraps(hook)
@@ -160,7 +176,8 @@ def _follow(callback_list: Any) -> None:
 
         return call
 
-    callback_list.on_train_begin = on_train_begin
+    callback_list.on_train_begin, callback_list.on_train_end = on_train_begin, on_train_end
+    callback_list.on_train_batch_begin = telling(callback_list.on_train_batch_begin, Fit.begin_step)
     callback_list.on_epoch_begin = telling(callback_list.on_epoch_begin, Fit.begin_epoch)
     callback_list.on_train_batch_end = telling(callback_list.on_train_batch_end, Fit.end_step)
     callback_list.on_epoch_end = telling(callback_list.on_epoch_end, lambda f, _: f.end_epoch())

@@ -1,14 +1,15 @@
 """What all wrapped Keras optimizers have in common."""
 
-import sys
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from byteps_like._process_sets import ProcessSet
+from byteps_like.tensorflow._attributes import layers_of
 from byteps_like.tensorflow._graphs import Tensor, plain_python
+from byteps_like.tensorflow._keras_internals import IS_LOST_COPY
 from byteps_like.tensorflow._updates import Updates
 from byteps_like.tensorflow._variables import backing
 
@@ -33,11 +34,34 @@ class Distributed:
         """Its gradient stays on this rank."""
         self._updates.pipeline.register_local(var)
 
+
+class _Grafted:
+    """What every class that `graft` makes has."""
+
+    _updates: Updates
+    _distribute: Callable[[Any, Updates], None]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Only a clone, such as from `from_config`, gets here. It must not share any state."""
+        grafted = type(self)
+        _set_class(self, self.__class__)
+        type(self).__init__(self, *args, **kwargs)
+        grafted._distribute(self, grafted._updates.for_clone())
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Like a saved optimizer, a pickled or copied one is of the stock class."""
+        return self._as_stock().__reduce_ex__(protocol)
+
+    def __copy__(self) -> Any:
+        return _as_lost(copy.copy(self._as_stock()))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return _as_lost(copy.deepcopy(self._as_stock(), memo))
+
+    def _as_stock(self) -> Any:
         stock = object.__new__(self.__class__)
         vars(stock).update(vars(self))
-        return stock.__reduce_ex__(protocol)
+        return stock
 
 
 class Variables(list[Any]):
@@ -47,10 +71,13 @@ class Variables(list[Any]):
         return list(self)
 
 
-def graft(optimizer: Any, mixin: type, updates: Updates) -> None:
+def graft(
+    optimizer: Any, mixin: type, updates: Updates, distribute: Callable[[Any, Updates], None]
+) -> None:
     """Makes the optimizer an instance of a new subclass of its own class.
 
     `__class__`, by which Keras saves it, stays the stock class, so a saved model loads anywhere.
+    `distribute` is what wraps a clone.
     """
     if updates.optimizer is None:
         updates.optimizer = optimizer
@@ -59,9 +86,10 @@ def graft(optimizer: Any, mixin: type, updates: Updates) -> None:
         "__module__": stock.__module__,
         "__class__": property(lambda _: stock),
         "_updates": updates,
+        "_distribute": staticmethod(distribute),
     }
-    subclass = type(stock)(stock.__name__, (mixin, stock), members)
-    vars(object)["__class__"].__set__(optimizer, subclass)
+    _set_class(optimizer, type(stock)(stock.__name__, (_Grafted, mixin, stock), members))
+    vars(optimizer).update(updates.readings)  # past Keras, which would save them
 
 
 def tape_gradients(
@@ -81,22 +109,16 @@ def tape_gradients(
     return list(zip(tape.gradient(loss, variables, grad_loss), variables, strict=True))
 
 
-def legacy_keras() -> Any:
-    """tf_keras, if the program uses it."""
-    return sys.modules.get("tf_keras")
-
-
-def layers_of(optimizer: Any) -> Iterator[Any]:
-    """An optimizer, and those inside it."""
-    yield optimizer
-    if isinstance(optimizer, keras.optimizers.MultiOptimizer):
-        for inner in optimizer.optimizers:
-            yield from layers_of(inner)
-    elif (inner := getattr(optimizer, "inner_optimizer", None)) is not None:
-        yield from layers_of(inner)
-
-
 def updates_of(optimizer: Any) -> Updates | None:
     """None unless it is wrapped, perhaps inside a loss scaler."""
     wrapped = (each for each in layers_of(optimizer) if isinstance(each, Distributed))
     return next((each._updates for each in wrapped), None)
+
+
+def _set_class(optimizer: Any, kind: type) -> None:
+    vars(object)["__class__"].__set__(optimizer, kind)
+
+
+def _as_lost(optimizer: Any) -> Any:
+    vars(optimizer)[IS_LOST_COPY] = True
+    return optimizer

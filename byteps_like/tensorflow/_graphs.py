@@ -5,6 +5,7 @@ or traced. A count of the exchanges within one trace does not.
 """
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,6 +14,9 @@ from typing import Any, TypeVar, cast
 import tensorflow as tf
 
 Tensor = Any
+
+Key = tuple[int, str]  # what ranks pair an exchange by: its process set's id, and its name
+FENCE: Key = -1, ""  # stands for any join or barrier
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -39,21 +43,41 @@ class Scope:
     exchanges: int = 0
     # By process set, since a rank does not trace the ops of a set that it is not in.
     name_uses: Counter[tuple[object, str]] = field(default_factory=Counter)
-    reduced: dict[object, Any] = field(default_factory=dict)  # see _notes.py
-    # Of one graph alone: the exchanges since the last join or barrier, and that one.
-    overlapping: list[Any] = field(default_factory=list)
-    fences: list[Tensor] = field(default_factory=list)
+    reduced: dict[object, Any] = field(default_factory=dict)  # see _reduced.py
+    # The rest is of one graph alone.
+    last_ops: dict[Key, Any] = field(default_factory=dict)  # exchanges, or calls that make some
+    is_searched: bool = False  # for such ops
     xla_token: Tensor = None
-    ops_by_name: dict[str, list[Any]] = field(default_factory=dict)
-    awaits_its_end: bool = False
-
-
-_eager_scope = Scope()
+    # See _runs.py. In a v1 graph each action has the ops whose running it waits for.
+    actions: dict[object, Any] = field(default_factory=dict)
+    anchors: dict[object, set[Any]] = field(default_factory=dict)
+    actions_by_fetches: dict[tuple[Any, ...], list[Any]] = field(default_factory=dict)
+    token: object = field(default_factory=object)  # it stands for the graph, and does not hold it
 
 
 def plain_python(function: _F) -> _F:
     """Keeps AutoGraph from rewriting `function` and what it calls."""
     return cast(_F, tf.autograph.experimental.do_not_convert(function))
+
+
+def passing_on(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `plain_python`, for a method that stands before one that the user may have written.
+
+    The function's second argument is given here: it converts that one as AutoGraph would have.
+    """
+    plain = plain_python(function)
+
+    @functools.wraps(function)
+    def call(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        status = tf.__internal__.autograph.control_status_ctx()
+        convert = functools.partial(
+            tf.__internal__.autograph.tf_convert, ctx=status, convert_by_default=False
+        )
+        return plain(owner, convert, *args, **kwargs)
+
+    del call.__wrapped__
+    vars(call)["autograph_info__"] = None  # AutoGraph leaves it, and its status, alone
+    return call
 
 
 def on_device(device: str) -> Any:
@@ -67,7 +91,7 @@ def on_host() -> Any:
 
 def current_scope() -> Scope:
     """That of the function being traced, which its conditionals and loops share."""
-    return _eager_scope if tf.executing_eagerly() else scope_of(list(_open_graphs())[-1])
+    return scope_of(list(_open_graphs())[-1])
 
 
 def own_scope() -> Scope:
@@ -120,8 +144,12 @@ def _open_graphs() -> Iterator[Any]:
         yield graph
 
 
+def existing_scope(graph: Any) -> Scope | None:
+    return getattr(graph, "_byteps_like_scope", None)
+
+
 def scope_of(graph: Any) -> Scope:
     # On the graph itself, since a scope refers to its ops.
-    if not hasattr(graph, "_byteps_like_scope"):
-        graph._byteps_like_scope = Scope()
-    return cast(Scope, graph._byteps_like_scope)
+    if (scope := existing_scope(graph)) is None:
+        scope = graph._byteps_like_scope = Scope()
+    return scope

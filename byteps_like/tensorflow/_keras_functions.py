@@ -8,8 +8,9 @@ from tensorflow.python.eager import context
 
 from byteps_like.tensorflow import _optimizer_state, _xla
 from byteps_like.tensorflow._dialect import Dialect
-from byteps_like.tensorflow._grafting import legacy_keras, updates_of
+from byteps_like.tensorflow._grafting import updates_of
 from byteps_like.tensorflow._graphs import Tensor
+from byteps_like.tensorflow._kerases import legacy_keras
 from byteps_like.tensorflow._optimizers import distribute_in_place
 from byteps_like.tensorflow._pipeline import Pipeline
 from byteps_like.tensorflow._updates import Updates
@@ -23,13 +24,16 @@ def of_value(value: Any, collective: Callable[[Tensor], Tensor]) -> Any:
         return collective(tf.convert_to_tensor(value)).numpy()
 
 
+def current_session() -> Any:
+    if legacy_keras() is not None:
+        return tf.compat.v1.keras.backend.get_session()
+    return tf.compat.v1.get_default_session()
+
+
 def run_now(ops: Any) -> None:
     if tf.executing_eagerly():
         return
-    session = tf.compat.v1.get_default_session()
-    if legacy_keras() is not None:
-        session = tf.compat.v1.keras.backend.get_session()
-    if session is None:
+    if (session := current_session()) is None:
         raise RuntimeError("there is no session to run the broadcast in; make one the default")
     session.run(tf.group(ops))
 

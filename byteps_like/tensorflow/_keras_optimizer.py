@@ -1,13 +1,15 @@
 """Makes a Keras 3 optimizer reduce its gradients before it clips and applies them."""
 
 import functools
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from byteps_like.errors import UsageError
+from byteps_like.tensorflow._attributes import layers_of
 from byteps_like.tensorflow._grafting import (
     Distributed,
     Pairs,
@@ -16,37 +18,29 @@ from byteps_like.tensorflow._grafting import (
     tape_gradients,
     updates_of,
 )
-from byteps_like.tensorflow._graphs import Tensor, plain_python
-from byteps_like.tensorflow._notes import note_reduced, take_notes
+from byteps_like.tensorflow._graphs import Tensor, passing_on, plain_python
+from byteps_like.tensorflow._keras_internals import accumulators_of, trained_by
+from byteps_like.tensorflow._reduced import note_reduced
+from byteps_like.tensorflow._rows import touched_rows
 from byteps_like.tensorflow._updates import Updates
-from byteps_like.tensorflow._variables import backing
+from byteps_like.tensorflow._variables import backing, notes_of
 
 _Optimizer: Any = keras.optimizers.Optimizer
 
 
-def copy_of(optimizer: Any) -> Any:
-    """A new optimizer of the stock class, with this one's configuration and state."""
-    result = _unbuilt_copy(optimizer)
-    if optimizer.built:
-        result.build(optimizer._trainable_variables)
-        for new, old in zip(result.variables, optimizer.variables, strict=True):
-            new.assign(old)
-    else:
-        result._iterations.assign(optimizer._iterations)
-    return result
-
-
 def distribute_in_place(optimizer: Any, updates: Updates) -> None:
     _keep_loss_scalers_in_step()
+    stock = optimizer.__class__
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         distribute_in_place(optimizer.inner_optimizer, updates)
-        graft(optimizer, _Outer, updates)
-    elif isinstance(optimizer, keras.optimizers.MultiOptimizer):
-        graft(optimizer, _Dispatching, updates)
+        mixin: type = _Outer
     elif optimizer.gradient_accumulation_steps and updates.passes > 1:
         raise UsageError("give backward_passes_per_step or gradient_accumulation_steps, not both")
+    elif stock.apply is _Optimizer.apply and stock.apply_gradients is _Optimizer.apply_gradients:
+        mixin = _Updating
     else:
-        graft(optimizer, _Updating, updates)
+        mixin = _Dispatching
+    graft(optimizer, mixin, updates, distribute_in_place)
 
 
 class _Outer(Distributed, _Optimizer):
@@ -89,6 +83,13 @@ class _Outer(Distributed, _Optimizer):
 
 
 class _Updating(_Outer):
+    """For an optimizer that leaves `apply` to Keras."""
+
+    @plain_python
+    def _overwrite_variables_directly_with_gradients(self, grads: Any, variables: Any) -> Any:
+        shared = self._updates.before_overwriting(grads, variables)
+        return super()._overwrite_variables_directly_with_gradients(shared, variables)
+
     @plain_python
     def _backend_apply_gradients(self, grads: Sequence[Tensor], variables: Sequence[Any]) -> None:
         updates, known, apply = (
@@ -101,13 +102,21 @@ class _Updating(_Outer):
             reduced = updates.before_applying(grads, variables, known)
             updates.update(reduced, variables, lambda: apply(reduced, variables), known=known)
             return
-        # Keras clips only on the steps that apply what it has accumulated.
-        reduce, clip = (
-            updates.reducer(variables, take_notes(variables), known),
+        for accumulator in accumulators_of(self):
+            notes_of(accumulator).is_accumulator = True
+        reduce = updates.reducer(variables, updates.take_notes(grads, variables), known)
+        is_sparse, clip = (
+            list(map(updates.pipeline.reduction.keeps_sparse, grads)),
             self._clip_gradients,
         )
+
+        def reduce_and_clip(sums: Sequence[Tensor]) -> Any:
+            """Keras clips only on the steps that apply its sums, which it has made dense."""
+            sent = [touched_rows(s) if rows else s for s, rows in zip(sums, is_sparse, strict=True)]
+            return clip(list(map(tf.convert_to_tensor, reduce(sent))))
+
         overrides: Any = vars(self)
-        overrides["_clip_gradients"] = lambda accumulated: clip(reduce(accumulated))
+        overrides["_clip_gradients"] = reduce_and_clip
         try:
             updates.update(grads, variables, lambda: apply(grads, variables), known=known)
         finally:
@@ -115,53 +124,60 @@ class _Updating(_Outer):
 
 
 class _Dispatching(_Outer):
-    """For a MultiOptimizer, which leaves the updates to optimizers that it may not know yet."""
+    """For an optimizer with its own `apply` or `apply_gradients`.
 
-    @plain_python
-    def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> None:
-        apply = super().apply
-        if trainable_variables is not None and not self.built:
-            self.build(trainable_variables)
-        if not self.built:
-            apply(grads, trainable_variables)  # it explains what is missing
-            return
-        known = self._trainable_variables
-        variables = list(trainable_variables or known)
-        self._updates.clock.variable = self._iterations
-        reduced = self._updates.before_applying(grads, variables, known)
-        self._updates.update(
-            reduced, variables, lambda: apply(reduced, trainable_variables), known=known
+    That may change the gradients or hand them to other optimizers, so they are reduced before it.
+    """
+
+    @passing_on
+    def apply_gradients(self, convert: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+        stock, pairs = convert(super().apply_gradients), list(grads_and_vars)
+        gradients, variables = [g for g, _ in pairs], [v for _, v in pairs]
+        return self._dispatch(
+            gradients,
+            variables,
+            lambda reduced: stock(list(zip(reduced, variables, strict=True)), *args, **kwargs),
         )
 
-
-def _unbuilt_copy(optimizer: Any) -> Any:
-    stock = optimizer.__class__
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        return stock(
-            _unbuilt_copy(optimizer.inner_optimizer),
-            initial_scale=optimizer.initial_scale,
-            dynamic_growth_steps=optimizer.dynamic_growth_steps,
-            name=optimizer.name,
+    @passing_on
+    def apply(
+        self, convert: Any, grads: Any, trainable_variables: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        stock = convert(super().apply)
+        given = None if trainable_variables is None else list(trainable_variables)
+        built_for = (variables for each in layers_of(self) if (variables := trained_by(each)))
+        variables = next(built_for, []) if given is None else given
+        return self._dispatch(
+            list(grads), variables, lambda reduced: stock(reduced, given, *args, **kwargs)
         )
-    if isinstance(optimizer, keras.optimizers.MultiOptimizer):
-        if optimizer.built:
-            raise UsageError("wrap a MultiOptimizer before it is built: it shares its inner ones")
-        return stock(optimizer._optimizer_map, optimizer.loss_scale_factor, optimizer.name)
 
-    state = vars(optimizer)
-    rate = state["_learning_rate"]
-    if isinstance(rate, keras.Variable):
-        config = optimizer.get_config()
-    else:
-        # A user's schedule need not be serialisable, so it is handed over as it is.
-        state["_learning_rate"] = None
-        try:
-            config = optimizer.get_config() | {"learning_rate": rate}
-        finally:
-            state["_learning_rate"] = rate
-    copy = stock.from_config(config)
-    vars(copy).update({key: state[key] for key in state if key.startswith("_exclude_from_weight")})
-    return copy
+    def _dispatch(
+        self, gradients: list[Tensor], variables: list[Any], apply: Callable[[Any], Any]
+    ) -> Any:
+        updates, thread = self._updates, threading.get_ident()
+        # One of the two methods may call the other. Keras explains what is wrong with a call.
+        if thread in updates.applying or not gradients or len(gradients) != len(variables):
+            return apply(gradients)
+        is_multiple = isinstance(self, keras.optimizers.MultiOptimizer)
+        hands_on = not is_multiple and len(list(layers_of(self))) > 1
+        if not self.built and (is_multiple or (updates.passes > 1 and not hands_on)):
+            self.build(variables)  # here, and not in a branch that the first pass does not take
+        updates.clock.variable = None if hands_on else self._iterations  # which it need not advance
+        reduced = updates.before_applying(gradients, variables)
+
+        def apply_reduced() -> Any:
+            updates.applying.add(thread)
+            try:
+                result = apply(reduced)
+            finally:
+                updates.applying.remove(thread)
+            return None if updates.passes > 1 else result
+
+        def skip() -> None:
+            if not is_multiple:
+                self._iterations.assign_add(1)
+
+        return updates.update(reduced, variables, apply_reduced, skip)
 
 
 @functools.cache
@@ -179,10 +195,7 @@ def _keep_loss_scalers_in_step() -> None:
         finite, updates = check_locally(scaler, grads), updates_of(scaler)
         if updates is None:
             return finite
-        finite = tf.logical_not(updates.method.any_rank(tf.logical_not(finite)))
-        if tf.executing_eagerly() and not finite:
-            take_notes(scaler._trainable_variables)  # the update that would have taken them is off
-        return finite
+        return tf.logical_not(updates.method.any_rank(tf.logical_not(finite)))
 
     @plain_python
     def apply(scaler: Any, grads: Sequence[Tensor], trainable_variables: Any = None) -> Any:

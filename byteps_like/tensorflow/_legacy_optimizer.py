@@ -1,6 +1,5 @@
 """Makes the new and the legacy optimizers of tf_keras, Keras 2, reduce their gradients."""
 
-import copy
 from typing import Any
 
 import tensorflow as tf
@@ -10,57 +9,36 @@ from byteps_like.tensorflow._grafting import (
     Pairs,
     Variables,
     graft,
-    legacy_keras,
     tape_gradients,
 )
-from byteps_like.tensorflow._graphs import Tensor, plain_python
-from byteps_like.tensorflow._notes import known_local, note_reduced, take_notes
+from byteps_like.tensorflow._graphs import Tensor, passing_on, plain_python
+from byteps_like.tensorflow._kerases import is_legacy_keras_optimizer, legacy_keras
+from byteps_like.tensorflow._reduced import note_reduced, take_notes
 from byteps_like.tensorflow._updates import Updates
-from byteps_like.tensorflow._variables import identity_of
+from byteps_like.tensorflow._variables import is_local
 from byteps_like.tensorflow.distribute import within_rank
 
 _Base: Any = object  # the stock class follows these in the order of lookup
 
 
-def is_legacy_keras_optimizer(optimizer: Any) -> bool:
-    package = legacy_keras()
-    return package is not None and isinstance(
-        optimizer, package.optimizers.Optimizer | package.optimizers.legacy.Optimizer
-    )
-
-
-def copy_of(optimizer: Any) -> Any:
-    """A new optimizer with this one's configuration and state."""
-    if _is_scaler(optimizer):
-        inner, dynamic = copy_of(optimizer.inner_optimizer), optimizer.dynamic
-        steps = optimizer.dynamic_growth_steps if dynamic else None
-        scaler = optimizer.__class__(inner, dynamic, optimizer.initial_scale, steps)
-        if tf.executing_eagerly():
-            for new, old in zip(scale_state(scaler), scale_state(optimizer), strict=True):
-                new.assign(old)
-        return scaler
-    if tf.executing_eagerly():
-        strategy = getattr(optimizer, "_distribution_strategy", None)
-        result = copy.deepcopy(optimizer, {id(strategy): strategy})
-    elif getattr(optimizer, "_built", False) or getattr(optimizer, "_slots", None):
-        result = copy.copy(optimizer)  # a graph's variables have no value to copy, so are shared
-    else:
-        result = optimizer.__class__.from_config(optimizer.get_config())
-    # What a loss scaler around the original has left in it.
-    if vars(result).pop("_is_wrapped_by_loss_scale_optimizer", False):
-        for name in ("loss_scale", "base_optimizer"):
-            result._self_unconditional_dependency_names.pop(name, None)
-        tracked = result._self_unconditional_checkpoint_dependencies
-        tracked[:] = [e for e in tracked if e.name in result._self_unconditional_dependency_names]
-    return result
-
-
 def distribute_in_place(optimizer: Any, updates: Updates) -> None:
     if _is_scaler(optimizer):
         distribute_in_place(optimizer.inner_optimizer, updates)
-        graft(optimizer, _Outer if _is_new(optimizer) else _OldOuter, updates)
+        mixin = _Outer if _is_new(optimizer) else _OldOuter
     else:
-        graft(optimizer, _New if _is_new(optimizer) else _Old, updates)
+        mixin = _New if _is_new(optimizer) else _Old
+    graft(optimizer, mixin, updates, distribute_in_place)
+
+
+def forget_scaler(optimizer: Any) -> None:
+    """Removes from a copy what a loss scaler around the original has left in that."""
+    if not vars(optimizer).pop("_is_wrapped_by_loss_scale_optimizer", False):
+        return
+    names = optimizer._self_unconditional_dependency_names
+    for name in ("loss_scale", "base_optimizer"):
+        names.pop(name, None)
+    tracked = optimizer._self_unconditional_checkpoint_dependencies
+    tracked[:] = [each for each in tracked if each.name in names]
 
 
 def is_finalized_by_fit(optimizer: Any) -> bool:
@@ -98,9 +76,7 @@ class _Outer(Distributed, _Base):
         """A loss scaler gets here before its check, and so all ranks check the same numbers."""
         pairs, updates = self._prepared(pairs), self._updates
         all_own = updates.method.keeps_gradients
-        local = [
-            g for g, v in pairs if g is not None and (all_own or identity_of(v) in known_local)
-        ]
+        local = [g for g, v in pairs if g is not None and (all_own or is_local(v))]
         may_differ = updates.pipeline.has_local() or local
         if may_differ and vars(self).get("_is_wrapped_by_loss_scale_optimizer"):
             finite = [tf.reduce_all(tf.math.is_finite(getattr(g, "values", g))) for g in local]
@@ -109,15 +85,18 @@ class _Outer(Distributed, _Base):
         with within_rank():
             return stock(pairs)
 
-    def _apply(self, pairs: Any, aggregates: bool, *arguments: Any, **options: Any) -> Any:
+    def _apply(self, stock: Any, pairs: Any, aggregates: bool) -> Any:
+        """`stock` takes the pairs alone."""
         pairs = self._prepared(pairs) if aggregates else list(pairs)
         gradients, variables = _unzipped(pairs)
-        stock, self._updates.clock.variable = super().apply_gradients, self.iterations
+        self._updates.clock.variable = self.iterations
 
         def apply() -> Any:
-            note_reduced([True] * len(pairs), variables, by=self._updates)  # for the stock hook
+            # For the stock hook, also where there is no gradient.
+            given = [True if each is None else each for each in gradients]
+            note_reduced(given, variables, by=self._updates)
             try:
-                return stock(pairs, *arguments, **options)
+                return stock(pairs)
             finally:
                 take_notes(variables)
 
@@ -154,18 +133,13 @@ class _New(_Outer):
     def aggregate_gradients(self, grads_and_vars: Any) -> Any:
         return self._aggregate(grads_and_vars, super().aggregate_gradients)
 
-    @plain_python
-    def apply_gradients(
-        self,
-        grads_and_vars: Any,
-        name: str | None = None,
-        skip_gradients_aggregation: bool = False,
-        **kwargs: Any,
-    ) -> Any:
-        skips = skip_gradients_aggregation or not kwargs.get(
-            "experimental_aggregate_gradients", True
-        )
-        return self._apply(grads_and_vars, not skips, name, skip_gradients_aggregation, **kwargs)
+    @passing_on
+    def apply_gradients(self, convert: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+        """A subclass's method may take fewer arguments, so it gets those that were given."""
+        skips = args[1] if len(args) > 1 else kwargs.get("skip_gradients_aggregation")
+        aggregates = not skips and kwargs.get("experimental_aggregate_gradients", True)
+        stock = convert(super().apply_gradients)
+        return self._apply(lambda pairs: stock(pairs, *args, **kwargs), grads_and_vars, aggregates)
 
 
 class _OldOuter(_Outer):
@@ -195,15 +169,11 @@ class _Old(_OldOuter):
     def _aggregate_gradients(self, grads_and_vars: Any) -> Any:
         return self._aggregate(grads_and_vars, super()._aggregate_gradients)
 
-    @plain_python
-    def apply_gradients(
-        self,
-        grads_and_vars: Any,
-        name: str | None = None,
-        experimental_aggregate_gradients: bool = True,
-    ) -> Any:
-        aggregates = experimental_aggregate_gradients
-        return self._apply(grads_and_vars, aggregates, name, aggregates)
+    @passing_on
+    def apply_gradients(self, convert: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+        aggregates = kwargs.get("experimental_aggregate_gradients", len(args) < 2 or args[1])
+        stock = convert(super().apply_gradients)
+        return self._apply(lambda pairs: stock(pairs, *args, **kwargs), grads_and_vars, aggregates)
 
 
 def _spoilt_if(condition: Tensor, gradient: Tensor) -> Tensor:

@@ -45,6 +45,7 @@ class Method:
     keeps_pace = True  # the ranks wait for each other at every step, or every few
     # Whether gradients may be reduced before the update, and while they carry a loss scale.
     reduces_early = True
+    shares_overwrites = True  # the values that Keras assigns to a variable instead of applying them
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline

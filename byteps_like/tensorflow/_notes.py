@@ -1,50 +1,46 @@
-"""Remembers which variables' gradients are reduced already, so that no update reduces them again.
+"""What this package knows of one variable."""
 
-A note holds until the variable's next update, in the graph in which it was made.
-"""
-
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import tensorflow as tf
-
-from byteps_like.tensorflow._graphs import Tensor, current_scope, may_have_run
-from byteps_like.tensorflow._variables import identity_of, is_variable
-
-BY_TAPE = "a distributed tape"
-
-# What any wrapper or callback was told is local, and what a tape was: the optimizer may not know.
-known_local: set[object] = set()
-local_to_a_tape: set[object] = set()
+from byteps_like._process_sets import ProcessSet
 
 
-@dataclass
-class _Note:
-    by: object
-    taken_in: list[Any] = field(default_factory=list)  # graphs
+@dataclass(frozen=True)
+class Origin:
+    """Where a variable was first broadcast, or an optimizer wrapped."""
+
+    thread: threading.Thread
+    title: str  # the same on every rank; empty for the first
 
 
-def note_reduced(gradients: Sequence[Tensor], sources: Sequence[Any], by: object) -> None:
-    notes = current_scope().reduced
-    for gradient, source in zip(gradients, sources, strict=True):
-        if gradient is not None and is_variable(source):
-            notes[identity_of(source)] = _Note(by)
+@dataclass(eq=False)
+class Notes:
+    variable: Callable[[], Any]  # a weak reference
+    label: str
+    is_local: bool = False  # as any wrapper or callback was told
+    is_local_to_a_tape: bool = False  # which the optimizer may not know
+    is_accumulator: bool = False  # it holds this rank's gradients, so no broadcast overwrites it
+    origin: Origin | None = None
+    prefix: str | None = None  # of the names of its gradients
+    serials: dict[str, int] = field(default_factory=dict)  # by purpose
+    places_on_servers: dict[int, Any] = field(default_factory=dict)  # by process set
+    uncorrected: float | None = None  # a momentum's value, while a rate callback has changed it
+    layers: list[Callable[[], Any]] | None = None  # those that derive constants from it, weakly
 
+    # See _reduced.py.
+    reduced_by: object = None  # eagerly, since its last update
+    is_reduced_somewhere: bool = False  # eagerly or in any trace, and not yet applied there
 
-def take_notes(variables: Sequence[Any]) -> list[object]:
-    """What has reduced each variable's gradient already, or None. It is asked once an update."""
-    notes = current_scope().reduced
-    if not notes:
-        return [None] * len(variables)
-    if tf.executing_eagerly():
-        return [getattr(notes.pop(identity_of(each), None), "by", None) for each in variables]
-    return [_take_while_tracing(notes.get(identity_of(each))) for each in variables]
-
-
-def _take_while_tracing(note: _Note | None) -> object:
-    """Each branch of a conditional gets to take it."""
-    if note is None or any(map(may_have_run, note.taken_in)):
-        return None
-    note.taken_in.append(tf.compat.v1.get_default_graph())
-    return note.by
+    # See _watch.py.
+    is_watched: bool = False  # it was broadcast, or given to a wrapper
+    shared_among: ProcessSet | None = None  # None if the ranks differ on purpose
+    is_known_to_differ: bool = False
+    is_trained_in_a_graph: bool = False
+    updates: int = 0  # since `era` began
+    era: tuple[object, int] | None = None  # the job, and its uneven joins
+    follows_a_join: bool = False
+    has_optimizer: bool = False
+    first_digest: str = ""

@@ -7,8 +7,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from byteps_like.tensorflow._grafting import layers_of
-from byteps_like.tensorflow._legacy_optimizer import is_legacy_keras_optimizer, scale_state
+from byteps_like.tensorflow._attributes import layers_of
+from byteps_like.tensorflow._kerases import is_legacy_keras_optimizer
+from byteps_like.tensorflow._legacy_optimizer import scale_state
 from byteps_like.tensorflow._variables import is_variable
 
 _NO_SLOTS = ("_variables", "_trackables", "_dependencies")
@@ -51,12 +52,13 @@ def slots_of(optimizer: Any, variables: Sequence[Any]) -> list[Any]:
 
 
 def _innermost(optimizer: Any) -> Any:
-    return list(layers_of(optimizer))[-1]
+    """What a loss scaler wraps."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
 
 
 def _slots(optimizer: Any, variable: Any) -> list[Any]:
     state = vars(optimizer)
-    if "_slots" in state:  # a legacy optimizer
+    if "_slots" in state:  # a legacy or a v1 optimizer
         found = []
         for name in optimizer.get_slot_names():
             with contextlib.suppress(KeyError):

@@ -1,5 +1,6 @@
 """Picks the wrapper for an optimizer."""
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -9,6 +10,8 @@ import tensorflow as tf
 from byteps_like._operations import ADASUM, SUM
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow import _keras_optimizer, _legacy_optimizer
+from byteps_like.tensorflow._copying import copy_of
+from byteps_like.tensorflow._kerases import is_optimizer
 from byteps_like.tensorflow._methods import Method
 from byteps_like.tensorflow._pipeline import Pipeline
 from byteps_like.tensorflow._session_optimizer import AdasumOptimizer, SessionOptimizer
@@ -25,11 +28,10 @@ def distribute_optimizer(
     *,
     local_layers: Any = None,
     use_locking: bool = False,
-    method: Method | None = None,
+    make_method: Callable[[Pipeline], Method] | None = None,
 ) -> Any:
     """Returns a new optimizer, and leaves the given one as it is."""
-    updates = Updates(pipeline, passes, average_passes, method)
-    updates.name = name or ""
+    updates = Updates(pipeline, passes, average_passes, make_method, name or "")
     for weight in weights_of_layers(local_layers):
         pipeline.register_local(weight)
     if isinstance(optimizer, tf.compat.v1.train.Optimizer):
@@ -46,10 +48,11 @@ def distribute_optimizer(
             )
         return SessionOptimizer(optimizer, updates, name, use_locking)
 
-    family = _family_of(optimizer)
+    check_optimizer(optimizer, UsageError)
     if pipeline.reduction.operation > SUM:
         raise UsageError("a Keras optimizer takes only op=Average or op=Sum")
-    result = family.copy_of(optimizer)
+    result = copy_of(optimizer)
+    _legacy_optimizer.forget_scaler(result)
     if name is not None:
         vars(result)["_name" if "_name" in vars(result) else "name"] = name
     distribute_in_place(result, updates)
@@ -61,8 +64,7 @@ def distribute_in_place(optimizer: Any, updates: Updates) -> None:
 
 
 def check_optimizer(optimizer: Any, error: type[Exception], argument: str = "optimizer") -> None:
-    known = keras.optimizers.Optimizer, tf.compat.v1.train.Optimizer
-    if not (isinstance(optimizer, known) or _legacy_optimizer.is_legacy_keras_optimizer(optimizer)):
+    if not is_optimizer(optimizer):
         raise error(
             f"{argument} must be a Keras optimizer or a tf.compat.v1.train.Optimizer, not "
             f"{optimizer!r}; with any other kind, use DistributedGradientTape"

@@ -1,47 +1,76 @@
-"""Which of a function's exchanges may run at once."""
+"""Keeps two exchanges of one name from running at once, since ranks pair those by their order.
 
-import functools
+A nested function is traced by itself, so it may use any name that its caller or another of the
+caller's functions uses, and it may be called twice. TensorFlow runs such calls side by side.
+"""
+
+import threading
+import warnings
 from typing import Any
 
-from tensorflow.python.framework import ops
+from byteps_like import _job
+from byteps_like.tensorflow import _spec, _tf_internals
+from byteps_like.tensorflow._graphs import FENCE, Key, scope_of
 
-from byteps_like.tensorflow._graphs import own_scope, scope_of
-
-_CALLS = {"StatefulPartitionedCall", "If", "Case", "While"}
-
-
-def run_independently(op: Any) -> bool:
-    """Or tf.function would chain the stateful ops, starting with the one that is ready last."""
-    manager = op.graph.experimental_acd_manager
-    if manager is not None:
-        manager.run_independently(op)
-    return manager is not None
+_EXCHANGES = ("BytepsLikeExchange", "BytepsLikeRows")
 
 
-def let_overlap(op: Any, name: str) -> None:
-    scope = own_scope()
-    scope.ops_by_name.setdefault(name, []).append(op)
-    if not run_independently(op):
+def place(op: Any, keys: set[Key] | None = None) -> None:
+    """Gives a new exchange or call its place among the earlier ones of its graph."""
+    if not (keys := _keys_of(op) if keys is None else keys):
         return
-    scope.overlapping.append(op)
-    if not scope.awaits_its_end:
-        scope.awaits_its_end = True
-        ops.add_exit_callback_to_default_func_graph(functools.partial(_order_namesakes, op.graph))
+    scope = scope_of(op.graph)
+    if not _tf_internals.keeps_program_order(op.graph):
+        keys = _rename_namesakes(op, keys)
+    else:
+        # A join or a barrier follows all that precedes it, and precedes the rest.
+        awaited = scope.last_ops.keys() if FENCE in keys else [FENCE, *keys]
+        earlier = dict.fromkeys(scope.last_ops[key] for key in awaited if key in scope.last_ops)
+        _tf_internals.run_after(op, earlier)
+    scope.last_ops.update(dict.fromkeys(sorted(keys), op))
 
 
-def _order_namesakes(graph: Any) -> None:
-    """Ranks pair the ops of one name by their order, so such ops must have one.
+def warn_of_other_threads(graph: Any) -> None:
+    """Before a function runs. Nothing can put two threads' calls into one order on all ranks."""
+    scope, job = scope_of(graph), _job.running
+    if not scope.last_ops or job is None:
+        return
+    key, thread = next(iter(scope.last_ops)), threading.current_thread()
+    other, traced = job.callers.get(key, (thread, scope.token))
+    job.callers[key] = thread, scope.token
+    # A program may well hand its training over to a thread, or each call to another of a pool.
+    may_overlap = other not in (thread, threading.main_thread()) and other.is_alive()
+    if may_overlap and traced is not scope.token and _job.has_peers():
+        warnings.warn(
+            f"two threads call functions whose exchanges are both named {key[1]!r}. If they run "
+            "at once, the ranks may pair them wrongly. Give the functions or the exchanges "
+            "different names.",
+            stacklevel=1,
+        )
 
-    A nested function is traced by itself, and may use any of its caller's names. Calls and
-    conditionals already run in the program's order; this puts the namesakes into that order.
-    """
+
+def _keys_of(op: Any) -> set[Key]:
+    if op.type in _EXCHANGES:
+        return _spec.keys_in(op.get_attr("spec"))
+    return {key for graph in _tf_internals.graphs_called_by(op) for key in _keys_in(graph)}
+
+
+def _keys_in(graph: Any) -> set[Key]:
     scope = scope_of(graph)
-    scope.awaits_its_end = False
-    inner = [scope_of(each.graph) for each in graph._functions.values()]
-    nested = {name for each in inner for name in each.ops_by_name}
-    namesakes = [op for name in nested & scope.ops_by_name.keys() for op in scope.ops_by_name[name]]
-    calls = [op for op in graph.get_operations() if op.type in _CALLS] if namesakes else []
-    for op in namesakes:
-        for call in calls:
-            earlier, later = sorted([op, call], key=lambda each: each._id)
-            later._add_control_input(earlier)
+    if not scope.last_ops and not scope.is_searched:  # it may have been loaded from a file
+        scope.is_searched = True
+        scope.last_ops = {key: op for op in graph.get_operations() for key in sorted(_keys_of(op))}
+    return set(scope.last_ops)
+
+
+def _rename_namesakes(op: Any, keys: set[Key]) -> set[Key]:
+    """A session runs only what is fetched. Waiting for a namesake would make that run too."""
+    taken, names = scope_of(op.graph).last_ops, {}
+    for process_set, name in (keys & taken.keys()) - {FENCE}:
+        number = 2
+        while (key := (process_set, f"{name}@{number}")) in taken or key in keys:
+            number += 1
+        names[process_set, name] = key
+    if names:
+        _tf_internals.rewrite_specs(op, lambda attribute: _spec.renamed(attribute, names))
+    return {names.get(key, key) for key in keys}

@@ -1,11 +1,13 @@
 """The one way from a rank's own gradients to those that it applies, for tapes and optimizers."""
 
+import copy
 import dataclasses
 import operator
+import threading
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import tensorflow as tf
 
@@ -16,10 +18,17 @@ from byteps_like._process_sets import ProcessSet, global_process_set
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._dialect import Dialect
 from byteps_like.tensorflow._exchange import live_size
-from byteps_like.tensorflow._graphs import Tensor, exchange_name
-from byteps_like.tensorflow._notes import known_local
+from byteps_like.tensorflow._graphs import Name, Tensor, exchange_name
+from byteps_like.tensorflow._notes import Origin
 from byteps_like.tensorflow._reductions import Reduction
-from byteps_like.tensorflow._variables import identity_of, is_variable, label_of
+from byteps_like.tensorflow._rows import divided, merged
+from byteps_like.tensorflow._variables import (
+    identity_of,
+    is_overwritten,
+    is_variable,
+    label_of,
+    notes_of,
+)
 from byteps_like.tensorflow.compression import Compression
 
 
@@ -55,11 +64,17 @@ class Pipeline:
         self.scale_local_gradients = scale_local_gradients
         self._groups = _checked_groups(groups, num_groups)
         self._local: dict[object, Any] = {}  # it keeps them alive, since a key may be an id()
+        self.origin: Origin | None = None  # of an optimizer's
+
+    def copy(self) -> Self:
+        result = copy.copy(self)
+        result._local = dict(self._local)
+        return result
 
     def register_local(self, source: Any) -> None:
         self._local[identity_of(source)] = source
         if is_variable(source):
-            known_local.add(identity_of(source))
+            notes_of(source).is_local = True
 
     def is_local(self, source: Any) -> bool:
         return bool(self._local) and identity_of(source) in self._local
@@ -71,7 +86,7 @@ class Pipeline:
         """A rank outside the process set keeps its own gradients."""
         members = self.reduction.process_set
         _job.current()
-        if members.process_set_id is None:
+        if members.size() is None:  # it is not registered, which the exchange will say
             return True
         # Even alone, a rank needs the momentum that the optimizer has left to the compressor.
         return members.included() and (
@@ -89,10 +104,15 @@ class Pipeline:
         if not shared:
             return results
 
+        if any(is_overwritten(sources[index]) for index in shared):
+            results = self.share_overwrites(results, sources)
+            shared = [index for index in shared if not is_overwritten(sources[index])]
+
         absent = [place for place, index in enumerate(shared) if results[index] is None]
         present = [index for index in shared if results[index] is not None]
-        for index in present if self.sparse_as_dense else ():
-            results[index] = tf.convert_to_tensor(results[index])
+        for index in present:
+            own = tf.convert_to_tensor(results[index]) if self.sparse_as_dense else results[index]
+            results[index] = merged(own) if self.reduction.keeps_sparse(own) else own
         # A group's members follow its first, and the dense ones among them share an op.
         leaders = self._leaders(present, sources)
         order = sorted(present, key=leaders.__getitem__)
@@ -102,30 +122,70 @@ class Pipeline:
             detail += f", in the order {summary([shared.index(index) for index in order])}"
         reduced = self.reduction.of_list(
             [results[index] for index in order],
-            exchange_name(None, self.reduction.process_set, eager="gradients"),
+            self._name("gradients", sources),
             detail,
             [label_of(sources[index]) for index in order],
             batches.values(),
             [sources[index] for index in order],
         )
         for index, gradient in zip(order, reduced, strict=True):
-            results[index] = gradient
+            results[index] = merged(gradient) if self.reduction.keeps_sparse(gradient) else gradient
         return results
+
+    def share_overwrites(self, gradients: Sequence[Tensor], sources: Sequence[Any]) -> list[Tensor]:
+        """What is assigned instead of applied becomes the ranks' maximum; the rest stays.
+
+        That is how Keras combines such values over the batches that it accumulates.
+        """
+        results = list(gradients)
+        chosen = [
+            index
+            for index, source in enumerate(sources)
+            if is_overwritten(source) and results[index] is not None and not self.is_local(source)
+        ]
+        if not (chosen and self.communicates()):
+            return results
+        maxima = self._maximum().of_list(
+            [tf.convert_to_tensor(results[index]) for index in chosen],
+            self._name("overwrites", sources),
+            f"one of {len(chosen)} values that overwrite their variables",
+            [label_of(sources[index]) for index in chosen],
+        )
+        for index, value in zip(chosen, maxima, strict=True):
+            results[index] = value
+        return results
+
+    def shares_among(self) -> ProcessSet | None:
+        return self.reduction.process_set if self.communicates() else None
 
     def any_rank(self, condition: Tensor) -> Tensor:
         """Whether it holds on any member."""
         if not self.communicates():
             return condition
-        members = self.reduction.process_set
-        vote = Reduction(self.reduction.dialect, MAX, process_set=members)
-        name = exchange_name(None, members, eager="loss scale")
-        return tf.equal(vote.of_list([tf.cast(condition, tf.int32)], name)[0], 1)
+        votes = self._maximum().of_list([tf.cast(condition, tf.int32)], self._name("loss scale"))
+        return tf.equal(votes[0], 1)
+
+    def _maximum(self) -> Reduction:
+        return Reduction(self.reduction.dialect, MAX, process_set=self.reduction.process_set)
+
+    def _name(self, eager: str, sources: Sequence[Any] = ()) -> Name:
+        name = exchange_name(None, self.reduction.process_set, eager=eager)
+        first = next((notes_of(each) for each in sources if is_variable(each)), None)
+        if first is None:
+            prefix = _prefix_for(self.origin)
+        else:
+            # Settled once, since one rank alone may trace again, in another thread.
+            if first.prefix is None:
+                first.prefix = _prefix_for(first.origin or self.origin)
+            prefix = first.prefix
+        function = name.function and prefix + name.function
+        return dataclasses.replace(name, text=prefix + name.text, function=function)
 
     def _scaled(self, gradient: Tensor) -> Tensor:
         """Puts a local gradient on the scale of the averaged ones."""
         if gradient is None or not self.scale_local_gradients:
             return gradient
-        return _divided(gradient, live_size(self.reduction.process_set, gradient))
+        return divided(gradient, live_size(self.reduction.process_set, gradient))
 
     def _leaders(self, present: list[int], sources: Sequence[Any]) -> dict[int, int]:
         """For each gradient, the first of its group."""
@@ -141,11 +201,11 @@ class Pipeline:
         return {i: first.setdefault(key, i) for i, key in zip(present, keys, strict=True)}
 
 
-def _divided(gradient: Tensor, divisor: Any) -> Tensor:
-    """A sparse gradient stays sparse."""
-    if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(gradient.values / divisor, gradient.indices, gradient.dense_shape)
-    return gradient / divisor
+def _prefix_for(origin: Origin | None) -> str:
+    """Models that were handed to other threads may train at once, so each needs its own names."""
+    if origin is None or origin.thread is threading.current_thread() or _job.is_elastic():
+        return ""
+    return origin.title and f"{origin.title}/"
 
 
 def _checked_groups(groups: Any, num_groups: int) -> int | dict[object, int] | None:

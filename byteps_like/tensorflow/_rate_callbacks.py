@@ -11,9 +11,10 @@ import tensorflow as tf
 
 from byteps_like import _job
 from byteps_like.errors import UsageError
+from byteps_like.tensorflow._attributes import layers_of
 from byteps_like.tensorflow._callbacks import Callback, Logs
-from byteps_like.tensorflow._grafting import layers_of, legacy_keras
-from byteps_like.tensorflow._variables import assign, backing, is_variable, notes_on
+from byteps_like.tensorflow._kerases import legacy_keras
+from byteps_like.tensorflow._variables import assign, backing, is_variable, notes_of
 
 
 class Scheduling(Callback):
@@ -69,8 +70,9 @@ class Scheduling(Callback):
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
         momentum = getattr(self._optimizer(), "momentum", None)
-        if is_variable(momentum) and (saved := notes_on(momentum, "correction")):
-            _write(momentum, saved.pop("momentum"))
+        if is_variable(momentum) and (notes := notes_of(momentum)).uncorrected is not None:
+            _write(momentum, notes.uncorrected)
+            notes.uncorrected = None
         # A group of steps shares its first step's rate. If the range ended within the group, the
         # rate that stays must be that of the range's last step.
         if self._has_ended(self._epochs_before(batch + 1)):
@@ -136,7 +138,8 @@ class Scheduling(Callback):
         momentum = getattr(optimizer, "momentum", None)
         if is_variable(momentum) and before_step and _steps_at_once(self.model) == 1:
             # Noted on the variable, since several callbacks may correct it for the same step.
-            notes_on(momentum, "correction").setdefault("momentum", _read(momentum))
+            if (notes := notes_of(momentum)).uncorrected is None:
+                notes.uncorrected = _read(momentum)
             _write(momentum, _read(momentum) * factor)
             return
         # Scaling what the momentum multiplies comes to the same, and needs no undoing.

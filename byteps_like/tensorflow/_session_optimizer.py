@@ -7,9 +7,10 @@ import tensorflow as tf
 from byteps_like.tensorflow._grafting import Distributed, Pairs
 from byteps_like.tensorflow._graphs import Tensor, plain_python
 from byteps_like.tensorflow._methods import done
-from byteps_like.tensorflow._notes import take_notes
+from byteps_like.tensorflow._reduced import take_notes
 from byteps_like.tensorflow._updates import Updates
 from byteps_like.tensorflow._variables import State, assign, identity_of
+from byteps_like.tensorflow._watch import note_wrapped
 
 
 class SessionOptimizer(Distributed, tf.compat.v1.train.Optimizer):
@@ -20,6 +21,7 @@ class SessionOptimizer(Distributed, tf.compat.v1.train.Optimizer):
         self._optimizer = optimizer
         self._updates = updates
         updates.optimizer = optimizer
+        vars(self).update(updates.readings)
 
     @plain_python
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Pairs:
@@ -96,4 +98,7 @@ class AdasumOptimizer(SessionOptimizer):
             update = self._optimizer.apply_gradients(pairs, global_step, name)
         with tf.control_dependencies([update]):
             count = steps.write((count + 1) % self._updates.passes)
-            return tf.group(tf.cond(tf.equal(count, 0), merge, lambda: done([])))
+            result = tf.group(tf.cond(tf.equal(count, 0), merge, lambda: done([])))
+        # Between two merges the ranks differ.
+        note_wrapped(shared, pipeline.shares_among() if self._updates.passes == 1 else None, result)
+        return result

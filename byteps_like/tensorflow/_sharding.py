@@ -12,8 +12,8 @@ from tensorflow.python.data.ops import dataset_ops, iterator_ops, shuffle_op
 from byteps_like._arguments import whole_number
 from byteps_like._sharding import Sampler, as_arrays, map_arrays
 from byteps_like.errors import UsageError
-from byteps_like.tensorflow._grafting import legacy_keras
 from byteps_like.tensorflow._graphs import Tensor, plain_python
+from byteps_like.tensorflow._kerases import legacy_keras
 
 _KERAS_BATCH_SIZE = 32
 

@@ -9,9 +9,10 @@ from byteps_like import _job
 from byteps_like._process_sets import ProcessSet
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._graphs import Tensor, plain_python
-from byteps_like.tensorflow._notes import BY_TAPE, local_to_a_tape, note_reduced
 from byteps_like.tensorflow._pipeline import Pipeline
-from byteps_like.tensorflow._variables import identity_of, is_variable, weights_of_layers
+from byteps_like.tensorflow._reduced import BY_TAPE, note_reduced
+from byteps_like.tensorflow._variables import is_variable, notes_of, weights_of_layers
+from byteps_like.tensorflow._watch import note_gradients, note_wrapped
 
 _Pairs = list[tuple[Any, Tensor]]
 
@@ -60,7 +61,7 @@ def _distributed_class(base: type) -> type:
             """Its gradient stays on this rank."""
             self._pipeline.register_local(source)
             if is_variable(source):
-                local_to_a_tape.add(identity_of(source))
+                notes_of(source).is_local_to_a_tape = True
 
         @plain_python
         def gradient(
@@ -79,6 +80,9 @@ def _distributed_class(base: type) -> type:
             local = self._local_tape.gradient(target, flat, output_gradients, unconnected_gradients)
             reduced = self._pipeline.reduce(local, flat)
             note_reduced(reduced, flat, by=BY_TAPE)
+            trained = [each for each, own in zip(flat, local, strict=True) if own is not None]
+            note_wrapped(trained, self._pipeline.shares_among(), reduced)
+            note_gradients(trained, reduced)
             return tf.nest.pack_sequence_as(sources, reduced)
 
         @plain_python

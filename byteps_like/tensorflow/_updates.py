@@ -1,39 +1,34 @@
-"""What every wrapped optimizer does around an update: accumulate, reduce once, and audit."""
+"""What every wrapped optimizer does around an update: accumulate, and reduce exactly once."""
 
 import itertools
+import threading
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import tensorflow as tf
 
 from byteps_like import _job
 from byteps_like._arguments import whole_number
+from byteps_like._operations import SUM
 from byteps_like.errors import UsageError
-from byteps_like.tensorflow import _audit
+from byteps_like.tensorflow import _watch
+from byteps_like.tensorflow._accumulation import Accumulation, Reducer
 from byteps_like.tensorflow._asynchronous import Asynchronous
 from byteps_like.tensorflow._graphs import Tensor
+from byteps_like.tensorflow._keras_internals import rate_of
+from byteps_like.tensorflow._kerases import is_schedule
 from byteps_like.tensorflow._methods import Method, Step, after, done, followed_by
-from byteps_like.tensorflow._notes import (
-    BY_TAPE,
-    known_local,
-    local_to_a_tape,
-    note_reduced,
-    take_notes,
-)
+from byteps_like.tensorflow._notes import Origin
 from byteps_like.tensorflow._pipeline import Pipeline
+from byteps_like.tensorflow._reduced import BY_TAPE, may_be_reduced, note_reduced, take_notes
 from byteps_like.tensorflow._tape import is_distributed
-from byteps_like.tensorflow._variables import State, identity_of
+from byteps_like.tensorflow._variables import identity_of, is_local, label_of, notes_of
 from byteps_like.tensorflow.distribute import within_rank
 
 _Gradients = Sequence[Tensor]
-_Reducer = Callable[[_Gradients], list[Tensor]]
 
 _wrapped = itertools.count()
-
-_NO_BROADCAST = (
-    "the ranks' weights differ after the first update, so they train different models. Broadcast "
-    "the initial state, with BroadcastGlobalVariablesCallback or broadcast_variables"
-)
 
 
 class Updates:
@@ -42,23 +37,33 @@ class Updates:
         pipeline: Pipeline,
         passes: int = 1,
         average_passes: bool = False,
-        method: Method | None = None,
+        make_method: Callable[[Pipeline], Method] | None = None,
+        name: str = "",
     ) -> None:
         self.pipeline = pipeline
         self.passes = whole_number("backward_passes_per_step", passes, 1)
-        self._average_passes = average_passes
-        self._states: dict[object, State] = {}
+        self._average_passes, self._make_method = average_passes, make_method
+        self._accumulation = Accumulation(pipeline, self.passes, average_passes)
         self.optimizer: Any = None  # the one that updates, inside any loss scaler
-        self._chosen, self._method = method is not None, method or Method(pipeline)
-        self.name, self._wrapped_as = "", next(_wrapped)
+        self._method = (make_method or Method)(pipeline)
+        self._name, self._wrapped_as = name, next(_wrapped)
         self.clock, self.readings = self._method.clock, self._method.readings
+        title = name or (f"optimizer {self._wrapped_as}" if self._wrapped_as else "")
+        pipeline.origin = Origin(threading.current_thread(), title)
+        self.applying: set[int] = set()  # the threads that are inside the optimizer's own `apply`
+        self._has_seen_rate = self._has_doubted_a_sum = False
+
+    def for_clone(self) -> Self:
+        """With the same options, and none of the state."""
+        options = self.passes, self._average_passes, self._make_method, self._name
+        return type(self)(self.pipeline.copy(), *options)
 
     @property
     def method(self) -> Method:
         """An optimizer may be wrapped before `init` has told the job's mode."""
-        if self._chosen or not (_job.is_asynchronous() and self.pipeline.communicates()):
+        if self._make_method or not (_job.is_asynchronous() and self.pipeline.communicates()):
             return self._method
-        return Asynchronous(self.pipeline, self.name, self._wrapped_as)
+        return Asynchronous(self.pipeline, self._name, self._wrapped_as)
 
     @property
     def reduces_while_scaled(self) -> bool:
@@ -67,7 +72,7 @@ class Updates:
 
     def is_between_updates(self) -> bool:
         """False while it holds some of the passes of an update."""
-        return self.passes == 1 or int(self._state("passes").read()) == 0
+        return self.passes == 1 or int(self._accumulation.count()) == 0
 
     def finish(self, variables: Sequence[Any]) -> list[Any]:
         """When `fit` ends. Returns what a session has to run."""
@@ -101,7 +106,7 @@ class Updates:
         self, gradients: _Gradients, variables: Sequence[Any], known: Sequence[Any] | None = None
     ) -> list[Tensor]:
         """Does whatever has not been done to the gradients since the last update."""
-        notes = take_notes(variables)
+        notes = self.take_notes(gradients, variables)
         pending = [index for index, note in enumerate(notes) if note is not self]
         results = list(gradients)
         if pending:
@@ -113,9 +118,34 @@ class Updates:
                 results[index] = gradient
         return results
 
+    def before_overwriting(self, gradients: _Gradients, variables: Sequence[Any]) -> list[Tensor]:
+        if not self.method.shares_overwrites:
+            return list(gradients)
+        return self.pipeline.share_overwrites(gradients, variables)
+
+    def take_notes(self, gradients: _Gradients, variables: Sequence[Any]) -> list[object]:
+        """What has reduced each gradient already, or None. A second mean would do no harm."""
+        sums = self.pipeline.reduction.operation == SUM and not self._has_doubted_a_sum
+        doubts = list(map(may_be_reduced, gradients, variables)) if sums else []
+        notes = take_notes(variables, gradients)
+        doubted = [
+            v
+            for v, doubt, note in zip(variables, doubts, notes, strict=False)
+            if doubt and not note
+        ]
+        if doubted and self.pipeline.communicates():
+            self._has_doubted_a_sum = True
+            warnings.warn(
+                f"The gradient of {label_of(doubted[0])!r} may have been reduced in another "
+                "tf.function, and this optimizer, with op=Sum, adds it up over the ranks again. "
+                "Compute and apply it in one function, or apply it with a plain optimizer.",
+                stacklevel=1,
+            )
+        return notes
+
     def reducer(
         self, variables: Sequence[Any], notes: Sequence[object], known: Sequence[Any] | None = None
-    ) -> _Reducer:
+    ) -> Reducer:
         """Reduces the gradients that have no note.
 
         Keras drops the Nones early. Ranks can compare theirs by the places among `known`.
@@ -130,7 +160,7 @@ class Updates:
             for index, (note, variable) in enumerate(zip(notes, variables, strict=True))
             # A tape in another graph has scaled such a gradient.
             if note is None
-            and (identity_of(variable) not in local_to_a_tape or self.pipeline.is_local(variable))
+            and (not notes_of(variable).is_local_to_a_tape or self.pipeline.is_local(variable))
         }
 
         def reduce(gradients: _Gradients) -> list[Tensor]:
@@ -139,6 +169,9 @@ class Updates:
                 return list(gradients)
             listed = [by_place.get(place) for place in range(len(everything))]
             reduced = self.method.reduce(listed, everything)
+            if not self.method.keeps_gradients:
+                among = self.pipeline.shares_among()
+                _watch.note_wrapped([variables[index] for index in wanted], among, reduced)
             return [reduced[wanted[i]] if i in wanted else own for i, own in enumerate(gradients)]
 
         return reduce
@@ -164,77 +197,52 @@ class Updates:
             with after(result):
                 return followed_by(result, self.clock.advance())
 
-        audit = [] if method.keeps_gradients else self._audit(trained)
-        with tf.control_dependencies(audit), within_rank():
+        def take_step_if_due() -> Any:
             if self.passes == 1:
                 return take_step()
+            self._explain_schedule()
             # In a v1 graph only the gradients tell that this pass has been counted.
             with tf.control_dependencies([each for each in gradients if each is not None]):
-                is_due = tf.equal(self._state("passes").read(), 0)
+                is_due = tf.equal(self._accumulation.count(), 0)
             return tf.cond(is_due, lambda: done(take_step()), lambda: done(skip()))
 
+        def update_and_note() -> Any:
+            with within_rank():
+                result = take_step_if_due()
+            if method.keeps_gradients:
+                _watch.note_wrapped(everything, None, result)
+            else:
+                _watch.note_given(trained, self.pipeline.shares_among(), result)
+            return result
+
+        return _watch.counting_update(variables, update_and_note)
+
     def _shared(self, variables: Sequence[Any]) -> list[Any]:
-        return [v for v in variables if not known_local or identity_of(v) not in known_local]
+        return [each for each in variables if not is_local(each)]
 
     def _accumulated(
-        self, gradients: _Gradients, variables: Sequence[Any], reduce: _Reducer, counts: bool
+        self, gradients: _Gradients, variables: Sequence[Any], reduce: Reducer, counts: bool
     ) -> list[Tensor]:
         if self.passes == 1:
             return reduce(gradients)
-        if tf.distribute.has_strategy():
-            raise UsageError("backward_passes_per_step must be 1 under a tf.distribute strategy")
-        present = [index for index, gradient in enumerate(gradients) if gradient is not None]
-        dense = [self._as_dense(gradients[index]) for index in present]
-        sums = [
-            self._state(identity_of(variables[index]), variables[index].shape, gradient.dtype)
-            for index, gradient in zip(present, dense, strict=True)
-        ]
-        totals = [each.read() + gradient for each, gradient in zip(sums, dense, strict=True)]
-        passes = self._state("passes")
-        with tf.control_dependencies(totals):
-            count = passes.write((passes.read() + 1) % self.passes) if counts else passes.read()
+        shared = self.before_overwriting(gradients, variables)
+        return self._accumulation.add(shared, variables, reduce, counts)
 
-        def spread(values: Sequence[Tensor]) -> list[Tensor]:
-            by_index = dict(zip(present, values, strict=True))
-            return [by_index.get(index) for index in range(len(gradients))]
-
-        def release() -> list[Tensor]:
-            reduced = reduce(spread(totals))
-            cleared = [s.write(tf.zeros_like(t)) for s, t in zip(sums, totals, strict=True)]
-            with tf.control_dependencies(cleared):
-                results = [tf.identity(reduced[index]) for index in present]
-            return [each / self.passes for each in results] if self._average_passes else results
-
-        def keep() -> list[Tensor]:
-            with tf.control_dependencies([s.write(t) for s, t in zip(sums, totals, strict=True)]):
-                return [tf.identity(tf.zeros_like(total)) for total in totals]
-
-        return spread(
-            tf.nest.flatten(tf.cond(tf.equal(count, 0), release, keep)) if present else []
-        )
-
-    def _as_dense(self, gradient: Tensor) -> Tensor:
-        insists = self.pipeline.reduction.dialect.is_horovod and not self.pipeline.sparse_as_dense
-        if isinstance(gradient, tf.IndexedSlices) and insists:
-            raise UsageError(
-                "backward_passes_per_step above 1 makes sparse gradients dense; allow that with "
-                "sparse_as_dense=True"
+    def _explain_schedule(self) -> None:
+        if self._has_seen_rate:
+            return
+        self._has_seen_rate = True
+        if _follows_steps(rate_of(self.optimizer)):
+            warnings.warn(
+                f"With backward_passes_per_step={self.passes} the learning rate's schedule counts "
+                f"batches, not updates, so it advances by {self.passes} steps with each update. "
+                "Give its lengths in batches.",
+                stacklevel=1,
             )
-        return tf.convert_to_tensor(gradient)
 
-    def _audit(self, variables: Sequence[Any]) -> list[Tensor]:
-        """At the second update, since programs may broadcast after the first."""
-        if not self.pipeline.communicates() or tf.distribute.has_strategy():
-            return []
-        updates, members = self._state("updates"), self.pipeline.reduction.process_set
 
-        def audit() -> Tensor:
-            return _audit.compare(variables, _NO_BROADCAST, members)
-
-        count = updates.write(updates.read() + 1)
-        return [tf.cond(tf.equal(count, 2), audit, lambda: tf.constant(0, tf.int64))]
-
-    def _state(self, key: object, shape: Any = (), dtype: Any = tf.int64) -> State:
-        if key not in self._states:
-            self._states[key] = State(shape, dtype)
-        return self._states[key]
+def _follows_steps(rate: Any) -> bool:
+    """In a v1 graph a schedule is a tensor that is computed, and not fed."""
+    if tf.is_symbolic_tensor(rate):
+        return rate.op.type not in ("Const", "Placeholder", "PlaceholderWithDefault")
+    return is_schedule(rate)

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import keras
 import tensorflow as tf
@@ -11,6 +11,9 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._graphs import Tensor
+from byteps_like.tensorflow._notes import Notes
+
+_NOTES = "_byteps_like_notes"
 
 
 def is_variable(value: Any) -> bool:
@@ -22,10 +25,36 @@ def backing(variable: Any) -> Any:
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
+def notes_of(variable: Any) -> Notes:
+    """They live on the variable: they go when it does, and two v1 graphs never share them."""
+    inner = backing(variable)
+    if (notes := vars(inner).get(_NOTES)) is None:
+        core = _core_of(inner)
+        notes = vars(core).setdefault(_NOTES, Notes(weakref.ref(core), label_of(variable)))
+        vars(inner)[_NOTES] = notes
+    return cast(Notes, notes)
+
+
 def identity_of(source: Any) -> object:
     """A key that is the same for a variable and for whatever wraps it."""
-    inner = backing(source)
-    return getattr(inner, "_unique_id", None) or id(inner)
+    return notes_of(source) if is_variable(source) else id(source)
+
+
+def is_local(variable: Any) -> bool:
+    """Whether any wrapper or callback was told that it is a rank's own."""
+    return is_variable(variable) and notes_of(variable).is_local
+
+
+def is_overwritten(variable: Any) -> bool:
+    """Keras assigns such a variable its "gradient", as it does the scales of float8 training."""
+    return bool(getattr(variable, "overwrite_with_gradient", False))
+
+
+def _core_of(variable: Any) -> Any:
+    """What tf_keras's mixed precision wraps; or for one device's copy, the mirrored variable."""
+    core = vars(variable).get("_variable", variable)
+    container = getattr(core, "_distributed_container", None)
+    return core if container is None else container()
 
 
 def label_of(source: Any) -> str:
@@ -64,12 +93,6 @@ def weights_of_layers(layers: Any) -> list[Any]:
     return [weight for layer in listed for weight in layer.trainable_weights]
 
 
-def notes_on(variable: Any, purpose: str) -> dict[Any, Any]:
-    """They live on the variable: they go when it does, and two v1 graphs never share them."""
-    notes: dict[Any, Any] = vars(backing(variable)).setdefault(f"_byteps_like_{purpose}", {})
-    return notes
-
-
 class Serials:
     """Numbers variables from 1, as they are first asked about."""
 
@@ -77,14 +100,14 @@ class Serials:
         self._purpose, self._next = purpose, itertools.count(1)
 
     def of(self, variable: Any) -> int:
-        notes = notes_on(variable, self._purpose)
-        if not notes:
-            notes["number"] = next(self._next)
-        return int(notes["number"])
+        serials = notes_of(variable).serials
+        if self._purpose not in serials:
+            serials[self._purpose] = next(self._next)
+        return serials[self._purpose]
 
 
 class State:
-    """A wrapper's own variable, at first zero.
+    """A wrapper's own variable, at first zero. An extent that is None begins at 0, and may change.
 
     No checkpoint, broadcast or strategy sees it, and a v1 session need not initialise it.
     """
@@ -101,11 +124,11 @@ class State:
 
     def __init__(self, shape: Any, dtype: Any) -> None:
         self._all.add(self)
-        self._shape, self._dtype = shape, dtype
+        self._shape, self._dtype = tf.TensorShape(shape), dtype
         with tf.init_scope():
             self._in_session = not tf.executing_eagerly()
             self._variable = ResourceVariable(
-                self._zeros, trainable=False, collections=[], name="byteps_like_state"
+                self._zeros, False, [], name="byteps_like_state", shape=self._shape
             )
 
     def read(self) -> Tensor:
@@ -120,4 +143,4 @@ class State:
             return tf.identity(value)
 
     def _zeros(self) -> Tensor:
-        return tf.zeros(self._shape, self._dtype)
+        return tf.zeros([extent or 0 for extent in self._shape], self._dtype)

@@ -14,7 +14,10 @@ from byteps_like import _job
 from byteps_like._log import logger
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow import _library
-from byteps_like.tensorflow._graphs import Tensor, open_scopes, own_scope
+from byteps_like.tensorflow._graphs import Key, Tensor, open_scopes, own_scope
+from byteps_like.tensorflow._ordering import place
+from byteps_like.tensorflow._spec import keys_in
+from byteps_like.tensorflow._variables import State
 
 _REMEDY = "pass jit_compile=False to model.compile() or tf.function()"
 _ELEMENT_TYPES = {
@@ -50,7 +53,11 @@ def exchange(
         )
     if not _register_handler():
         raise UsageError(f"TensorFlow {tf.__version__}'s XLA does not take the exchange; {_REMEDY}")
-    scope, earlier = own_scope(), _token()
+    keys = keys_in(attribute)
+    turns = (
+        [_turn_of(min(keys))] if keys and tf.compat.v1.executing_eagerly_outside_functions() else []
+    )
+    scope, earlier = own_scope(), sum((each.read() for each in turns), _token())
 
     def forward(*inputs: Tensor) -> tuple[list[Tensor], Any]:
         # XLA learns a size that is unknown here only as it compiles; one axis is easier to tell it.
@@ -68,7 +75,11 @@ def exchange(
         shaped = [tf.reshape(result, tf.shape(given)) for result, given in pairs]
         return shaped, lambda *upstream: derivative(list(map(tf.convert_to_tensor, upstream)))
 
-    return list(tf.custom_gradient(forward)(*tensors))
+    results = list(tf.custom_gradient(forward)(*tensors))
+    place(scope.xla_token.op, keys)
+    for each in turns:
+        each.write(scope.xla_token)
+    return results
 
 
 def when(condition: Tensor, action: Callable[[], object]) -> Tensor:
@@ -108,6 +119,12 @@ def guard_automatic_choice() -> None:
 def _say_once(notice: str) -> None:
     if _job.current().index == 0:
         logger.warning(notice)
+
+
+@functools.cache
+def _turn_of(key: Key) -> State:
+    """A token for the calls of one name. Only a variable passes through nested functions."""
+    return State((), tf.uint8)
 
 
 def _token() -> Tensor:

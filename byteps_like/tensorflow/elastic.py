@@ -6,18 +6,28 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from byteps_like import _collectives, _job
+from byteps_like import _collectives, _job, _objects
 from byteps_like._elastic import ObjectState, run
 from byteps_like._process_sets import global_process_set
 from byteps_like.errors import UsageError
-from byteps_like.tensorflow import _asynchronous, _optimizer_state
-from byteps_like.tensorflow._collectives import Collectives
+from byteps_like.tensorflow import _asynchronous, _constants, _optimizer_state
+from byteps_like.tensorflow._copying import copy_of
 from byteps_like.tensorflow._dialect import BYTEPS
-from byteps_like.tensorflow._grafting import legacy_keras
-from byteps_like.tensorflow._graphs import current_scope, exchange_name
-from byteps_like.tensorflow._notes import known_local
+from byteps_like.tensorflow._graphs import exchange_name
+from byteps_like.tensorflow._keras_internals import places_built_for
+from byteps_like.tensorflow._kerases import legacy_keras
+from byteps_like.tensorflow._model_state import ModelState
+from byteps_like.tensorflow._overwriting import broadcast_into
+from byteps_like.tensorflow._reduced import take_notes
 from byteps_like.tensorflow._variables import State as WrapperState
-from byteps_like.tensorflow._variables import as_variables, assign, identity_of, value_of
+from byteps_like.tensorflow._variables import (
+    as_variables,
+    assign,
+    identity_of,
+    is_local,
+    is_variable,
+    value_of,
+)
 
 __all__ = ["ObjectState", "TensorFlowKerasState", "TensorFlowState", "run"]
 
@@ -53,25 +63,39 @@ class TensorFlowState(ObjectState):
     def restore(self) -> None:
         super().restore()
         self._load(self.variables, self._values_saved)
+        self._derive_constants()
 
     def sync(self) -> None:
         """Local variables keep their values."""
-        own = set(map(identity_of, self._local()))
-        shared = [each for each in self.variables if identity_of(each) not in own]
+        self._broadcast()
         if self.session is None:
-            name = exchange_name("elastic state", global_process_set)
-            Collectives(BYTEPS).overwrite(shared, 0, name, global_process_set)
-            current_scope().reduced.clear()
-        else:
-            values = [np.array(each) for each in self.session.run(shared)]
-            self._load(shared, _collectives.broadcast_(values, 0, "elastic state"))
+            take_notes(self.variables)  # of a step that failed
         # A rank that has just joined has none of it, and all must make the same exchanges.
         WrapperState.clear_all(self.session)
         super().sync()
         self.save()
 
-    def _local(self) -> list[Any]:
-        return [each for each in self.variables if identity_of(each) in known_local]
+    def _derive_constants(self) -> None:
+        if self.session is None:
+            _constants.derive(_constants.layers_deriving_from(self.variables))
+
+    def _broadcast(self) -> None:
+        own = self._own()
+        shared = [each for each in self.variables if identity_of(each) not in own]
+        if self.session is None:
+            name = exchange_name("elastic state", global_process_set)
+            broadcast_into(BYTEPS, shared, 0, name, global_process_set)
+            return
+        values = [np.array(each) for each in self.session.run(shared)]
+        numbers = [each for each in values if each.dtype.kind not in "OS"]
+        _collectives.broadcast_(numbers, 0, "elastic state")
+        for index, value in enumerate(values):
+            if value.dtype.kind in "OS":
+                values[index] = _objects.broadcast_object(value, 0, "elastic state")
+        self._load(shared, values)
+
+    def _own(self) -> set[object]:
+        return {identity_of(each) for each in self.variables if is_local(each)}
 
     def _load(self, variables: list[Any], values: list[Any]) -> None:
         for variable, value in zip(variables, values, strict=True):
@@ -105,19 +129,51 @@ class TensorFlowKerasState(TensorFlowState):
         if not model.built:
             raise UsageError("the model must be built first; give it an Input, or call it once")
         self.model, self.optimizer = model, optimizer or getattr(model, "optimizer", None)
-        variables = list(model.weights)
         if self.optimizer is not None:
-            # Slots that came later could not be restored, and a rank that joins would lack them.
             _optimizer_state.build(self.optimizer, model.trainable_variables)
-            variables += _optimizer_state.variables_of(self.optimizer)
+        self._find_state()
         session = None
         if not tf.executing_eagerly() and (backend or legacy_keras()):
             session = (backend or tf.compat.v1.keras.backend).get_session()
-        super().__init__(variables, session, **kwargs)
+        super().__init__(self.variables, session, **kwargs)
 
-    def _local(self) -> list[Any]:
-        local = super()._local()
-        return local + (_optimizer_state.slots_of(self.optimizer, local) if local else [])
+    def save(self) -> None:
+        if any(_optimizer_state.is_built(each) for each, _ in self._unbuilt):
+            self._find_state()
+        super().save()
+
+    def restore(self) -> None:
+        super().restore()
+        # An optimizer that has made its slots since the commit gets those of a new one.
+        weights = self.model.weights
+        for optimizer, unbuilt in self._unbuilt:
+            if places := places_built_for(optimizer, weights):
+                new = copy_of(unbuilt)
+                _optimizer_state.build(new, [weights[place] for place in places])
+                old, fresh = (_optimizer_state.variables_of(each) for each in (optimizer, new))
+                saved = set(map(identity_of, self.variables))
+                for variable, initial in zip(old, fresh, strict=True):
+                    if identity_of(variable) not in saved:
+                        assign(variable, value_of(initial))
+
+    def _find_state(self) -> None:
+        state = self._state = ModelState(self.model, self.optimizer)
+        unlisted = [each for group in state.unlisted().values() for each in group]
+        self.variables = list(filter(is_variable, [*state.listed(), *unlisted]))
+        optimizers = state.optimizers.values() if tf.executing_eagerly() else ()
+        self._unbuilt = [(e, copy_of(e)) for e in optimizers if not _optimizer_state.is_built(e)]
+
+    def _derive_constants(self) -> None:
+        self._state.derive_constants()
+
+    def _broadcast(self) -> None:
+        if self.session is None:
+            self._state.broadcast(0, BYTEPS)
+        else:
+            super()._broadcast()
+
+    def _own(self) -> set[object]:
+        return self._state.own()
 
     def _trained(self) -> list[Any]:
         return list(self.model.trainable_weights)

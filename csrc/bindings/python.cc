@@ -243,7 +243,7 @@ void bind_exchange(nb::module_& module) {
           "__init__",
           [](Request* self, Collective collective, unsigned operation, double prescale,
              double postscale, PeerId root, std::int32_t process_set,
-             std::vector<std::int64_t> splits, std::string detail) {
+             std::vector<std::int64_t> splits, std::string detail, bool can_catch_up) {
             if (operation > static_cast<unsigned>(Operation::kProduct)) {
               throw Error(Code::kInvalid, "an unknown operation");
             }
@@ -254,10 +254,11 @@ void bind_exchange(nb::module_& module) {
                                .postscale = postscale,
                                .root = root,
                                .process_set = process_set,
-                               .splits = std::move(splits)};
+                               .splits = std::move(splits),
+                               .can_catch_up = can_catch_up};
           },
           "collective"_a, "operation"_a = 1, "prescale"_a = 1, "postscale"_a = 1, "root"_a = 0,
-          "process_set"_a = 0, "splits"_a = nb::tuple(), "detail"_a = "");
+          "process_set"_a = 0, "splits"_a = nb::tuple(), "detail"_a = "", "can_catch_up"_a = false);
 
   nb::list dtypes;
   for (const DTypeInfo& dtype : kDTypes) dtypes.append(dtype.name);

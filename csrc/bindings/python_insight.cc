@@ -42,6 +42,15 @@ void bind_insight(nb::class_<Server, Process>& server, nb::class_<Worker, Proces
   server.def("read_gauges", read_gauges<Server>);
   worker.def("read_gauges", read_gauges<Worker>)
       .def("exposed_seconds", [](Worker& self) { return self.exposure().seconds(); })
+      .def("progress",
+           [](Worker& self, std::int32_t process_set) {
+             const std::shared_ptr<const Group> group = self.directory().group(process_set);
+             return nb::make_tuple(group->epoch.load(), group->rounds_begun.load());
+           })
+      .def("uneven_joins",
+           [](Worker& self) { return self.directory().group(0)->uneven_joins.load(); })
+      .def("all_can_catch_up",
+           [](Worker& self) { return self.directory().group(0)->all_can_catch_up.load(); })
       .def("take_speed_sample",
            [](Worker& self) -> nb::object {
              const auto sample = self.speed_log().take_oldest();

@@ -156,13 +156,29 @@ void Arbiter::approve(const Key& key, const Round& round) {
     }
     return text_message(verdict, encode_counts(counts));
   };
-  const auto latest = std::ranges::find(members, round.latest) - members.begin();
-  Message message =
-      round.is_join() ? text_message(verdict, encode_counts({latest})) : counts_for(0);
+  Message message = round.is_join()
+                        ? text_message(verdict, encode_counts(outcome_of_join(round, members)))
+                        : counts_for(0);
   for (std::size_t taker = 0; taker < members.size(); ++taker) {
     if (camp.descriptor.outline.collective == Collective::kAlltoall) message = counts_for(taker);
     mesh_.send(members[taker], message);
   }
+}
+
+std::vector<std::int64_t> Arbiter::outcome_of_join(const Round& round,
+                                                   const std::vector<PeerId>& members) {
+  bool is_uneven = false;
+  bool all_can_catch_up = true;
+  for (const PeerId rank : members) {
+    const auto given = round.counts.find(rank);
+    if (given == round.counts.end() || given->second.size() != 2) {
+      throw ProtocolError("a join that lacks its counts");
+    }
+    is_uneven = is_uneven || given->second[0] != round.counts.begin()->second.front();
+    all_can_catch_up = all_can_catch_up && given->second[1] != 0;
+  }
+  return {std::ranges::find(members, round.latest) - members.begin(), is_uneven ? 1 : 0,
+          all_can_catch_up ? 1 : 0};
 }
 
 void Arbiter::tick(Clock::time_point now) {

@@ -75,6 +75,10 @@ class Arbiter {
   // Sends the verdict if there can be one.
   bool decide(const Key& key, const Round& round);
   void approve(const Key& key, const Round& round);
+  // Each member has said how many rounds it began, and whether it can catch up. Returns who came
+  // last, whether those numbers differ, and whether all can.
+  static std::vector<std::int64_t> outcome_of_join(const Round& round,
+                                                   const std::vector<PeerId>& members);
   std::string left_without(const std::string& title, const std::vector<PeerId>& missing) const;
   std::string name_all(const std::vector<PeerId>& ranks) const;
   static std::string describe_camps(const Round& round);

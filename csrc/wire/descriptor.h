@@ -38,7 +38,7 @@ struct Descriptor {
   static Descriptor decode(std::string_view bytes);
 };
 
-// The payload of a good verdict: the rows that come from each member, or who joined last.
+// The payload of a good verdict: the rows that come from each member, or a join's outcome.
 std::string encode_counts(const std::vector<std::int64_t>& counts);
 std::vector<std::int64_t> decode_counts(std::string_view bytes);
 

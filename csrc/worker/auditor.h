@@ -9,7 +9,8 @@
 namespace bps {
 
 // Compares the checksums that a group's members send to the first of them, and prints a warning if
-// they differ. Nobody waits for it, so a rank that never sends one cannot stall the job.
+// they differ. Nobody waits for it, so a rank that never sends one cannot stall the job. Only
+// graphs that an earlier release has saved send them; _divergence.py compares the weights.
 class Auditor {
  public:
   // The request's input and output are the checksum, and its detail the warning.

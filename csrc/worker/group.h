@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <map>
 #include <memory>
@@ -36,6 +37,12 @@ struct Group {
   const std::optional<Placement> keepers;
   const Tree tree;
 
+  // Any thread may read these. At one point of their program, the members have the same values.
+  std::atomic<std::uint32_t> epoch = 0;
+  std::atomic<std::uint64_t> rounds_begun = 0;  // in this epoch, by this rank's own calls
+  std::atomic<std::uint64_t> uneven_joins = 0;  // before which some member missed a round
+  std::atomic<bool> all_can_catch_up = false;   // as they said in the last join
+
   // The rest belongs to whoever has the loop's turn.
   struct Runs {
     std::optional<std::int64_t> last_step;
@@ -51,6 +58,7 @@ struct Group {
   void begin_epoch() {
     ++epoch;
     synchronous_ops = 0;
+    rounds_begun = 0;
     rounds.clear();
     runs.clear();
   }
@@ -62,7 +70,6 @@ struct Group {
     return known.count;
   }
 
-  std::uint32_t epoch = 0;
   std::unordered_map<std::uint64_t, std::uint64_t> rounds;  // by name
   std::unordered_map<std::string, Runs> runs;               // by function
   std::deque<std::pair<std::int64_t, Status>> failed_steps;

@@ -106,6 +106,7 @@ void OpTable::begin(const std::shared_ptr<Op>& op) {
     if (op->status.ok()) Auditor::send(mesh_, *op);
     return;
   }
+  ++group.rounds_begun;
   if (request.step && ops_.contains({group.serial, group.epoch, name, op->key.round - 1})) {
     request.objection = {Code::kInvalid,
                          "two ops of this name run at once, in no defined order; give each its own "
@@ -154,7 +155,10 @@ void OpTable::announce_join() {
   join_->key = {.process_set = group.serial, .epoch = group.epoch};
   absence_ = {join_->group, join_->key};
   mesh_.send_to_all({.header = {.kind = Kind::kJoin, .key = join_->key}});
-  describe(join_, join_->request.describe(group.members.size()), !again);
+  Descriptor descriptor = join_->request.describe(group.members.size());
+  descriptor.counts = {static_cast<std::int64_t>(group.rounds_begun.load()),
+                       join_->request.can_catch_up ? 1 : 0};
+  describe(join_, std::move(descriptor), !again);
 }
 
 void OpTable::on_others_at_work() {
@@ -252,9 +256,18 @@ void OpTable::on_verdict(PeerId from, const Message& message) {
   op->approved = true;
   mesh_.tracer().approved(op->key);
   if (!message.payload.empty()) op->counts = decode_counts(message.payload.text());
-  // The ranks have made different numbers of calls, so they start counting afresh.
-  if (op == join_) begin_epoch(*op->group);
+  if (op == join_) conclude_join(*op);
   advance(*op);
+}
+
+void OpTable::conclude_join(Op& join) {
+  if (join.counts.size() != 3) throw ProtocolError("a join's verdict that lacks its counts");
+  Group& group = *join.group;
+  if (join.counts[1] != 0) ++group.uneven_joins;
+  group.all_can_catch_up = join.counts[2] != 0;
+  join.counts.resize(1);
+  // The ranks have made different numbers of calls, so they start counting afresh.
+  begin_epoch(group);
 }
 
 std::shared_ptr<Op> OpTable::remove(Ops::iterator entry, bool succeeded) {

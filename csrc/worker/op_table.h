@@ -49,6 +49,7 @@ class OpTable {
   void begin(const std::shared_ptr<Op>& op);
   void begin_solo(const std::shared_ptr<Op>& op);
   void announce_join();
+  void conclude_join(Op& join);
   void enter(const std::shared_ptr<Op>& op, const std::string& title);
   void describe(const std::shared_ptr<Op>& op, Descriptor descriptor, bool prompted = true);
   void advance(Op& op);

@@ -45,6 +45,8 @@ struct Request {
   std::int32_t priority = 0;  // lower goes first
   // For an allgather that stands for a sum: a rank that has joined gives it no rows.
   bool allows_absent = false;
+  // For a join: this rank has a model that it could afterwards bring level with the others'.
+  bool can_catch_up = false;
 
   // Set if its siblings depend on it: then a mismatch fails them all and restarts the rounds.
   bool has_siblings = false;

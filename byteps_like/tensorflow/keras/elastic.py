@@ -8,7 +8,7 @@ from byteps_like import _job
 from byteps_like._arguments import whole_number
 from byteps_like._elastic import run
 from byteps_like.tensorflow._callbacks import Callback, Logs
-from byteps_like.tensorflow._fit import fit_of, follow_fits, run_last
+from byteps_like.tensorflow._fit import fit_of, run_last
 from byteps_like.tensorflow.elastic import TensorFlowKerasState
 
 __all__ = [
@@ -60,7 +60,6 @@ class UpdateBatchStateCallback(Callback):
         super().__init__()
         self.state = state
         self._steps: int | None = None
-        follow_fits()
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._steps = self.params.get("steps")

@@ -195,9 +195,6 @@ def _wrap(
     optimizer: Any, make: Callable[[Pipeline], Method], name: str | None, use_locking: bool
 ) -> Any:
     check_optimizer(optimizer, TypeError)
-    method = make(Pipeline(BYTEPS))
-    wrapped = distribute_optimizer(
-        optimizer, method.pipeline, name, use_locking=use_locking, method=method
+    return distribute_optimizer(
+        optimizer, Pipeline(BYTEPS), name, use_locking=use_locking, make_method=make
     )
-    vars(wrapped).update(method.readings)  # past Keras, which would save them
-    return wrapped

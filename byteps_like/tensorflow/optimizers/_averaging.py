@@ -9,11 +9,11 @@ from byteps_like._arrays import summary
 from byteps_like._native import Collective
 from byteps_like._process_sets import global_process_set as everyone
 from byteps_like.tensorflow import _optimizer_state
-from byteps_like.tensorflow._collectives import Collectives
 from byteps_like.tensorflow._dialect import BYTEPS
 from byteps_like.tensorflow._exchange import exchange, exchange_list
 from byteps_like.tensorflow._graphs import Name, Tensor, exchange_name
 from byteps_like.tensorflow._methods import Method, Step, after, followed_by, when
+from byteps_like.tensorflow._overwriting import overwrite
 from byteps_like.tensorflow._pipeline import Pipeline
 from byteps_like.tensorflow._spec import Spec
 from byteps_like.tensorflow._variables import (
@@ -87,6 +87,8 @@ class Switching(Mixing):
 
 
 class Periodic(_Averaging):
+    shares_overwrites = False
+
     def __init__(self, pipeline: Pipeline, period: int, outer: Any) -> None:
         super().__init__(pipeline)
         self._period, self._outer = period, outer
@@ -150,7 +152,7 @@ class Periodic(_Averaging):
 
 
 class Pairing(_Averaging):
-    keeps_pace = False
+    keeps_pace = shares_overwrites = False
 
     def __init__(self, pipeline: Pipeline, fuses: bool, name: str | None) -> None:
         super().__init__(pipeline)
@@ -222,4 +224,4 @@ def _shared_state(optimizer: Any) -> list[Any]:
 
 def _from_root(variables: Sequence[Any]) -> list[Any]:
     name = exchange_name(None, everyone, eager="variables")
-    return Collectives(BYTEPS).overwrite(variables, 0, name, everyone)[1]
+    return overwrite(BYTEPS, variables, 0, name, everyone, spares=True)[1]

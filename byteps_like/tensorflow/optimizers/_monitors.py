@@ -5,15 +5,15 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from byteps_like._process_sets import global_process_set
 from byteps_like.tensorflow import _xla
 from byteps_like.tensorflow._exchange import live_size
-from byteps_like.tensorflow._grafting import legacy_keras, updates_of
+from byteps_like.tensorflow._grafting import updates_of
 from byteps_like.tensorflow._graphs import Tensor
+from byteps_like.tensorflow._kerases import packages
 from byteps_like.tensorflow._methods import Method, Step, after, followed_by, when
 from byteps_like.tensorflow._pipeline import Pipeline
 from byteps_like.tensorflow._variables import State
@@ -35,7 +35,7 @@ class _Monitor(Synchronous):
             self.readings[self.key] = ResourceVariable(
                 0.0, False, [tf.compat.v1.GraphKeys.LOCAL_VARIABLES], name=self.key
             )
-        for package in filter(None, [keras, legacy_keras()]):
+        for package in packages():
             _show_in_logs(package.callbacks.CallbackList)
 
     def reduce(self, gradients: Sequence[Tensor], variables: Sequence[Any]) -> list[Tensor]:
