@@ -169,7 +169,7 @@ def test_a_one_host_job_has_no_files_and_listens_only_on_loopback(sandbox, trans
     command = [BPSLAUNCH, "-np", 2, "--servers", 1, "--transport", transport]
     launcher = sandbox.start([*command, *python(PRELUDE + FOREVER)])
     launcher.wait_for_output("training", 2)
-    sockets = [each for process in sandbox.alive() for each in process.net_connections("all")]
+    sockets = [each for process in sandbox.alive() for each in process.sockets()]
     listening = {each.laddr[0] for each in sockets if each.status == psutil.CONN_LISTEN}
     assert listening == {"127.0.0.1"}
     assert all(each.laddr[:1] in ("", "@") for each in sockets if isinstance(each.laddr, str))

@@ -101,8 +101,9 @@ print("saved", bps.push_pull(1, op=bps.Sum))
     if told == "the launcher":
         job.popen.terminate()
     else:
-        for worker in [each for each in remote.sandbox.alive() if each.cmdline() == python(script)]:
-            worker.parent().terminate()
+        everyone = {each.pid: each for each in remote.sandbox.alive()}
+        for worker in [each for each in everyone.values() if each.cmdline() == python(script)]:
+            everyone[worker.parent_pid].terminate()
             worker.terminate()
     output = job.expect(128 + signal.SIGTERM if told == "the launcher" else 0)
     assert output.count("saved 2") == 2

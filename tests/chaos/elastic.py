@@ -57,12 +57,8 @@ class Job:
             sys.exit(f"the job did not recover:\n{self.launcher.output[-6000:]}")
 
     def servers(self):
-        found = []
-        for child in psutil.Process(self.launcher.popen.pid).children():
-            with contextlib.suppress(psutil.Error):
-                if "byteps_like.server" in child.cmdline() and child.status() != "stopped":
-                    found.append(child.pid)
-        return found
+        running = [each for each in self.launcher.children() if not each.is_stopped]
+        return [each.pid for each in running if "byteps_like.server" in each.cmdline()]
 
     def inject(self, kind, chance):
         if kind == "resize":

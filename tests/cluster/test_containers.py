@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import kubernetes_validate
-import psutil
 import pytest
 import yaml
 from kubeflow_trainer_api.models import JobsetV1alpha2JobSet
@@ -113,9 +112,9 @@ class Deployment:
         self._cluster.name_hosts(self._names)
 
     def stop(self):
-        for each in self.everyone:
-            (first,) = psutil.Process(each.popen.pid).children()
-            assert (first.name(), first.uids().effective) == ("tini", 1000)
+        # All are seen before any is stopped, since the end of one may end the others.
+        for (first,) in [each.children() for each in self.everyone]:
+            assert (first.name(), first.user_id) == ("tini", 1000)
             first.terminate()
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -31,6 +32,55 @@ def python(script):
     return [sys.executable, "-c", script]
 
 
+class Sighting:
+    """A process as it was when it was seen. It may exit at any time, and this still answers."""
+
+    def __init__(self, process):
+        self._process, self.pid = process, process.pid
+        with process.oneshot():
+            self._name, self._cmdline = process.name(), process.cmdline()
+            self.parent_pid, self.user_id = process.ppid(), process.uids().effective
+            self.is_stopped = process.status() == psutil.STATUS_STOPPED
+        # Last: a process that has begun to exit has none, so the rest is that of a live one.
+        self._environ = process.environ()
+        if not self._environ:
+            raise psutil.NoSuchProcess(self.pid)
+
+    def name(self):
+        return self._name
+
+    def cmdline(self):
+        return self._cmdline
+
+    def environ(self):
+        return self._environ
+
+    def sockets(self):
+        """Those that it has now."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return self._process.net_connections("all")
+        return []
+
+    def send_signal(self, number):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._process.send_signal(number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
+def _sightings(is_wanted):
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if is_wanted(process):
+                found.append(Sighting(process))
+    return found
+
+
 class Process:
     def __init__(self, command, environment, log, **options):
         self.log = log
@@ -41,6 +91,9 @@ class Process:
     @property
     def output(self):
         return self.log.read_bytes().decode(errors="replace")
+
+    def children(self):
+        return _sightings(lambda process: process.ppid() == self.popen.pid)
 
     def wait(self, seconds=DEADLINE):
         try:
@@ -71,8 +124,7 @@ class Sandbox:
 
     def __exit__(self, *_):
         for process in self.alive():
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+            process.kill()
         for process in self.processes:
             process.popen.wait()
         for port in self._ports:
@@ -115,21 +167,11 @@ class Sandbox:
         return self.launch(*command, env={**settings, "DMLC_ROLE": role, **more})
 
     def alive(self):
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.environ().get(MARK) == self._mark:
-                    found.append(process)
-        return found
+        return _sightings(lambda process: process.environ().get(MARK) == self._mark)
 
     def assert_nothing_left(self, seconds=10, sparing=()):
         """`sparing` names the programs that the test itself keeps running."""
-
-        def is_left(process):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                return process.name() not in sparing
-
-        wait_until(lambda: not any(map(is_left, self.alive())), seconds)
+        wait_until(lambda: all(each.name() in sparing for each in self.alive()), seconds)
 
     def logs(self):
         return "\n".join(process.output for process in self.processes)
