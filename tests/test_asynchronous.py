@@ -6,6 +6,7 @@ import pytest
 
 from support.bare import PRELUDE, BareJob
 from support.processes import python
+from support.tiers import TRANSPORTS, slow
 
 ASYNC = {"BYTEPS_ENABLE_ASYNC": 1}
 # Each rank counts its updates in a column of its own, in every one of many pieces.
@@ -28,7 +29,7 @@ call(Collective.SEED, 0 * own + 1000 * rank)
 """
 
 
-@pytest.fixture(params=["shm", "ucx"])
+@pytest.fixture(params=TRANSPORTS)
 def start(request, sandbox):
     def job(body, workers=3, **more):
         return BareJob(sandbox, request.param, COUNTING + body, workers, 2, **ASYNC, **more)
@@ -45,7 +46,7 @@ assert (settle() == [40, 80, 120]).all()
     start(body).go_on_and_succeed()
 
 
-@pytest.mark.parametrize("lead", [0, 2])
+@pytest.mark.parametrize("lead", [slow(0), 2])
 def test_the_lead_is_bounded_but_uneven_ranks_still_end(start, lead):
     body = f"""
 leads = set()
@@ -64,6 +65,7 @@ assert (settle() == [15, 30, 45]).all()  # nor here
     start(body, BYTEPS_MAX_STALENESS=lead).go_on_and_succeed()
 
 
+@pytest.mark.slow
 def test_a_rank_that_waits_elsewhere_holds_nobody_back(sandbox):
     body = """
 pair = bps.add_process_set([1, 2])
@@ -82,7 +84,7 @@ for turn in range(20):  # two tensors and a sum at once, in different orders
     BareJob(sandbox, "shm", COUNTING + body, 3, **ASYNC, BYTEPS_MAX_STALENESS=0).go_on_and_succeed()
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP, signal.SIGINT])
+@pytest.mark.parametrize("fault", [signal.SIGKILL, slow(signal.SIGSTOP), slow(signal.SIGINT)])
 def test_the_others_go_on_when_the_root_fails(start, sandbox, fault):
     body = """
 step(); print("training", flush=True)
@@ -115,6 +117,7 @@ print("root's", final[:, 0].min(), final[:, 0].max())
     assert "rank 0 is out of the job" in said or fault == signal.SIGINT  # it may leave in order
 
 
+@pytest.mark.slow
 def test_an_exchange_in_flight_fails_with_its_rank_and_spoils_nothing(sandbox):
     """The frozen rank holds pieces to sum, and would write them once it wakes."""
     body = """
@@ -145,6 +148,7 @@ assert all(map(np.array_equal, results, copies))
         worker.expect(0)
 
 
+@pytest.mark.slow
 def test_a_servers_death_ends_the_job(start):
     job = start("step(); print('training', flush=True)\nwhile True: step()", 2)
     job.wait_until_training()
@@ -153,6 +157,7 @@ def test_a_servers_death_ends_the_job(start):
         assert "PeerLostError: tensor 'counts' failed: lost server" in worker.expect(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "awaited"),
     [
@@ -170,7 +175,7 @@ def test_no_wait_is_unbounded(sandbox, body, awaited):
     assert awaited in output
 
 
-@pytest.mark.parametrize(("fault", "code"), [("SIGKILL", 137), ("SIGSTOP", 1)])
+@pytest.mark.parametrize(("fault", "code"), [("SIGKILL", 137), slow("SIGSTOP", 1)])
 def test_the_launcher_adds_a_server_and_lets_the_others_finish(sandbox, fault, code):
     body = f"""
 step(); bps.barrier(); time.sleep(0.5)

@@ -22,6 +22,7 @@ def test_bench_derives_its_rates_from_its_time(sandbox):
     assert "4KiB" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fuse", [[], ["--fuse"]])
 def test_bench_takes_a_model(sandbox, fuse):
     command = [BPSCTL, "bench", "--model", "ResNet50", "--warm-up", 0, "--steps", 2, *fuse]
@@ -56,6 +57,7 @@ def test_the_busiest_link_is_near_the_ideal(model):
     assert predict(256, 256, 1e9, MODELS[model]).imbalance <= 1.1
 
 
+@pytest.mark.slow
 def test_the_models_are_the_real_ones():
     import keras
 

@@ -9,6 +9,7 @@ from chaos.trial import KINDS
 from support.jobs import require
 
 
+@pytest.mark.alone
 @pytest.mark.timeout(600)
 def test_no_fault_causes_a_hang_a_wrong_result_or_a_leftover(sandbox):
     require(testnet.obstacle() is None, testnet.obstacle())

@@ -13,9 +13,10 @@ import byteps_like as bps
 from support import reference
 from support.jobs import NAMESPACES, ONE_HOST, on_every_rank, running_job
 from support.sums import check_random_sums
+from support.tiers import quick_only
 
 
-@pytest.fixture(scope="module", params=[*ONE_HOST, *NAMESPACES])
+@pytest.fixture(scope="module", params=quick_only(["host", "cluster"], [*ONE_HOST, *NAMESPACES]))
 def job(request, tmp_path_factory):
     with running_job(request.param, tmp_path_factory.mktemp("job")) as job:
         yield job
@@ -242,7 +243,7 @@ def test_a_forked_child_has_its_own_copy_of_a_result():
     bps.barrier()
 
 
-@pytest.mark.parametrize("layout", NAMESPACES)
+@pytest.mark.parametrize("layout", quick_only(["cluster-no-servers"], NAMESPACES))
 def test_bytes_cross_a_nodes_link_once_and_zeros_never(layout, tmp_path):
     size = 16 << 20
 

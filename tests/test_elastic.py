@@ -58,6 +58,7 @@ def join_as(job, worker_id, body=TRAINING):
     return job.sandbox.start(python(PRELUDE + body), job.settings | {"DMLC_WORKER_ID": worker_id})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["shm", "ucx"])
 def test_a_short_chaos_run(sandbox, transport):
     command = [sys.executable, "-m", "chaos.elastic", "--faults", 8, "--transports", transport]
@@ -76,6 +77,7 @@ def test_rank_0_is_replaced_and_the_survivors_keep_their_processes(sandbox):
     finish(sandbox, launcher, 3)
 
 
+@pytest.mark.slow
 def test_the_state_comes_from_the_newest_commit(sandbox):
     body = """
 state = bps.elastic.ObjectState(value="initial")
@@ -96,6 +98,7 @@ print(me, train(state))
     assert "--max-restarts allows no replacement" in output
 
 
+@pytest.mark.slow
 def test_what_was_loaded_before_training_outlives_an_early_failure(sandbox):
     body = """
 state = bps.elastic.ObjectState(weights="random")
@@ -107,6 +110,7 @@ print(bps.elastic.run(lambda state: state.weights)(state))
     assert "[0] loaded" in launch(sandbox, *options, body=body).expect(0)
 
 
+@pytest.mark.slow
 def test_roles_come_and_go_and_a_frozen_one_cannot_come_back(sandbox):
     job = elastic_roles(sandbox, "shm", BYTEPS_HEARTBEAT_TIMEOUT=4, BYTEPS_MAX_WORKERS=3)
     first, frozen = job.workers
@@ -132,6 +136,7 @@ def test_roles_come_and_go_and_a_frozen_one_cannot_come_back(sandbox):
     assert len({re.search(r"result .*", each.output)[0] for each in job.workers}) == 1
 
 
+@pytest.mark.slow
 def test_below_the_minimum_it_waits_says_so_and_times_out(sandbox):
     options = ["-np", 2, "--min-np", 2, "--max-restarts", 0]
     launcher = launch(sandbox, *options, BYTEPS_ELASTIC_TIMEOUT=4)
@@ -144,6 +149,7 @@ def test_below_the_minimum_it_waits_says_so_and_times_out(sandbox):
     sandbox.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_without_a_survivor_it_fails_instead_of_beginning_again(sandbox):
     body = TRAINING.replace('if state.steps == 1: print("training", flush=True)', "os._exit(3)")
     output = launch(sandbox, "-np", 2, "--min-np", 1, body=body).expect(3)
@@ -152,6 +158,7 @@ def test_without_a_survivor_it_fails_instead_of_beginning_again(sandbox):
     sandbox.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_a_fault_of_the_program_is_not_retried_for_ever(sandbox):
     body = "bps.elastic.run(lambda _: exchange(f'own {bps.rank()}'))(bps.elastic.ObjectState())"
     job = BareJob(
@@ -161,6 +168,7 @@ def test_a_fault_of_the_program_is_not_retried_for_ever(sandbox):
         assert worker.expect(1).count("going back to the last commit") == 2
 
 
+@pytest.mark.slow
 def test_without_its_scheduler_it_runs_until_it_has_to_change(sandbox):
     job = elastic_roles(sandbox)
     job.scheduler.popen.kill()
@@ -171,6 +179,7 @@ def test_without_its_scheduler_it_runs_until_it_has_to_change(sandbox):
     job.servers[0].expect(1)
 
 
+@pytest.mark.slow
 def test_rank_0_may_save_long_after_the_others_have_exited(sandbox):
     body = f"open('go', 'w').close()\n{TRAINING}if bps.rank() == 0: time.sleep(8); print('saved')"
     limits = {"BYTEPS_HEARTBEAT_TIMEOUT": 4, "BYTEPS_ELASTIC_TIMEOUT": 2, "BYTEPS_TIMEOUT": 5}
@@ -179,6 +188,7 @@ def test_rank_0_may_save_long_after_the_others_have_exited(sandbox):
     assert "membership 2" not in output
 
 
+@pytest.mark.slow
 def test_a_failure_after_the_training_is_the_jobs(sandbox):
     body = f"open('go', 'w').close()\n{TRAINING}if bps.rank() == 0: time.sleep(1); sys.exit(5)"
     launch(sandbox, "-np", 2, "--min-np", 1, body=body).expect(5)
@@ -187,6 +197,7 @@ def test_a_failure_after_the_training_is_the_jobs(sandbox):
     launch(sandbox, "-np", 2, "--min-np", 1, body="exchange()").expect(0)
 
 
+@pytest.mark.slow
 def test_resume_brings_a_suspended_worker_back_as_a_newcomer(sandbox):
     away = 'if bps.rank() == 0: bps.suspend(); wait_for_file("back"); bps.resume(2, 0, 0)\n'
     launcher = launch(sandbox, "-np", 2, "--min-np", 1, body=away + TRAINING)
@@ -196,6 +207,7 @@ def test_resume_brings_a_suspended_worker_back_as_a_newcomer(sandbox):
     finish(sandbox, launcher, 2)
 
 
+@pytest.mark.slow
 def test_process_sets_and_local_ranks_outlast_a_reset(sandbox):
     body = """
 pair = bps.ProcessSet([0, 1]); me = int(os.environ["BYTEPS_LOCAL_RANK"])
@@ -305,6 +317,7 @@ def test_a_host_that_is_reached_by_ssh_joins_and_is_lost(sandbox):
         wait_until(lambda: not [each for each in workers() if each.name() != "sh"], 15)
 
 
+@pytest.mark.slow
 def test_wrong_options_are_explained(sandbox):
     for options, text in [
         (["-np", 1, "--min-np", 2], "-np must lie between"),

@@ -9,11 +9,16 @@ import pytest
 
 from support.bare import FOREVER, PRELUDE, BareJob
 from support.processes import BPSLAUNCH, python, wait_until
+from support.tiers import TRANSPORTS, slow
 
-pytestmark = pytest.mark.parametrize("transport", ["shm", "ucx"])
+
+@pytest.fixture(params=TRANSPORTS)
+def transport(request):
+    return request.param
 
 
-@pytest.mark.parametrize("servers", [0, 3])
+@pytest.mark.parametrize("transport", ["shm", "ucx"])
+@pytest.mark.parametrize("servers", [0, slow(3)])
 def test_a_killed_worker_is_named_by_every_survivor(sandbox, transport, servers):
     job = BareJob(sandbox, transport, FOREVER, workers=3, servers=servers).wait_until_training()
     victim = job.workers.pop(1).popen
@@ -32,6 +37,7 @@ def test_a_killed_server_is_named_by_every_worker(sandbox, transport):
         assert "lost server 0 (pid" in survivor.expect(1, seconds=20)
 
 
+@pytest.mark.slow
 def test_a_death_is_noticed_by_a_rank_that_only_waits(sandbox, transport):
     body = "print('training', flush=True)\nexchange() if bps.rank() == 0 else time.sleep(100)"
     job = BareJob(sandbox, transport, body, servers=0).wait_until_training()
@@ -47,6 +53,7 @@ def test_a_frozen_worker_is_named(sandbox, transport):
     assert "frozen or cut off" in output
 
 
+@pytest.mark.slow
 def test_a_rank_that_holds_the_gil_is_not_taken_for_dead(sandbox, transport):
     body = "import ctypes\nif bps.rank(): ctypes.PyDLL(None).sleep(7)\nexchange()"
     job = BareJob(sandbox, transport, body, BYTEPS_HEARTBEAT_TIMEOUT=3, BYTEPS_STALL_TIME=1)
@@ -55,7 +62,7 @@ def test_a_rank_that_holds_the_gil_is_not_taken_for_dead(sandbox, transport):
         process.expect(0)
 
 
-@pytest.mark.parametrize("servers", [0, 2])
+@pytest.mark.parametrize("servers", [0, slow(2)])
 def test_a_rank_that_exits_early_is_named(sandbox, transport, servers):
     body = "for _ in range(2 if bps.rank() else 3): exchange()"
     job = BareJob(sandbox, transport, body, servers=servers)
@@ -65,6 +72,7 @@ def test_a_rank_that_exits_early_is_named(sandbox, transport, servers):
         process.expect(0)
 
 
+@pytest.mark.slow
 def test_a_rank_that_leaves_still_serves_what_it_began(sandbox, transport):
     body = """
 if bps.rank() == 1:
@@ -80,6 +88,7 @@ else:
     job.workers[1].expect(0)
 
 
+@pytest.mark.slow
 def test_ranks_that_wait_on_different_names_time_out(sandbox, transport):
     job = BareJob(sandbox, transport, "exchange(f'only{bps.rank()}')", BYTEPS_TIMEOUT="1s")
     for worker in job.workers:
@@ -120,6 +129,7 @@ handle.wait()
     assert "was interrupted" in job.workers[1].expect(1)
 
 
+@pytest.mark.slow
 def test_a_running_job_does_not_need_its_scheduler(sandbox, transport):
     body = "print('training', flush=True); wait_for_file(); exchange()"
     job = BareJob(sandbox, transport, body).wait_until_training()
@@ -130,6 +140,7 @@ def test_a_running_job_does_not_need_its_scheduler(sandbox, transport):
         process.expect(0)
 
 
+@pytest.mark.slow
 def test_a_job_without_its_scheduler_still_sees_a_freeze(sandbox, transport):
     job = BareJob(sandbox, transport, FOREVER, BYTEPS_HEARTBEAT_TIMEOUT=3).wait_until_training()
     job.scheduler.popen.kill()
@@ -155,6 +166,7 @@ if bps.rank() == 1:
 """
 
 
+@pytest.mark.slow
 def test_children_neither_disturb_a_job_nor_hide_their_parents_death(sandbox, transport):
     job = BareJob(sandbox, transport, FORKING + FOREVER, BYTEPS_HEARTBEAT_TIMEOUT="1h")
     job.wait_until_training()
@@ -179,6 +191,7 @@ def test_a_one_host_job_has_no_files_and_listens_only_on_loopback(sandbox, trans
     assert set(os.listdir("/dev/shm")) <= shared_files  # noqa: PTH208
 
 
+@pytest.mark.slow
 def test_unequal_epochs_that_have_ended_well_do_not_fail_a_later_wait(sandbox, transport):
     body = """
 monitor = bps._job.current().monitor

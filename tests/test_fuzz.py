@@ -145,6 +145,7 @@ def interrupted(insertions):
     return history
 
 
+@pytest.mark.slow
 @seeded
 @given(interruptions(st.integers(0, 4), MESSAGES | near_misses()))
 def test_no_messages_break_the_scheduler_or_make_it_give_out_a_place_twice(insertions):
@@ -153,6 +154,7 @@ def test_no_messages_break_the_scheduler_or_make_it_give_out_a_place_twice(inser
     assert len(places) == len(set(places))
 
 
+@pytest.mark.slow
 @seeded
 @given(interruptions(st.integers(3, 4), MESSAGES))
 def test_strangers_do_not_keep_a_job_from_starting_twice(insertions):
@@ -168,6 +170,7 @@ LINES = st.builds(
 )
 
 
+@pytest.mark.slow
 @seeded
 @given(st.lists(LINES, max_size=8))
 def test_any_timeline_lines_give_events_that_are_json(lines):

@@ -75,6 +75,7 @@ def test_horovodruns_tuning_flags_get_a_notice_each(sandbox):
     assert re.findall(r"(\S+) has no effect", output) == [w for w in line if w.startswith("-")]
 
 
+@pytest.mark.slow
 def test_horovodruns_other_flags_take_effect(sandbox):
     script = """
 import time, byteps_like as bps
@@ -149,6 +150,7 @@ def test_slurms_host_lists(listed, first):
     assert first_of_host_list(listed) == first
 
 
+@pytest.mark.slow
 def test_a_full_port_range_is_an_error_and_a_resting_one_a_wait(sandbox):
     with named_cluster(sandbox.folder, 1) as cluster:
 
@@ -169,6 +171,7 @@ def test_a_secondary_address_picks_its_interface(sandbox):
         assert sandbox.start(cluster.on(0, [*add, *python(script)])).expect(0) == "eth0\n"
 
 
+@pytest.mark.slow
 def test_a_rank_left_in_the_environment_is_not_inherited(sandbox):
     job = sandbox.launch("-np", 2, *WHEREABOUTS, env={"BYTEPS_GLOBAL_RANK": 1})
     assert len(places(job.expect(0))) == 2

@@ -6,6 +6,7 @@ import pytest
 
 from support.bare import BareJob
 from support.processes import python
+from support.tiers import TRANSPORTS
 
 STATIC = """
 import pytest, byteps_like as bps
@@ -31,6 +32,7 @@ def test_static_process_sets_after_calls_that_were_refused(sandbox):
     assert all(line in output for line in ("1 0 [0 2];", "2 0 [1];", "1 1 [0 2];"))
 
 
+@pytest.mark.slow
 def test_process_sets_that_differ_between_ranks(sandbox):
     script = "import os, byteps_like as b\n"
     script += "b.init(process_sets=[b.ProcessSet([int(os.environ['BYTEPS_LOCAL_RANK'])])])"
@@ -58,6 +60,7 @@ def test_comm_makes_jobs_of_the_listed_ranks_in_their_order(sandbox):
         assert line in output
 
 
+@pytest.mark.slow
 def test_a_root_is_the_rank_that_byteps_global_rank_names(sandbox):
     script = "import os, byteps_like as b\nown = int(os.environ['BYTEPS_LOCAL_RANK'])\n"
     script += "os.environ['BYTEPS_GLOBAL_RANK'] = str(1 - own); b.init()\n"
@@ -148,7 +151,7 @@ assert not any(counts) and megabytes < 20, (counts, megabytes)
 """
 
 
-@pytest.mark.parametrize("transport", ["shm", "ucx"])
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_init_and_shutdown_repeat_without_a_leak(sandbox, transport):
     options = ["-np", 2, "--servers", 1, "--transport", transport]
     launcher = sandbox.launch(*options, *python(REPEATING), env={"BYTEPS_SERVER_ENGINE_THREAD": 2})
@@ -156,6 +159,7 @@ def test_init_and_shutdown_repeat_without_a_leak(sandbox, transport):
     sandbox.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_init_repeats_without_a_launcher(sandbox):
     for rank in range(2):
         sandbox.start(python(REPEATING), {"BYTEPS_LOCAL_SIZE": 2, "BYTEPS_LOCAL_RANK": rank})
@@ -163,6 +167,7 @@ def test_init_repeats_without_a_launcher(sandbox):
     sandbox.assert_nothing_left()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("late", [0, 1])
 def test_a_second_init_fails_once_a_rank_has_exited(sandbox, late):
     body = f"bps.barrier(); rank = bps.rank(); bps.shutdown(); time.sleep(rank == {late})\n"

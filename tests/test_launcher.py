@@ -11,6 +11,7 @@ import pytest
 
 from byteps_like._cores import thread_settings, usable_cores
 from support.processes import BPSLAUNCH, python
+from support.tiers import slow
 
 INIT = "import os, sys, time, byteps_like as bps; bps.init()\n"
 
@@ -61,6 +62,7 @@ def test_rank_0_gets_the_input(sandbox):
     assert sorted(launcher.expect(0).splitlines()) == ["[0] 4", "[1] 0"]
 
 
+@pytest.mark.slow
 def test_a_failure_is_named_and_ends_a_rank_that_ignores_sigterm(sandbox):
     script = "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)\n" + INIT
     script += "bps.barrier(); sys.exit(7) if bps.rank() else time.sleep(1000)"
@@ -70,6 +72,7 @@ def test_a_failure_is_named_and_ends_a_rank_that_ignores_sigterm(sandbox):
     sandbox.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_the_culprit_is_blamed_even_if_a_victim_exits_first(sandbox):
     script = "import atexit, time\nslow = []\natexit.register(lambda: slow and time.sleep(1))\n"
     script += INIT + "if bps.rank() == 1: slow.append(1); sys.exit(7)\nbps.barrier()"
@@ -77,7 +80,7 @@ def test_the_culprit_is_blamed_even_if_a_victim_exits_first(sandbox):
     assert "bpslaunch: rank 1" in output
 
 
-@pytest.mark.parametrize("victim", ["rank 1", "server 0"])
+@pytest.mark.parametrize("victim", ["rank 1", slow("server 0")])
 def test_a_killed_process_is_named(sandbox, victim):
     script = INIT + "print('training')\nwhile True: bps.barrier()"
     launcher = sandbox.launch("-np", 2, "--servers", 1, *python(script))
@@ -88,6 +91,7 @@ def test_a_killed_process_is_named(sandbox, victim):
     assert f"bpslaunch: {victim} (pid {process.pid}) was killed by SIGKILL" in launcher.expect(137)
 
 
+@pytest.mark.slow
 def test_a_rank_that_exits_without_init_does_not_keep_the_others_waiting(sandbox):
     script = "import os\nif os.environ['BYTEPS_LOCAL_RANK'] == '1': raise SystemExit\n" + INIT
     output = sandbox.launch("-np", 2, "--servers", 1, *python(script)).expect(1)
@@ -99,6 +103,7 @@ def test_a_command_that_never_joins_still_succeeds(sandbox):
     sandbox.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_rank_0_may_go_on_alone_after_the_others_have_exited(sandbox):
     """For longer than any wait of the launcher's, and than the job's time-outs."""
     hasty = {"BYTEPS_TIMEOUT": 5, "BYTEPS_HEARTBEAT_TIMEOUT": 5}
@@ -107,7 +112,7 @@ def test_rank_0_may_go_on_alone_after_the_others_have_exited(sandbox):
     assert launcher.expect(0) == "[0] saved\n"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, slow(signal.SIGTERM), signal.SIGKILL])
 def test_a_signal_to_the_launcher_ends_even_the_grandchildren(sandbox, number):
     worker = python(INIT + "print('training'); time.sleep(1000)")
     launcher = sandbox.launch("-np", 2, "--servers", 1, "sh", "-c", '"$@"; true', "sh", *worker)
@@ -117,6 +122,7 @@ def test_a_signal_to_the_launcher_ends_even_the_grandchildren(sandbox, number):
     sandbox.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_two_jobs_share_a_machine(sandbox):
     script = INIT + "print({int(bps.push_pull(int(sys.argv[1]), op=bps.Sum)) for _ in range(500)})"
     jobs = {value: sandbox.launch("-np", 2, *python(script), value) for value in (1, 50)}

@@ -9,6 +9,7 @@ import pytest
 
 from support.jobs import require
 from support.processes import ROOT
+from support.tiers import slow
 
 JOB = """
 import importlib.util, numpy as np, byteps_like as bps
@@ -23,6 +24,7 @@ print(int(bps.push_pull(1, op=bps.Sum)), bps.__file__)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_a_job_runs_from_the_wheel_that_the_sdist_builds(sandbox):
     def run(*command, **env):
@@ -52,7 +54,7 @@ def emulator(name):
     return name
 
 
-@pytest.mark.parametrize(("processor", "kernel"), [("qemu64", "portable"), ("Haswell", "avx2")])
+@pytest.mark.parametrize(("processor", "kernel"), [("qemu64", "portable"), slow("Haswell", "avx2")])
 def test_the_same_binary_runs_on_older_processors(sandbox, processor, kernel):
     tests = ROOT / "build/release/tests/cpp/engine_tests"
     require(tests.exists(), "needs the C++ tests, which `make test-cpp` builds")
@@ -60,6 +62,7 @@ def test_the_same_binary_runs_on_older_processors(sandbox, processor, kernel):
     assert f"best kernel: {kernel}" in sandbox.start(command).expect(0)
 
 
+@pytest.mark.slow
 def test_the_portable_kernel_is_right_on_arm(sandbox):
     sources = ["csrc/sum/kernel.cc", "csrc/sum/kernel_portable.cc", "tests/cpp/kernel_test.cc"]
     build = [emulator("aarch64-linux-gnu-g++"), "-std=c++20", "-O1", "-static", "-ffp-contract=off"]

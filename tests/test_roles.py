@@ -14,6 +14,7 @@ from byteps_like._ucx import wheel_library
 from support.bare import PRELUDE, status
 from support.jobs import require
 from support.processes import BPSLAUNCH, DEADLINE, python, wait_until
+from support.tiers import slow
 
 FIRST = {"DMLC_WORKER_ID": 0}
 REPORT = python("""
@@ -25,7 +26,7 @@ print("rank", bps.rank(), "of", bps.size(), "local", bps.local_rank(), "sum", to
 
 
 @pytest.mark.parametrize(
-    "order", ["scheduler server 0 1", "1 0 server scheduler", "server 1 scheduler 0"]
+    "order", [slow("scheduler server 0 1"), "1 0 server scheduler", slow("server 1 scheduler 0")]
 )
 def test_roles_start_in_any_order_and_all_exit_by_themselves(sandbox, order):
     settings = sandbox.cluster_settings(2, 1)
@@ -47,6 +48,7 @@ def test_one_machine_needs_no_scheduler_or_server(sandbox):
         assert "BYTEPS_FORCE_DISTRIBUTED" in sandbox.role(settings, role).expect(0)
 
 
+@pytest.mark.slow
 def test_one_machine_can_be_forced_through_a_server(sandbox):
     settings = sandbox.cluster_settings(1, 1, BYTEPS_FORCE_DISTRIBUTED="On")
     helpers = [sandbox.role(settings, role) for role in ("scheduler", "server")]
@@ -75,6 +77,7 @@ def test_a_setting_made_on_one_process_holds_for_all(sandbox):
     assert "".join(process.expect(0) for process in sandbox.processes).count("{1.0} True") == 2
 
 
+@pytest.mark.slow
 def test_a_misfit_is_turned_away_and_the_job_goes_on(sandbox):
     settings = sandbox.cluster_settings(2, 0)
     scheduler = sandbox.role(settings, "scheduler", BYTEPS_PARTITION_BYTES="4KiB")
@@ -116,6 +119,7 @@ def test_a_process_without_the_secret_is_turned_away_and_the_job_goes_on(sandbox
     assert "horse" not in sandbox.logs()
 
 
+@pytest.mark.slow
 def test_a_proxy_that_drops_connections_is_no_refusal(sandbox):
     with socket.create_server(("127.0.0.1", 0)) as proxy:
         proxy.settimeout(DEADLINE)
@@ -129,6 +133,7 @@ def test_a_proxy_that_drops_connections_is_no_refusal(sandbox):
     assert "sum 1" in worker.expect(0)
 
 
+@pytest.mark.slow
 def test_an_open_scheduler_warns_and_a_launched_job_has_a_secret(sandbox):
     require(testnet.obstacle() is None, testnet.obstacle())
     with testnet.EmulatedCluster([None]) as cluster:
@@ -156,6 +161,7 @@ def test_a_worker_that_never_starts_is_named_and_every_role_fails(sandbox):
         assert "waiting for rank 1" in helper.expect(1)
 
 
+@pytest.mark.slow
 def test_a_scheduler_and_a_server_do_not_wait_for_ever(sandbox):
     scheduler = sandbox.role(sandbox.cluster_settings(2, 3), "scheduler", BYTEPS_START_TIMEOUT=1)
     server = sandbox.role(sandbox.cluster_settings(2, 3), "server", BYTEPS_START_TIMEOUT=1)
@@ -163,6 +169,7 @@ def test_a_scheduler_and_a_server_do_not_wait_for_ever(sandbox):
     assert "does not answer" in server.expect(1)
 
 
+@pytest.mark.slow
 def test_a_death_during_start_up_fails_it(sandbox):
     settings = sandbox.cluster_settings(2, 0)
     scheduler = sandbox.role(settings, "scheduler")
@@ -178,6 +185,7 @@ def test_a_death_during_start_up_fails_it(sandbox):
     assert "lost rank 0" in scheduler.expect(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
 def test_losing_the_scheduler_ends_a_start_up(sandbox, fate):
     settings = sandbox.cluster_settings(2, 1, BYTEPS_HEARTBEAT_TIMEOUT=4)
@@ -202,6 +210,7 @@ def test_another_version_is_turned_away_and_the_job_goes_on(sandbox):
     scheduler.expect(0)
 
 
+@pytest.mark.slow
 def test_a_straggler_from_an_earlier_job_stays_out_of_the_next_on_its_port(sandbox):
     settings = sandbox.cluster_settings(1, 0, BYTEPS_FORCE_DISTRIBUTED=1)
     earlier = sandbox.role(settings, "scheduler")
@@ -240,6 +249,7 @@ def test_a_port_that_is_taken_is_named(sandbox):
     assert "DMLC_PS_ROOT_PORT" in output
 
 
+@pytest.mark.slow
 def test_a_missing_ucx_is_explained(sandbox):
     launcher = sandbox.launch(
         "-np", 2, "--transport", "ucx", *REPORT, env={"BYTEPS_UCX_LIBRARY": "/none"}
@@ -247,6 +257,7 @@ def test_a_missing_ucx_is_explained(sandbox):
     assert "cannot load UCX" in launcher.expect(1)
 
 
+@pytest.mark.slow
 def test_ucx_leaves_signals_and_the_environment_alone(sandbox):
     script = """
 import os, re, byteps_like as bps

@@ -61,6 +61,7 @@ def kernel(sandbox):
     sandbox.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_in_a_kernel_that_has_tensorflow(kernel):
     kernel.begin(CELL).read()
     for workers, results in ((2, "[102, 103]"), (3, "[103, 104, 105]")):
@@ -83,6 +84,7 @@ def test_in_a_kernel_that_has_tensorflow(kernel):
     kernel.assert_alone()
 
 
+@pytest.mark.alone
 def test_the_example_notebook(sandbox):
     jupyter = [sys.executable, "-m", "jupyter", "execute", ROOT / "examples/notebook.ipynb"]
     sandbox.start([*jupyter, "--output", sandbox.folder / "executed"]).expect(0)

@@ -15,6 +15,7 @@ from support.sums import check_random_sums
 LAYOUTS = [*ONE_HOST, *NAMESPACES]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2 * len(LAYOUTS)))
 def test_random_sums_with_random_pieces_and_windows(seed, tmp_path):
     random = np.random.default_rng(seed)
@@ -29,6 +30,7 @@ def test_random_sums_with_random_pieces_and_windows(seed, tmp_path):
         assert len(set(job.run(check_random_sums, seed, min(piece_bytes * 100, 1 << 21)))) == 1
 
 
+@pytest.mark.slow
 def test_the_systems_ucx_works_too(tmp_path):
     library = system_ucx()
 
@@ -40,6 +42,7 @@ def test_the_systems_ucx_works_too(tmp_path):
         assert job.run(loaded_ucx)[0] == {str(library.resolve())}
 
 
+@pytest.mark.slow
 def test_the_same_topology_gives_the_same_bits_on_every_run(tmp_path_factory):
     def noisy_mean():
         values = np.random.default_rng(bps.rank()).standard_normal(500_000, np.float32)
@@ -62,6 +65,7 @@ print("range", total[:-1].min(), total[:-1].max(), "last", total[-1], "of", tota
 """
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("transport", ["shm", "ucx"])
 def test_a_tensor_of_over_2_gib(sandbox, transport):
     require(psutil.virtual_memory().available > 12 << 30, "needs 12 GiB of memory")
@@ -69,6 +73,7 @@ def test_a_tensor_of_over_2_gib(sandbox, transport):
     assert output.count(f"range 2.0 2.0 last 3.0 of {2**31 + 4}") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["servers", "ucx-mixed", "cluster"])
 def test_a_server_with_several_threads(layout, tmp_path):
     with running_job(layout, tmp_path, {"BYTEPS_SERVER_ENGINE_THREAD": 3}) as job:
@@ -100,6 +105,7 @@ def test_a_spare_machine_on_a_slow_link_gets_a_small_share(sandbox):
         assert 0.05 < cluster.bytes_sent(3) / cluster.bytes_sent(2) <= 0.1
 
 
+@pytest.mark.alone
 def test_64_workers_and_16_servers(sandbox):
     script = "import numpy as np, byteps_like as bps; bps.init()\n"
     script += "print(set(bps.push_pull(np.full(300_000, bps.rank()), op=bps.Sum).tolist()))"
@@ -107,6 +113,7 @@ def test_64_workers_and_16_servers(sandbox):
     assert output.count("{2016}") == 64
 
 
+@pytest.mark.slow
 def test_a_large_tensor_on_a_host_with_only_loopback_and_a_small_dev_shm(sandbox):
     require(testnet.obstacle() is None, testnet.obstacle())
     script = "import numpy as np, byteps_like as b; b.init()\n"

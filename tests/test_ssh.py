@@ -63,6 +63,7 @@ def test_arguments_folder_and_environment_arrive_as_they_were(remote):
     assert not list(folder.iterdir())
 
 
+@pytest.mark.slow
 def test_the_secret_is_on_no_command_line_and_all_end_with_a_killed_launcher(remote):
     shell = "sh", "-c", 'sleep 1000 & "$@"', "sh"
     options = "-H", "node1:2,node2", "--servers", "node3", "-x", "HOLD=never"
@@ -77,6 +78,7 @@ def test_the_secret_is_on_no_command_line_and_all_end_with_a_killed_launcher(rem
     remote.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_a_remote_failure_is_named_and_ends_the_job(remote):
     script = "import os, time, byteps_like as bps\nbps.init()\n"
     script += "os.kill(os.getpid(), 9) if bps.rank() == 1 else time.sleep(1000)"
@@ -85,6 +87,7 @@ def test_a_remote_failure_is_named_and_ends_the_job(remote):
     remote.assert_nothing_left()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("told", ["the launcher", "all on the workers' hosts"])
 def test_remote_workers_get_time_to_save(remote, told):
     script = """
@@ -110,6 +113,7 @@ print("saved", bps.push_pull(1, op=bps.Sum))
     remote.assert_nothing_left()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("host", ["unknown-user@node2", "nowhere"])
 def test_a_host_that_ssh_cannot_enter_is_named(remote, host):
     env = {"BYTEPS_SSH": f"{remote.ssh} -oBatchMode=yes"}
@@ -118,17 +122,20 @@ def test_a_host_that_ssh_cannot_enter_is_named(remote, host):
     remote.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_a_folder_that_the_host_lacks_is_named(remote):
     only_here = "sh", "-c", 'mkdir /dev/shm/own && cd /dev/shm/own && exec "$@"', "sh"
     output = remote.start([*only_here, BPSLAUNCH, "-H", "node1", "true"]).expect(2)
     assert "cannot enter '/dev/shm/own' on this host" in output
 
 
+@pytest.mark.slow
 def test_more_workers_on_a_host_than_sshd_takes_logins_at_once(remote):
     output = remote.launch("-H", "node1:24", "printenv", "HOROVOD_RANK").expect(0)
     assert sorted(output.splitlines()) == sorted(f"[{rank}] {rank}" for rank in range(24))
 
 
+@pytest.mark.slow
 def test_a_port_range_gets_a_job_through_firewalls(remote):
     remote.cluster.add_firewalls("41000-41015")
     command = "-H", "node0,node1:2,node2", "--servers", "node3", *WHEREABOUTS
@@ -139,6 +146,7 @@ def test_a_port_range_gets_a_job_through_firewalls(remote):
     assert len(places(output)) == 4
 
 
+@pytest.mark.slow
 def test_a_host_file_with_logs_and_horovodruns_ssh_flags(remote):
     (remote.sandbox.folder / "hosts").write_text("\ufeff# GPUs\r\nnode1\tslots=2\r\n\r\nnode2\r\n")
     key = remote.sandbox.folder / "key"
@@ -164,6 +172,7 @@ print(bps.run(work, np=3, hosts="node1:2,node2", servers="node3"))
     remote.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_gpus_are_those_of_each_host(remote):
     """A stand-in for the driver's tool lists them."""
     tool = remote.sandbox.folder / "nvidia-smi"
@@ -179,6 +188,7 @@ def test_gpus_are_those_of_each_host(remote):
     }
 
 
+@pytest.mark.slow
 def test_roles_wait_for_a_name_that_does_not_resolve_yet(sandbox):
     with named_cluster(sandbox.folder, 3) as cluster:
         job = {"DMLC_NUM_WORKER": 2, "DMLC_NUM_SERVER": 1, "DMLC_PS_ROOT_PORT": 9000}

@@ -61,6 +61,7 @@ def test_a_job_on_this_host_is_found_and_its_straggler_named(sandbox, cluster):
     assert "the job's scheduler has gone" in watcher.expect(0)
 
 
+@pytest.mark.slow
 def test_the_command_that_the_launcher_prints_shows_who_waits_for_whom(sandbox, cluster):
     settings = sandbox.cluster_settings(2, 0, BYTEPS_SECRET="hush", BYTEPS_LOCAL_SIZE=2)
     settings["DMLC_PS_ROOT_URI"] = cluster.address(0)
@@ -88,6 +89,7 @@ def test_the_command_that_the_launcher_prints_shows_who_waits_for_whom(sandbox, 
         assert "hush" not in process.expect(0)
 
 
+@pytest.mark.slow
 def test_a_rank_that_holds_the_gil_is_shown_as_silent(sandbox):
     body = "import ctypes\nif bps.rank(): ctypes.PyDLL(None).sleep(200)\nexchange()"
     job = BareJob(sandbox, "ucx", body)
@@ -119,6 +121,7 @@ def test_prometheus_gets_the_same_figures(sandbox):
     job.go_on_and_succeed()
 
 
+@pytest.mark.slow
 def test_the_doctor_finds_nothing_wrong_here(sandbox):
     output = sandbox.start([BPSCTL, "doctor"]).expect(0)
     for finding in (_native.SUM_KERNEL, "tcp/lo", "lo 127.0.0.1", "the ops load", "locked memory"):

@@ -8,6 +8,7 @@ import pytest
 
 from support.bare import PRELUDE, BareJob
 from support.processes import python
+from support.tiers import slow
 
 SAVING = """
 steps = 0
@@ -23,7 +24,7 @@ def steps_saved(*outputs):
     return re.findall(r"saved step (\d+)", "".join(outputs))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGTERM, slow(signal.SIGUSR1)])
 def test_the_launcher_passes_a_signal_on_and_waits_even_through_a_shell(sandbox, number):
     command = ["sh", "-c", f"{shlex.join(python(PRELUDE + SAVING))}; true"]
     launcher = sandbox.launch("-np", 3, "--servers", 1, "--grace-period", "1min", *command)
@@ -34,6 +35,7 @@ def test_the_launcher_passes_a_signal_on_and_waits_even_through_a_shell(sandbox,
     sandbox.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_workers_that_take_too_long_are_killed(sandbox):
     script = PRELUDE + "bps.should_stop(); print('training', flush=True); time.sleep(200)"
     launcher = sandbox.launch("-np", 2, "--grace-period", 0.5, *python(script))
@@ -52,6 +54,7 @@ def test_servers_and_scheduler_stay_while_the_workers_save(sandbox):
     assert first == second
 
 
+@pytest.mark.slow
 def test_a_server_ends_after_its_grace_period_if_the_job_goes_on(sandbox):
     job = BareJob(sandbox, "shm", SAVING, BYTEPS_GRACE_PERIOD=0.5).wait_until_training()
     job.servers[0].popen.terminate()

@@ -13,6 +13,7 @@ import zmq
 from support.bare import PRELUDE, BareJob, status
 from support.jobs import system_ucx
 from support.processes import python, wait_until
+from support.tiers import slow
 
 WAITING = "exchange(); print('training', flush=True); wait_for_file(); exchange()"
 ZMTP = b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"NULL".ljust(20, b"\0") + bytes(32)
@@ -51,7 +52,7 @@ def pester(address, held, patience=30):
     return True
 
 
-@pytest.mark.parametrize("secret", ["", "s"])
+@pytest.mark.parametrize("secret", [slow(""), "s"])
 def test_the_control_port(sandbox, secret):
     job = BareJob(sandbox, "shm", WAITING, BYTEPS_SECRET=secret).wait_until_training()
     scheduler = psutil.Process(job.scheduler.popen.pid)
@@ -71,7 +72,7 @@ def test_the_control_port(sandbox, secret):
         job.go_on_and_succeed()
 
 
-@pytest.mark.parametrize("transport", ["shm", "ucx", "the system's ucx"])
+@pytest.mark.parametrize("transport", [slow("shm"), slow("ucx"), "the system's ucx"])
 def test_data_ports_during_start_up_and_after_it(sandbox, transport):
     settings = sandbox.cluster_settings(2, 0, BYTEPS_TRANSPORT=transport.split()[-1])
     if "system" in transport:

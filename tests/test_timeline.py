@@ -9,6 +9,7 @@ from benchmarks import testnet
 from support.bare import FOREVER, PRELUDE, BareJob
 from support.jobs import require
 from support.processes import BPSLAUNCH, python, wait_until
+from support.tiers import TRANSPORTS
 
 
 def tracks_of(path):
@@ -39,7 +40,7 @@ def steps(spans):
     return sorted({span["args"]["step"] for span in spans if span["args"]})
 
 
-@pytest.mark.parametrize("transport", ["shm", "ucx"])
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_bytepss_variables_give_each_phase_of_the_chosen_steps_on_one_clock(sandbox, transport):
     require(testnet.obstacle() is None, testnet.obstacle())
     trace = {"BYTEPS_TRACE_ON": 1, "BYTEPS_TRACE_START_STEP": 3, "BYTEPS_TRACE_END_STEP": 5}
@@ -102,6 +103,7 @@ def test_start_and_stop_with_any_names(sandbox):
     assert not list((sandbox.folder / "a folder").iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_the_file_is_valid_while_it_grows_and_after_a_kill(sandbox, victim):
     body = "print('training', flush=True)\nwhile True: bps.push_pull(1.0, 'small')"
@@ -113,6 +115,7 @@ def test_the_file_is_valid_while_it_grows_and_after_a_kill(sandbox, victim):
     assert len(tracks_of(path)["rank 0", "tensor 'small'"]) > 100
 
 
+@pytest.mark.slow
 def test_the_last_events_show_who_waited_for_what(sandbox):
     body = "exchange(); exchange(f'only {bps.rank()}')"
     job = BareJob(sandbox, "ucx", body, BYTEPS_TIMEOUT=2, HOROVOD_TIMELINE="t.json")

@@ -134,6 +134,7 @@ class Sandbox:
         foreign = ("DMLC_", "BYTEPS_", "UCX_", "NVIDIA_VISIBLE", "OMP_NUM", "TF_NUM")
         environment = {k: v for k, v in os.environ.items() if not k.startswith(foreign)}
         environment |= {MARK: self._mark, "PYTHONPATH": f"{ROOT / 'tests'}:{ROOT}"}
+        environment["OPENBLAS_NUM_THREADS"] = "1"  # idle ones spin whenever NumPy is imported
         return environment | self.variables | {k: str(v) for k, v in (env or {}).items()}
 
     def start(self, command, env=None, **options):

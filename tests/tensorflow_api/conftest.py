@@ -3,6 +3,7 @@
 import pytest
 
 from support.jobs import MAIN_LAYOUTS, running_job
+from support.tiers import quick_only
 
 SETTINGS = {
     "TF_CPP_MIN_LOG_LEVEL": 2,
@@ -11,8 +12,11 @@ SETTINGS = {
 }
 
 
-@pytest.fixture(scope="session", params=MAIN_LAYOUTS)
+@pytest.fixture(scope="session", params=quick_only(["servers"], MAIN_LAYOUTS))
 def job(request, tmp_path_factory):
+    if request.param == "servers":
+        yield request.getfixturevalue("pair")
+        return
     with running_job(request.param, tmp_path_factory.mktemp("job"), SETTINGS) as job:
         yield job
 

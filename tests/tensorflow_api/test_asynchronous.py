@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import byteps_like.tensorflow as bps
 from support.jobs import on_every_rank
+from support.tiers import quick_only
 from tensorflow_api.loops import FITS, OPTIMIZERS, Loop, each_of
 from tensorflow_api.modes import MODES, evaluate
 
@@ -16,7 +17,7 @@ def job(trio):
     return trio
 
 
-@each_of(OPTIMIZERS + FITS)
+@each_of(quick_only([OPTIMIZERS[0], OPTIMIZERS[-1], FITS[1]], OPTIMIZERS + FITS))
 def test_every_step_of_uneven_ranks_ends_in_all_ranks_weights(way):
     """Rank r takes r + 1 steps, with gradients of r + 1. Only rank 2 trains the last weight."""
     rank = bps.rank()

@@ -15,6 +15,7 @@ import tensorflow as tf
 import byteps_like.keras as bps
 from support.jobs import require
 from support.processes import ROOT, python
+from support.tiers import slow
 
 X = np.random.default_rng(0).normal(size=(48, 3)).astype("float32")
 Y = X.sum(1, keepdims=True)
@@ -105,8 +106,8 @@ def _resumes(folder, stops, options):
     ("stops", "options"),
     [
         ([(0, 5), (2, 3)], {}),
-        ([(1, 2)], {"steps_per_epoch": 6}),
-        ([(2, 0)], {"sharded": False, "passes": 2}),
+        slow([(1, 2)], {"steps_per_epoch": 6}),
+        slow([(2, 0)], {"sharded": False, "passes": 2}),
     ],
     ids=["sharded", "steps given", "any data"],
 )
@@ -128,6 +129,7 @@ def _second_part(folder):
     return seen[-11:], steps, int(model.optimizer.iterations), shared
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", ["host"], indirect=True)
 def test_another_size_goes_on_at_the_next_sample(pair, job, tmp_path):
     before = pair.run(_first_part, tmp_path)
@@ -182,6 +184,7 @@ model.fit(data, verbose=0, callbacks=[bps.callbacks.BackupAndRestore("backup", 3
 """
 
 
+@pytest.mark.slow
 def test_a_kill_in_the_middle_of_a_save_leaves_the_earlier_backup(sandbox):
     sandbox.start([*python(KILLED), 6]).expect(-9)
     assert len(list(sandbox.folder.glob("backup/backup-*"))) == 2
@@ -190,6 +193,7 @@ def test_a_kill_in_the_middle_of_a_save_leaves_the_earlier_backup(sandbox):
     assert not (sandbox.folder / "backup").exists()
 
 
+@pytest.mark.slow
 def test_the_example_is_pre_empted_and_ends_as_if_undisturbed(sandbox):
     require(Path("/usr/share/datasets/fashion-mnist").is_dir(), "needs dataset-fashion-mnist")
 

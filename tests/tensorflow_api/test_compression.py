@@ -10,6 +10,7 @@ import byteps_like.tensorflow as bps
 from byteps_like import _job
 from byteps_like.tensorflow import Compression
 from support.jobs import on_every_rank
+from support.tiers import quick_only
 from tensorflow_api.loops import FITS, TAPES, Loop
 
 PARTITION = 65_536
@@ -164,7 +165,10 @@ def _train(way):
 
 @pytest.mark.parametrize(
     "way",
-    [*TAPES, *FITS[:2], ("tf_keras", "optimizer", "eager"), ("v1", "optimizer", "session")],
+    quick_only(
+        [TAPES[1], FITS[1]],
+        [*TAPES, *FITS[:2], ("tf_keras", "optimizer", "eager"), ("v1", "optimizer", "session")],
+    ),
     ids="-".join,
 )
 def test_optimizers_and_tapes(pair, way):

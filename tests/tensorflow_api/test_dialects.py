@@ -209,6 +209,7 @@ if hvd.rank() == 0:
 """
 
 
+@pytest.mark.slow
 def test_before_init_and_after_a_peer_has_gone(sandbox):
     job = sandbox.launch("--alias", "horovod", "--alias", "byteps", "-np", 2, *python(LIFE))
     assert "rank 0 still answers" in job.expect(0)

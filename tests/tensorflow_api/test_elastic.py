@@ -98,6 +98,7 @@ print(state.sizes, float(shared.numpy()), "traced", step.experimental_get_tracin
 """
 
 
+@pytest.mark.slow
 def test_traced_functions_follow_the_size(sandbox):
     options = ["--alias", "horovod", "-np", 3, "--min-np", 2, "--max-restarts", 0]
     output = sandbox.launch(*options, *python(TRACED)).expect(0)
@@ -132,6 +133,7 @@ print("weights", digest, int(model.optimizer.iterations))
 """
 
 
+@pytest.mark.slow
 def test_a_keras_job_grows_in_epoch_2(sandbox):
     script = "if test -e grow; then echo localhost:3; else echo localhost:2; fi"
     options = ["-np", 2, "--host-discovery-script", script]
@@ -166,6 +168,7 @@ print("ends with", counts.numpy().min(0), counts.numpy().max(0))
 """
 
 
+@pytest.mark.slow
 def test_asynchronous_weights_move_with_the_servers(sandbox):
     settings = sandbox.cluster_settings(1, 1, BYTEPS_MIN_WORKERS=2, BYTEPS_ENABLE_ASYNC=1)
     scheduler, first = (sandbox.role(settings, role) for role in ("scheduler", "server"))
@@ -184,6 +187,7 @@ def test_asynchronous_weights_move_with_the_servers(sandbox):
     scheduler.expect(0), second.expect(0)
 
 
+@pytest.mark.slow
 def test_the_example_reaches_its_accuracy_while_workers_are_killed(sandbox):
     require(Path("/usr/share/datasets/fashion-mnist").is_dir(), "needs dataset-fashion-mnist")
     command = [python("")[0], ROOT / "examples/elastic_fashion_mnist.py"]

@@ -195,6 +195,7 @@ print(type(optimizer), optimizer.iterations.numpy())
 """
 
 
+@pytest.mark.slow
 def test_what_rank_0_saves_loads_without_this_package(job, sandbox):
     folder = sandbox.folder
 
@@ -328,6 +329,7 @@ with pytest.raises(ValueError, match="XLA cannot compile .*pass jit_compile=Fals
 """
 
 
+@pytest.mark.slow
 def test_xla_falls_back_where_it_cannot_run_the_op(sandbox):
     flags = {"TF_XLA_FLAGS": "--tf_xla_enable_xla_devices", "CUDA_VISIBLE_DEVICES": -1}
     output = sandbox.launch("-np", 2, *python(BESIDE_AN_ACCELERATOR), env=flags).expect(0)

@@ -11,6 +11,7 @@ import tf_keras
 import byteps_like.tensorflow as bps
 from byteps_like.tensorflow import optimizers
 from support.jobs import on_every_rank
+from support.tiers import quick_only
 from tensorflow_api.loops import FITS, STOCK, Loop, each_of
 from tensorflow_api.modes import MODES, evaluate
 
@@ -91,7 +92,7 @@ def test_synchronous_sgd(way):
             assert_is(weights, expected)
 
 
-@each_of([*WAYS, FITS[0]])
+@each_of(quick_only([WAYS[1]], [*WAYS, FITS[0]]))
 def test_synchronous_averaging(way):
     expected = starts()
     with looping(way, lambda o: optimizers.SynchronousAveragingOptimizer(o, alpha=0.25)) as loop:
@@ -102,7 +103,7 @@ def test_synchronous_averaging(way):
             assert_is(weights, expected)
 
 
-@each_of(WAYS)
+@each_of(quick_only([WAYS[1]], WAYS))
 def test_adaptive_sgd_makes_the_replicas_equal(way):
     expected, velocity = starts(), np.zeros((2, 11))
     # The older optimizers leave the velocity of rows that a sparse gradient lacks.
@@ -122,7 +123,7 @@ def test_adaptive_sgd_makes_the_replicas_equal(way):
             assert_equal_everywhere(weights)
 
 
-@each_of(WAYS)
+@each_of(quick_only([WAYS[0]], WAYS))
 def test_local_sgd(way):
     expected = starts(alike=True)
     with looping(way, lambda o: optimizers.LocalSGDOptimizer(o, 3), alike=True) as loop:
@@ -135,7 +136,7 @@ def test_local_sgd(way):
             assert_is(loop.read(loop.weights), [expected.mean(0)] * 2)
 
 
-@each_of(WAYS)
+@each_of(quick_only([WAYS[1]], WAYS))
 def test_diloco(way):
     outer = {
         "keras": lambda: keras.optimizers.SGD(0.7, 0.9, nesterov=True),
@@ -164,7 +165,7 @@ def test_diloco_brings_ranks_together_that_began_apart():
         assert_equal_everywhere(loop.run(2)[-1])
 
 
-@each_of(WAYS)
+@each_of(quick_only([WAYS[1]], WAYS))
 def test_pair_averaging(way):
     """Nothing orders the ranks' steps, so each may have fetched any version of the other."""
     fuses = way[0] != "tf_keras"
@@ -213,7 +214,7 @@ def test_pair_averaging_of_different_models_is_an_error():
         optimizer.apply([tf.ones_like(weight)], [weight])
 
 
-@each_of([*WAYS, FITS[0]])
+@each_of(quick_only([WAYS[1]], [*WAYS, FITS[0]]))
 def test_the_variance_monitor(way):
     def wrap(optimizer):
         return optimizers.MonitorGradientVarianceOptimizer(optimizer, 2, verbose=False)
@@ -232,7 +233,7 @@ def test_the_variance_monitor(way):
         assert loop.logs["gradient_variance"] == pytest.approx([variance], rel=1e-5)
 
 
-@each_of(WAYS)
+@each_of(quick_only([WAYS[1]], WAYS))
 def test_the_noise_scale_monitor(way):
     def wrap(optimizer):
         return optimizers.MonitorGradientNoiseScaleOptimizer(optimizer, 8, alpha=0.75)

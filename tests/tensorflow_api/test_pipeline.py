@@ -10,6 +10,7 @@ import byteps_like.horovod.keras as hvd_keras
 import byteps_like.horovod.tensorflow as hvd
 import byteps_like.tensorflow as bps
 from support.jobs import on_every_rank
+from support.tiers import quick_only
 from tensorflow_api.loops import OPTIMIZERS, STOCK, TAPES, each_of, train
 
 
@@ -42,7 +43,7 @@ def test_groups_over_dense_sparse_and_none(way):
         assert_moved(weights, [4, [3, 1, 2], 0, [2, 2], [6, 2, 4, 0, 0]])
 
 
-@each_of(OPTIMIZERS + TAPES)
+@each_of(quick_only([OPTIMIZERS[1], TAPES[0]], OPTIMIZERS + TAPES))
 def test_local_variables_may_differ_in_shape(way):
     def loss(shared, dense, table):
         return shared * own() + tf.reduce_sum(dense) * own() + rows_of(table)
@@ -54,7 +55,7 @@ def test_local_variables_may_differ_in_shape(way):
         assert_moved(weights, [2, own() / divisor, rows / divisor])
 
 
-@each_of(OPTIMIZERS)
+@each_of(quick_only([OPTIMIZERS[1], OPTIMIZERS[-1]], OPTIMIZERS))
 def test_backward_passes_per_step(way):
     def loss(unused, shared, table, local):
         return (shared + local) * own() + rows_of(table)
@@ -70,7 +71,7 @@ def test_backward_passes_per_step(way):
             assert_moved(weights, [updates * passes * each for each in once])
 
 
-@each_of(OPTIMIZERS + TAPES)
+@each_of(quick_only([OPTIMIZERS[1], TAPES[0]], OPTIMIZERS + TAPES))
 def test_a_process_set_and_compression(way):
     (weights,), _ = train(way, [()], lambda w: w * 1.0001, compression=hvd.Compression.fp16)
     assert_moved(weights, [1])

@@ -12,6 +12,7 @@ from support.processes import ROOT, python
 PYTHON = python("")[0]
 
 
+@pytest.mark.slow
 def test_the_demo(sandbox):
     output = sandbox.launch(
         "-np", 2, "--servers", 2, PYTHON, ROOT / "examples/keras_digits.py"
@@ -21,6 +22,7 @@ def test_the_demo(sandbox):
     assert float(first[0]) >= 97
 
 
+@pytest.mark.slow
 def test_the_tape_example_reaches_88_percent(sandbox):
     require(Path("/usr/share/datasets/fashion-mnist").is_dir(), "needs dataset-fashion-mnist")
     output = sandbox.launch("-np", 2, PYTHON, ROOT / "examples/tape_fashion_mnist.py").expect(0)
@@ -41,10 +43,12 @@ print("kept", float(tf.reduce_mean(result)))
 """
 
 
+@pytest.mark.slow
 def test_init_leaves_devices_alone_and_results_outlive_shutdown(sandbox):
     assert "kept 3.0" in sandbox.start(python(ALONE)).expect(0)
 
 
+@pytest.mark.slow
 def test_an_old_tensorflow_is_refused(sandbox):
     script = "import tensorflow as tf; tf.__version__ = '2.15.1'; import byteps_like.keras"
     output = sandbox.start(python(script)).expect(1)
@@ -63,6 +67,7 @@ if sys.argv[1] == "killed":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fate", "reason"),
     [("exits", r"dense/(kernel|bias)'\) cannot complete: rank 1 "), ("killed", "lost rank 1 ")],
@@ -79,12 +84,14 @@ def test_fit_ends_in_an_error_when_a_peer_is_gone(sandbox, fate, reason):
     assert re.search(reason, output), output
 
 
+@pytest.mark.slow
 def test_the_model_parallel_example(sandbox):
     output = sandbox.launch("-np", 2, PYTHON, ROOT / "examples/sharded_embedding.py").expect(0)
     assert output.count("1500 of 3000 rows are here") == 2
     assert "weights differ" not in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alias", ["byteps", "horovod"])
 def test_scripts_in_the_old_idioms_run_unchanged(sandbox, alias):
     options = ["--alias", alias, "--legacy-keras", "-np", 2]
@@ -96,6 +103,7 @@ def test_scripts_in_the_old_idioms_run_unchanged(sandbox, alias):
     assert "not wrapped" not in output
 
 
+@pytest.mark.slow
 def test_ranks_whose_epochs_differ_in_length_are_told_both_counts(sandbox):
     script = UNEVEN_FIT.replace("verbose=0", "callbacks=[bps.callbacks.MetricAverageCallback()]")
     output = sandbox.launch("-np", 2, *python(script), "exits").expect(1)
@@ -109,6 +117,7 @@ tf.function(lambda: bps.push_pull(1.0, name="lonely"), autograph=False)()
 """
 
 
+@pytest.mark.slow
 def test_ctrl_c_interrupts_a_blocked_op(sandbox):
     pair = {"BYTEPS_LOCAL_SIZE": 2, "BYTEPS_STALL_TIME": 1}
     blocked = sandbox.start(python(BLOCKED), pair | {"BYTEPS_LOCAL_RANK": 0})

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import tensorflow as tf
 
 from benchmarks import testnet
@@ -29,6 +30,7 @@ fit("link", 800, 0)  # 2.56 MB take 0.26 s
 """
 
 
+@pytest.mark.slow
 def test_a_slow_input_pipeline_and_a_slow_link(sandbox):
     require(testnet.obstacle() is None, testnet.obstacle())
     with testnet.EmulatedCluster([80, 80]) as cluster:

@@ -163,6 +163,7 @@ def test_a_model_that_the_first_step_builds_is_broadcast_after_it():
     assert is_equal_everywhere([*model.weights, *model.optimizer.variables])
 
 
+@pytest.mark.slow
 @on_every_rank
 def test_early_stopping_on_averaged_metrics_stops_all_ranks_together():
     model = small_model(run_eagerly=True)
