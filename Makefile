@@ -9,17 +9,32 @@ OTHER_PROCESSORS = $(if $(filter x86_64,$(shell uname -m)),,%avx2.cc %avx512.cc)
 TIDY_FILES = $(filter-out $(OTHER_PROCESSORS),$(filter %.cc,$(CXX_FILES)))
 
 .PHONY: demo test bench chaos fuzz native lint types tidy test-cpp test-python format clean
-.PHONY: test-cluster test-rdma wheel system-packages with-cpp-tests sanitized-builds
+.PHONY: test-slow test-cluster test-rdma wheel system-packages with-cpp-tests sanitized-builds
 .NOTPARALLEL:
 
 demo: native
 	bpslaunch -np 2 --servers 2 python examples/keras_digits.py
 
-# The Python tests often wait. What has no deadlines uses the idle cores meanwhile.
-MEANWHILE = nice -n 19 make tidy sanitized-builds fuzz > build/log 2>&1 || { cat build/log; exit 1; }
+# Each takes an expression of markers. A TensorFlow test keeps two cores busy; the others mostly
+# wait. They are two runs, since every xdist worker imports all that its run collects.
+AT_ONCE ?= $(shell echo $$(($(CORES) < 4 ? 2 * $(CORES) : 8)))
+TENSORFLOW_AT_ONCE ?= $(shell echo $$(($(CORES) < 8 ? 0 : 2)))
+TENSORFLOW_TESTS = pytest -n $(TENSORFLOW_AT_ONCE) -m "$(1)" tests/tensorflow_api
+OTHER_TESTS = pytest -n $(AT_ONCE) -m "$(1)" --ignore tests/tensorflow_api
+CTEST = xargs -P $(CORES) -n 1 ctest --output-on-failure --no-tests=error --test-dir
+SIDE_BY_SIDE = xargs -0 -n 1 -P 2 sh -c
+
 test: lint types with-cpp-tests native
-	printf '%s\0' pytest '$(MEANWHILE)' | xargs -0 -n 1 -P 2 sh -c
-	$(MAKE) test-cpp
+	printf '%s\0' '$(call TENSORFLOW_TESTS,not slow)' 'echo build/release | $(CTEST)' | $(SIDE_BY_SIDE)
+	$(call OTHER_TESTS,not slow)
+
+SLOW_TESTS = $(call OTHER_TESTS,slow and not alone) && \
+	$(call TENSORFLOW_TESTS,slow and not alone) && pytest -m alone
+# What has no deadlines uses the idle cores meanwhile.
+MEANWHILE = nice -n 19 make tidy sanitized-builds fuzz > build/log 2>&1 || { cat build/log; exit 1; }
+test-slow: .venv/test-tools with-cpp-tests native
+	printf '%s\0' '$(SLOW_TESTS)' '$(MEANWHILE)' | $(SIDE_BY_SIDE)
+	echo build/tsan build/asan | $(CTEST)
 
 .venv/installed: pyproject.toml setup.py
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
@@ -43,7 +58,7 @@ native: .venv/installed build/release/build.ninja
 	cmake --build build/release --parallel $(CORES)
 	cmake --install build/release --prefix byteps_like > /dev/null
 	@# Otherwise, under PYTHONDONTWRITEBYTECODE, every process of every test compiles these again.
-	python -m compileall -q byteps_like launcher server tests/chaos tests/support
+	python -m compileall -q byteps_like launcher server benchmarks tests
 
 lint: .venv/test-tools
 	ruff check .
@@ -82,8 +97,7 @@ sanitized-builds: .venv/installed system-packages
 	cmake --build build/tsan --parallel $(CORES)
 
 test-cpp: with-cpp-tests native sanitized-builds
-	echo build/tsan build/asan build/release | \
-		xargs -P $(CORES) -n 1 ctest --output-on-failure --no-tests=error --test-dir
+	echo build/tsan build/asan build/release | $(CTEST)
 
 RUNS ?= 50000
 SEED ?= 1
@@ -103,7 +117,9 @@ bench: .venv/test-tools system-packages native
 	python -m benchmarks $(PARTS)
 
 test-python: .venv/test-tools system-packages native
-	pytest
+	$(call OTHER_TESTS,not alone)
+	$(call TENSORFLOW_TESTS,not alone)
+	pytest -m alone
 
 test-cluster: .venv/test-tools system-packages native
 	scripts/install-cluster-tools.sh cluster
