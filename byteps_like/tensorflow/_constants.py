@@ -182,7 +182,8 @@ def _has_finalizer(kind: Any) -> bool:
 
 
 def _kinds_of(base: type) -> Iterator[type]:
-    for kind in type.__subclasses__(base):
+    kinds: list[type] = type.__subclasses__(base)
+    for kind in kinds:
         yield kind
         yield from _kinds_of(kind)
 

@@ -19,7 +19,7 @@ from byteps_like.tensorflow import _keras_internals, _tf_internals
 from byteps_like.tensorflow._kerases import is_layer, is_optimizer, is_schedule
 from byteps_like.tensorflow._variables import is_variable, value_of
 
-_CONTAINERS = Mapping | list | tuple | set
+_CONTAINERS = Mapping, list, tuple, set
 _FUNCTIONS = (
     types.FunctionType,
     types.MethodType,
@@ -153,7 +153,7 @@ def _function_from(old: Any, parts: list[Any]) -> Any:
     if isinstance(old, functools.partial):
         positional = 1 + len(old.args)
         keywords = dict(zip(old.keywords, parts[positional:], strict=True))
-        return functools.partial(*parts[:positional], **keywords)
+        return functools.partial(parts[0], *parts[1:positional], **keywords)
     if not isinstance(old, types.FunctionType):
         return _tf_internals.with_python_function(old, parts[0])
     # The other cells stay shared, since the program may yet change what is in them.

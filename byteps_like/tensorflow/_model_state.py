@@ -64,8 +64,9 @@ class ModelState:
             path: new([*_optimizer_state.variables_of(each), *_variables_in(each)])
             for path, each in self.optimizers.items()
         }
-        is_seed = lambda value: isinstance(value, keras.random.SeedGenerator | tf.random.Generator)  # noqa: E731
-        for path, value in self._held(lambda value: is_variable(value) or is_seed(value)):
+        # The search stops at a generator, whose state is a rank's own.
+        seeds = keras.random.SeedGenerator, tf.random.Generator
+        for path, value in self._held(lambda value: is_variable(value) or isinstance(value, seeds)):
             groups[path] = new([value] if is_variable(value) else [])
         return {path: variables for path, variables in groups.items() if variables}
 

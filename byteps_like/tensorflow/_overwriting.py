@@ -129,4 +129,9 @@ def _in_python(function: Callable[..., None], inputs: list[Tensor]) -> list[Any]
     if tf.executing_eagerly():
         function(*inputs)
         return []
-    return [tf.py_function(lambda *given: function(*given) or True, inputs, tf.bool)]
+
+    def with_a_result(*given: Tensor) -> bool:
+        function(*given)
+        return True
+
+    return [tf.py_function(with_a_result, inputs, tf.bool)]

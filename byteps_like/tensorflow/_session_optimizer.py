@@ -21,7 +21,7 @@ class SessionOptimizer(Distributed, tf.compat.v1.train.Optimizer):
         self._optimizer = optimizer
         self._updates = updates
         updates.optimizer = optimizer
-        vars(self).update(updates.readings)
+        self.__dict__.update(updates.readings)
 
     @plain_python
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Pairs:
