@@ -26,6 +26,7 @@ ON_CLUSTER = [
 ON_HOST = [
     host.numpy_api,
     host.tf_function,
+    host.weight_check,
     beside_horovod.collectives_on_host,
     beside_horovod.parity,
     methods.uneven_workers,

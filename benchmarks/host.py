@@ -8,7 +8,7 @@ from collections.abc import Callable
 import ml_dtypes
 import numpy as np
 
-from benchmarks.jobs import one_host
+from benchmarks.jobs import one_host, run
 from benchmarks.measure import KIB, MIB, Lists, compare, single, size_label
 from benchmarks.report import Report
 from byteps_like import _native
@@ -60,6 +60,15 @@ def tf_function(report: Report) -> None:
             gain = times[peer][label] / times[systems[0]][label]
             report.at_least(f"one host, `tf.function`, {label}", f"speed ÷ {peer}'s", gain, bound)
     _plot_bandwidth(report, "bandwidth-tensorflow", "One host, 2 ranks, in tf.function", times)
+
+
+def weight_check(report: Report) -> None:
+    """The first 1024 updates have ten comparisons, and every later 1024 only one."""
+    for depth, layers in ((1, "2 layers"), (12, "13 layers")):
+        ranks = run(f"{OURS} tf", one_host(2), "weight check", depth=depth, steps=1024).ranks
+        share = max(100 * each["check"] / each["fit"] for each in ranks)
+        work = f"one host, a `fit` of 1024 steps, {layers}"
+        report.at_most(work, "% of its time spent on comparing weights", share, 1)
 
 
 def kernels(report: Report) -> None:

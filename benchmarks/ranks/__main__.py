@@ -16,6 +16,7 @@ TASKS: dict[str, Callable[..., Any]] = {
     "parity": parity.run_all,
     "training": training.time_steps,
     "priority": training.time_first_layer,
+    "weight check": training.time_weight_check,
     "compression": methods.time_compression,
     "paced": methods.count_paced_steps,
     "accuracy": methods.train_each,

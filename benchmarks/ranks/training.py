@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import time
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,11 @@ WIDTH = 512
 DEPTH = 12
 
 
-def _model() -> Any:
+def _model(depth: int = DEPTH) -> Any:
     import tensorflow as tf
 
     tf.keras.utils.set_random_seed(0)
-    layers = [tf.keras.layers.Dense(WIDTH, activation="relu") for _ in range(DEPTH)]
+    layers = [tf.keras.layers.Dense(WIDTH, activation="relu") for _ in range(depth)]
     return tf.keras.Sequential([tf.keras.Input((WIDTH,)), *layers, tf.keras.layers.Dense(10)])
 
 
@@ -84,6 +85,40 @@ def time_first_layer(system: TensorFlowSystem, batch: int, steps: int) -> dict[s
         ][WARM_UP:]
         for label, order in (("priority", 1), ("arrival", -1))
     }
+
+
+def time_weight_check(system: TensorFlowSystem, depth: int, steps: int) -> dict[str, float]:
+    """The seconds of a `fit`, and those of them that go into counting updates and comparing."""
+    import keras
+
+    import byteps_like.keras as bps
+    from byteps_like.tensorflow import _watch
+
+    seconds = {"check": 0.0}
+
+    def timing(function: Any) -> Any:
+        def call(*args: Any) -> Any:
+            began = time.perf_counter()
+            result = function(*args)
+            seconds["check"] += time.perf_counter() - began
+            return result
+
+        return call
+
+    # Two runs of `fit` differ by more than all of this takes, so it is timed where it happens.
+    for name in ("_count_update", "_count_step", "compare_now"):
+        setattr(_watch, name, timing(getattr(_watch, name)))
+    model, batch = _model(depth), 32
+    model.compile(bps.DistributedOptimizer(keras.optimizers.SGD(1e-3)), "mse")
+    random = np.random.default_rng(system.rank)
+    x, y = (random.standard_normal((batch * steps, n), np.float32) for n in (WIDTH, 10))
+    for _ in range(2):  # the first traces, and each broadcast starts the intervals anew
+        seconds["check"], began = 0.0, time.perf_counter()
+        broadcast = bps.callbacks.BroadcastGlobalVariablesCallback(0)
+        model.fit(x, y, batch, verbose=0, callbacks=[broadcast])
+    if not seconds["check"]:
+        raise SystemExit("no weights were compared")
+    return seconds | {"fit": time.perf_counter() - began}
 
 
 def _gradients(model: Any, loss_of: Any, wrap_tape: Any, order: int = 1) -> Any:

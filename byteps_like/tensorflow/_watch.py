@@ -190,13 +190,19 @@ def _compare(listed: Sequence[Notes], when: str, session: Any) -> list[str]:
             job.comparison.submit(
                 (process_set.process_set_id or 0, serial_of(process_set)),
                 [job.launched[rank] for rank in process_set.ranks],
-                summary([tuple(notes.variable().shape) for notes in shared]),
+                _kind_of(shared),
                 shared,
                 digests,
                 when,
                 _AFTER_A_JOIN if follows_a_join else _OTHERWISE,
             )
     return all_digests
+
+
+def _kind_of(listed: Sequence[Notes]) -> str:
+    """Twin models that two threads train at once differ only in the names of their gradients."""
+    shapes = summary([tuple(notes.variable().shape) for notes in listed])
+    return f"{listed[0].prefix or ''}{shapes}"
 
 
 def _by_process_set(listed: Sequence[Notes]) -> dict[ProcessSet, list[Notes]]:

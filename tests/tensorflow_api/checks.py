@@ -28,16 +28,20 @@ def by_rank(*values):
     return values[core.rank()]
 
 
-def delayed(value, seconds):
-    """Stateless, or TensorFlow would run the delays in the program's order."""
+def through_python(function, value):
+    """TensorFlow would run stateful calls in order, and fold those that have constant inputs."""
+    value = tf.convert_to_tensor(value)
 
-    def wait(given, seconds):
-        time.sleep(seconds)
+    def call(given, _):
+        function()
         return given
 
-    value = tf.convert_to_tensor(value)
-    result = tf.numpy_function(wait, [value, seconds], value.dtype, stateful=False)
+    result = tf.numpy_function(call, [value, tf.random.uniform([])], value.dtype, stateful=False)
     return tf.ensure_shape(result, value.shape)
+
+
+def delayed(value, seconds):
+    return through_python(lambda: time.sleep(seconds), value)
 
 
 @contextlib.contextmanager
@@ -62,4 +66,4 @@ def said():
 def in_silence():
     with said() as texts:
         yield
-    assert texts == []
+    assert not texts, texts

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 import byteps_like.tensorflow as bps
+from tensorflow_api.checks import through_python
 
 MODELS, STEPS, RATE, ROWS, WIDTH = 3, 3, 0.1, 2, 4
 WAYS = ["optimizer", "tape", "unnamed", "unnamed", "name a", "name b"]
@@ -97,15 +98,12 @@ def on_this_rank(seed):
     bps.broadcast_variables([each.weights for each in models], 0)
     chance = random.Random(f"{seed} {rank}")
 
-    def late(value):
+    def late():
         time.sleep(chance.choice([0, 0, 0.004]))
-        return value
 
     def update(model, way):
         with tf.GradientTape() as tape:
-            # Stateless, or TensorFlow would run the delays in the program's order.
-            inputs = tf.numpy_function(late, [model.x], tf.float64, stateful=False)
-            outputs = tf.linalg.matvec(tf.reshape(inputs, model.x.shape), model.weights)
+            outputs = tf.linalg.matvec(through_python(late, model.x), model.weights)
             loss = tf.reduce_mean(tf.square(outputs - model.y))
         if way == "optimizer" and isinstance(model, Model):
             model.optimizer.apply([tape.gradient(loss, model.weights)], [model.weights])

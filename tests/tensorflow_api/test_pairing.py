@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import byteps_like.tensorflow as bps
 from support.jobs import on_every_rank
-from tensorflow_api.checks import by_rank, delayed, in_silence, said
+from tensorflow_api.checks import by_rank, delayed, in_silence, said, through_python
 
 LATE = 0.03  # seconds
 
@@ -158,26 +158,18 @@ def test_other_exchanges_overtake_a_late_one():
     """Rank 0's first gradient is not ready until its second has come back."""
     variables, arrived = [tf.Variable(0.0), tf.Variable(0.0)], threading.Event()
 
-    def wait(value):
-        assert bps.rank() == 1 or arrived.wait(30)
-        return value
-
-    def tell(value):
-        arrived.set()
-        return value
-
-    def python(function, value):
-        return tf.reshape(tf.numpy_function(function, [value], tf.float32, stateful=False), [])
+    def wait():
+        assert bps.rank() == 1 or arrived.wait(20)
 
     @tf.function
     def first():
-        variables[0].assign_sub(bps.push_pull(python(wait, around(1.0))))
+        variables[0].assign_sub(bps.push_pull(through_python(wait, around(1.0))))
 
     @tf.function
     def second():
-        variables[1].assign_sub(python(tell, bps.push_pull(around(100.0))))
+        variables[1].assign_sub(through_python(arrived.set, bps.push_pull(around(100.0))))
 
-    tf.function(lambda: [first(), second()] and None)()
+    tf.function(lambda: [first(), second()])()
     assert [float(each) for each in variables] == [-1, -100]
 
 

@@ -2,17 +2,21 @@
 
 import keras
 import numpy as np
-import pytest
 import tensorflow as tf
 
 import byteps_like.tensorflow as bps
 from byteps_like import _job
+from support.processes import wait_until
 
 ROWS, WIDTH, TOUCHED = 20_000, 64, 100
 
 
 def bytes_so_far():
-    return _job.current().member.engine.read_gauges()[1]
+    """The engine renews its figures from time to time."""
+    read = _job.current().member.engine.read_gauges
+    stale = read()[0]
+    wait_until(lambda: read()[0] > stale)
+    return read()[1]
 
 
 def _update(repeats, passes=1, **options):
@@ -38,15 +42,12 @@ def _update(repeats, passes=1, **options):
     return moved
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"repeats": 8}, {"repeats": 1, "passes": 2}, {"repeats": 2, "gradient_accumulation_steps": 2}],
-    ids=["repeated rows", "passes", "Keras's accumulation"],
-)
-def test_it_costs_what_the_distinct_rows_do(pair, options):
+def test_it_costs_what_the_distinct_rows_do(pair):
     def body():
-        least = _update(1)
+        least = _update(repeats=1)
         assert TOUCHED * WIDTH * 4 <= least < ROWS * WIDTH * 4 / 20
-        assert _update(**options) < 1.1 * least
+        assert _update(repeats=8) < 1.1 * least
+        assert _update(repeats=2, passes=2) < 1.1 * least
+        assert _update(repeats=2, gradient_accumulation_steps=2) < 1.1 * least
 
     pair.run(body)

@@ -1,0 +1,63 @@
+"""The private names of TensorFlow and Keras that the package uses still mean what they did."""
+
+import keras
+import pytest
+import tensorflow as tf
+import tf_keras
+
+from byteps_like.tensorflow import _keras_internals as keras_internals
+from byteps_like.tensorflow import _tf_internals as tf_internals
+
+OPTIMIZERS = {
+    "keras": (keras, keras.optimizers.Adam),
+    "tf_keras": (tf_keras, tf_keras.optimizers.Adam),
+    "legacy": (tf_keras, tf_keras.optimizers.legacy.Adam),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_what_is_read_from_optimizers_and_layers(name):
+    package, kind = OPTIMIZERS[name]
+    layers = [package.layers.Dense(2), package.layers.BatchNormalization()]
+    model, optimizer = package.Sequential([package.Input((2,)), *layers]), kind(0.5)
+    assert keras_internals.places_built_for(optimizer, model.weights) is None
+    trained = [model.weights[2], model.weights[0]]
+    optimizer.apply_gradients([(tf.ones_like(each), each) for each in trained])
+    assert keras_internals.places_built_for(optimizer, model.weights) == [2, 0]
+    assert keras_internals.rate_of(optimizer).numpy() == 0.5
+    assert len(keras_internals.trained_by(optimizer)) == (2 if name == "keras" else 0)
+    assert keras_internals.all_layers(model)[-2:] == layers
+    assert [len(keras_internals.own_weights(each)) for each in (model, *layers)] == [0, 2, 4]
+
+
+def test_accumulators_are_found():
+    optimizer = keras.optimizers.SGD(gradient_accumulation_steps=2)
+    optimizer.build([keras.Variable([0.0, 0.0, 0.0])])
+    assert [each.shape for each in keras_internals.accumulators_of(optimizer)] == [(3,)]
+
+
+@pytest.mark.parametrize("package", [keras, tf_keras], ids=["keras", "tf_keras"])
+def test_a_vocabulary_is_read_and_replaced(package):
+    lookup = package.layers.StringLookup()
+    lookup.adapt(["b", "b", "a"])
+    assert keras_internals.tokens_of(lookup).tolist() == [b"b", b"a"]
+    assert any(map(keras_internals.is_table, lookup.weights)) == (package is tf_keras)
+    keras_internals.set_tokens(lookup, tf.constant(["x", "y", "z"]).numpy())
+    assert (int(lookup(["z"])[0]), lookup.vocabulary_size()) == (3, 4)
+
+
+def test_every_kind_of_call_leads_to_its_graphs():
+    variable = tf.Variable(0)
+    inner = tf.function(lambda: variable.assign_add(1))
+
+    def outer(x):
+        tf.cond(x > 0, inner, inner)
+        tf.switch_case(x, [inner] * 3)
+        tf.while_loop(lambda i: i < x, lambda i: [i + inner()], [x])
+        return inner()
+
+    graph = tf.function(outer).get_concrete_function(tf.constant(1)).graph
+    counts = {op.type: len([*tf_internals.graphs_called_by(op)]) for op in graph.get_operations()}
+    expected = {"StatefulPartitionedCall": 1, "If": 2, "Case": 3, "While": 2}
+    assert {kind: count for kind, count in counts.items() if count} == expected
+    assert not tf_internals.keeps_program_order(tf.Graph())
