@@ -8,7 +8,9 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
+import xxhash
 from tensorflow.python.eager import context, record
 
 from byteps_like import _job
@@ -218,6 +220,6 @@ def _digests(listed: Sequence[Notes], session: Any) -> list[str]:
     values = [each for notes in listed if (each := notes.variable()) is not None]
     if session is not None:
         values = session.run(values)
-    with context.eager_mode(), tf.device("/CPU:0"), record.stop_recording():
-        rows = (tf.reshape(tf.convert_to_tensor(each), [1, -1]) for each in values)
-        return [tf.fingerprint(each).numpy().tobytes().hex() for each in rows]
+    with context.eager_mode(), record.stop_recording():
+        arrays = (np.asarray(each if session else each.value()) for each in values)
+        return [xxhash.xxh3_64_hexdigest(each.ravel().view(np.uint8).data) for each in arrays]

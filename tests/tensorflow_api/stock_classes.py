@@ -30,6 +30,7 @@ OPTIONS = {
     "Discretization": lambda _: {"num_bins": 4},
     "Dot": lambda _: {"axes": 1},
     "GroupNormalization": lambda _: {"groups": 1},
+    "RandomCrop": lambda _: {"height": 4, "width": 4},
     "RandomPosterization": lambda _: {"factor": 4},
     "STFTSpectrogram": lambda _: {"frame_length": 2, "frame_step": 2, "fft_length": 2},
     "TextVectorization": lambda _: {"output_sequence_length": 2},
