@@ -205,6 +205,8 @@ def _prefix_for(origin: Origin | None) -> str:
     """Models that were handed to other threads may train at once, so each needs its own names."""
     if origin is None or origin.thread is threading.current_thread() or _job.is_elastic():
         return ""
+    if tf.distribute.has_strategy():  # its threads take turns
+        return ""
     return origin.title and f"{origin.title}/"
 
 
