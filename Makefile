@@ -24,9 +24,9 @@ OTHER_TESTS = pytest -n $(AT_ONCE) -m "$(1)" --ignore tests/tensorflow_api
 CTEST = xargs -P $(CORES) -n 1 ctest --output-on-failure --no-tests=error --test-dir
 SIDE_BY_SIDE = xargs -0 -n 1 -P 2 sh -c
 
+OTHER_QUICK_TESTS = $(call OTHER_TESTS,not slow) && echo build/release | $(CTEST)
 test: lint types with-cpp-tests native
-	printf '%s\0' '$(call TENSORFLOW_TESTS,not slow)' 'echo build/release | $(CTEST)' | $(SIDE_BY_SIDE)
-	$(call OTHER_TESTS,not slow)
+	printf '%s\0' '$(call TENSORFLOW_TESTS,not slow)' '$(OTHER_QUICK_TESTS)' | $(SIDE_BY_SIDE)
 
 SLOW_TESTS = $(call OTHER_TESTS,slow and not alone) && \
 	$(call TENSORFLOW_TESTS,slow and not alone) && pytest -m alone

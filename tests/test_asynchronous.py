@@ -37,6 +37,7 @@ def start(request, sandbox):
     return job
 
 
+@pytest.mark.slow
 def test_under_contention_every_update_counts_once(start):
     body = """
 for _ in range(40 * (rank + 1)): step()
@@ -189,6 +190,7 @@ print("ended with", settle()[0].tolist())
     sandbox.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_it_needs_several_workers_and_a_server(sandbox):
     alone, launched = (
         sandbox.start(python(PRELUDE), ASYNC),

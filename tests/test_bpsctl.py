@@ -103,6 +103,7 @@ own.write()
 """
 
 
+@pytest.mark.slow
 def test_the_benchmark_reports_a_peer_that_cannot_be_installed_as_missing(sandbox):
     sandbox.start(python(HARNESS), {"PATH": "/no/conda/here", "PYTHONPATH": ROOT}).expect(0)
     results = (sandbox.folder / "results.md").read_text()

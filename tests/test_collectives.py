@@ -243,6 +243,7 @@ def test_a_forked_child_has_its_own_copy_of_a_result():
     bps.barrier()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", quick_only(["cluster-no-servers"], NAMESPACES))
 def test_bytes_cross_a_nodes_link_once_and_zeros_never(layout, tmp_path):
     size = 16 << 20

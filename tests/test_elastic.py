@@ -254,6 +254,7 @@ print("least", state.counts.min(), "repeats", state.counts.sum(1) - 200, sorted(
 """
 
 
+@pytest.mark.slow
 def test_sharded_data_follows_the_resizes(sandbox):
     script = PRELUDE.replace("bps.init()", "") + SHARDED
     output = sandbox.launch("-np", 3, "--min-np", 2, *python(script)).expect(0)
@@ -261,6 +262,7 @@ def test_sharded_data_follows_the_resizes(sandbox):
     assert output.count("least 1 repeats [2 1 1] [(0, 2), (0, 3)]") == 3, output
 
 
+@pytest.mark.slow
 def test_it_follows_the_discovery_script(sandbox):
     hosts = sandbox.folder / "my hosts"
     script = sandbox.folder / "list hosts.sh"

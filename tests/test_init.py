@@ -27,6 +27,7 @@ print(own.process_set_id, own.rank(), bps.allgather([bps.rank()], process_set=ow
 """
 
 
+@pytest.mark.slow
 def test_static_process_sets_after_calls_that_were_refused(sandbox):
     output = sandbox.launch("-np", 3, *python(STATIC)).expect(0)
     assert all(line in output for line in ("1 0 [0 2];", "2 0 [1];", "1 1 [0 2];"))

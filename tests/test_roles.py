@@ -41,6 +41,7 @@ def test_roles_start_in_any_order_and_all_exit_by_themselves(sandbox, order):
     sandbox.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_one_machine_needs_no_scheduler_or_server(sandbox):
     settings = {"DMLC_NUM_WORKER": 1, "DMLC_WORKER_ID": 0, "NVIDIA_VISIBLE_DEVICES": "0,1,2"}
     assert sandbox.role(settings, "worker", *REPORT).expect(0).count("sum 3") == 3
@@ -63,6 +64,7 @@ def test_one_machines_workers_may_be_started_by_hand(sandbox):
     sandbox.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_a_setting_made_on_one_process_holds_for_all(sandbox):
     settings = sandbox.cluster_settings(2, 1)
     script = "import numpy as np, byteps_like as bps; bps.init()\n"
@@ -197,6 +199,7 @@ def test_losing_the_scheduler_ends_a_start_up(sandbox, fate):
         assert f"the scheduler at 127.0.0.1:{settings['DMLC_PS_ROOT_PORT']}" in process.expect(1)
 
 
+@pytest.mark.slow
 def test_another_version_is_turned_away_and_the_job_goes_on(sandbox):
     settings = sandbox.cluster_settings(1, 0, BYTEPS_FORCE_DISTRIBUTED=1)
     scheduler = sandbox.role(settings, "scheduler")

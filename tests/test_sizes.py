@@ -85,6 +85,7 @@ def test_a_server_with_several_threads(layout, tmp_path):
         assert names.count("bps-engine\n") == 3
 
 
+@pytest.mark.slow
 def test_a_spare_machine_on_a_slow_link_gets_a_small_share(sandbox):
     require(testnet.obstacle() is None, testnet.obstacle())
     script = "import numpy as np, byteps_like as bps; bps.init()\n"

@@ -37,6 +37,7 @@ def remote(sandbox):
         yield Remote(sandbox, cluster, ssh)
 
 
+@pytest.mark.slow
 def test_hosts_may_differ_in_workers_and_servers_have_their_own(remote):
     remote.cluster.add_dead_ends()
     hosts = "node1:3,node0:1,node2:4"
@@ -158,6 +159,7 @@ def test_a_host_file_with_logs_and_horovodruns_ssh_flags(remote):
     assert report["host"] == "node2"
 
 
+@pytest.mark.slow
 def test_a_function_runs_on_other_hosts(remote):
     remote.cluster.add_firewalls("41000-41015")
     script = """

@@ -72,7 +72,7 @@ def test_the_control_port(sandbox, secret):
         job.go_on_and_succeed()
 
 
-@pytest.mark.parametrize("transport", [slow("shm"), slow("ucx"), "the system's ucx"])
+@pytest.mark.parametrize("transport", ["shm", slow("ucx"), slow("the system's ucx")])
 def test_data_ports_during_start_up_and_after_it(sandbox, transport):
     settings = sandbox.cluster_settings(2, 0, BYTEPS_TRANSPORT=transport.split()[-1])
     if "system" in transport:

@@ -155,6 +155,7 @@ def _faults(folder):
         train(copy / "progress.json" / "below a file")
 
 
+@pytest.mark.slow
 def test_a_folder_that_fails_is_an_error_on_every_rank(pair, tmp_path):
     pair.run(_faults, tmp_path)
 

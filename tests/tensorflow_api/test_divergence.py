@@ -191,7 +191,7 @@ class Joining(keras.callbacks.Callback):
         bps.join()
 
 
-@pytest.mark.parametrize("steps", [(3, 6), (6, 3)])
+@pytest.mark.parametrize("steps", [(3, 6), slow((6, 3))])
 def test_a_rank_that_joins_in_fit_catches_up(job, steps):
     def body():
         model = model_of(bps.DistributedOptimizer(keras.optimizers.Adam(0.01)))
@@ -234,7 +234,8 @@ print("trained")
 """
 
 
-@pytest.mark.parametrize("steps", [1000, slow(1)], ids=["meanwhile", "at the end"])
+@pytest.mark.slow
+@pytest.mark.parametrize("steps", [1000, 1], ids=["meanwhile", "at the end"])
 def test_a_setting_makes_it_an_error(sandbox, steps):
     env = {"BYTEPS_CHECK_WEIGHTS": "error"}
     output = sandbox.launch("-np", 2, *python(DIVERGING.format(steps=steps)), env=env).expect(1)

@@ -253,6 +253,7 @@ def test_warnings_of_an_unwrapped_optimizer_and_of_metrics_that_are_not_averaged
     assert warned(wrapped(), average, stop) == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mistake", ["no broadcast", "no broadcast, XLA", "own step", None])
 def test_a_warning_when_the_weights_differ(job, mistake):
     def train():

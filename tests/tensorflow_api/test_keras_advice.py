@@ -64,6 +64,7 @@ def test_a_machines_launcher_advises_too(sandbox):
 CAUGHT = f"import os, traceback\ntry: {FAILING}\nexcept ImportError: traceback.print_exc()\n"
 
 
+@pytest.mark.slow
 def test_jobs_that_keras_2_cannot_help_get_no_advice(sandbox):
     named = sandbox.folder / "keras" / "train.py"
     named.parent.mkdir()

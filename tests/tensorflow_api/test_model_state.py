@@ -9,6 +9,7 @@ import tf_keras
 import byteps_like.keras as bps
 import byteps_like.tensorflow as bps_tf
 from support.jobs import on_every_rank
+from support.tiers import slow
 from tensorflow_api.checks import (
     assert_ranks_differ,
     assert_same_everywhere,
@@ -58,7 +59,7 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("package", PACKAGES)
+@pytest.mark.parametrize("package", ["keras", slow("tf_keras")])
 @pytest.mark.parametrize("way", WAYS)
 def test_normalization_follows_its_weights(job, package, way):
     def body():
@@ -225,6 +226,7 @@ def interrupted(model, folder):
         fit(model, *callbacks, bps.callbacks.BackupAndRestore(folder), epochs=2)
 
 
+@pytest.mark.slow
 def test_a_restore_has_the_optimizers_that_a_model_holds(job, tmp_path):
     def body():
         whole, first, resumed = rivals(), rivals(), rivals(seed=7)

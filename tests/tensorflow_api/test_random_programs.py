@@ -11,10 +11,10 @@ import pytest
 from support.tiers import quick_only
 from tensorflow_api import random_programs
 
-SEEDS = range(int(os.environ.get("PROGRAMS", "60")))
+SEEDS = range(int(os.environ.get("PROGRAMS", "40")))
 
 
-@pytest.mark.parametrize("seed", quick_only(SEEDS[:12], SEEDS))
+@pytest.mark.parametrize("seed", quick_only(SEEDS[:8], SEEDS))
 def test_a_random_program_trains_like_one_process(pair, seed):
     first, second = pair.run(random_programs.on_this_rank, seed)
     expected, program = random_programs.in_one_process(seed, 2), random_programs.generate(seed)

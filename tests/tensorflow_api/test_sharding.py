@@ -84,6 +84,7 @@ def recording_model(package, seen):
     return model
 
 
+@pytest.mark.slow
 @on_every_rank
 def test_fit_takes_the_same_epochs_as_a_loop():
     data = SOURCES["dataset"]()
@@ -170,6 +171,7 @@ def model_order(model, results, x, y):
     return [results[next(key for key in named if named[key] == value)] for value in listed]
 
 
+@pytest.mark.slow
 @on_every_rank
 def test_the_exact_callback_equals_one_process():
     (x, y), validation = samples(90), samples(50)

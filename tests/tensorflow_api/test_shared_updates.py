@@ -10,6 +10,7 @@ import tf_keras
 
 import byteps_like.tensorflow as bps
 from support.jobs import on_every_rank
+from support.tiers import slow
 from tensorflow_api.checks import assert_same_everywhere, by_rank, in_silence, said
 from tensorflow_api.loops import STOCK
 
@@ -184,7 +185,7 @@ CUSTOM = {
 
 
 @pytest.mark.parametrize("kind", CUSTOM)
-@pytest.mark.parametrize(("traced", "passes"), [(False, 1), (True, 1), (True, 2)])
+@pytest.mark.parametrize(("traced", "passes"), [slow(False, 1), (True, 1), slow(True, 2)])
 def test_a_custom_optimizer_steps_as_it_would_alone_with_the_mean(job, kind, traced, passes):
     def body():
         alone, shared, original = tf.Variable([1.0]), tf.Variable([1.0]), CUSTOM[kind]()
