@@ -205,7 +205,7 @@ def join() -> int:
     rows = Rows(Call(Collective.JOIN, can_catch_up=trainee is not None), "", _NOTHING)
     rows.wait()
     if trainee is not None and engine.uneven_joins() > uneven_joins and engine.all_can_catch_up():
-        trainee.catch_up()
+        trainee.catch_up(rows.counts[0])
     return rows.counts[0]
 
 

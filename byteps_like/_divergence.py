@@ -36,6 +36,7 @@ class _Moment:
     """A point in the program, at which all members should have the same weights."""
 
     theirs: dict[int, list[str]] = field(default_factory=dict)  # by rank, until they are compared
+    is_announced: bool = False  # the first member has warned of it
     # The rest is set once this rank has come to it.
     own: list[str] | None = None
     weights: Sequence[Weight] = ()
@@ -55,8 +56,8 @@ class Comparison:
         self.is_on = mode != "off" and len(launched) > 1
         self._lock = threading.Lock()  # the monitor's thread brings the other ranks' digests
         self._moments = OrderedDict[str, _Moment]()
-        self._progress: object = None
-        self._seen = Counter[str]()  # since the last exchange
+        # By process set: its progress, and the points that were seen since its last exchange.
+        self._seen: dict[int, tuple[object, Counter[str]]] = {}
         self._unsaid: dict[str, str] = {}  # by moment: warnings that the first member should give
         self._failure = ""
         self._has_raised = False
@@ -80,12 +81,12 @@ class Comparison:
         progress = serial, *self._engine.progress(number)
         peers = members[1:] if self._rank == members[0] else members[:1]
         with self._lock:
-            if progress != self._progress:
-                self._progress, self._seen = progress, Counter()
-            point = f"{progress} {when} {kind}"
-            self._seen[point] += 1
+            if number not in self._seen or self._seen[number][0] != progress:
+                self._seen[number] = progress, Counter()
+            point, seen = f"{progress} {when} {kind}", self._seen[number][1]
+            seen[point] += 1
             for first in range(0, len(digests), _DIGESTS_IN_A_NOTE):
-                key = f"{point} {self._seen[point]} {first}"
+                key = f"{point} {seen[point]} {first}"
                 part, moment = slice(first, first + _DIGESTS_IN_A_NOTE), self._moment(key)
                 moment.own, moment.weights = list(digests[part]), weights[part]
                 moment.members, moment.when, moment.remedy = members, when, remedy
@@ -96,10 +97,11 @@ class Comparison:
     def on_note(self, sender: int, note: dict[str, Any]) -> None:
         key = str(note["moment"])
         with self._lock:
+            moment = self._moment(key)
             if "digests" not in note:
+                moment.is_announced = True
                 self._unsaid.pop(key, None)
                 return
-            moment = self._moment(key)
             moment.theirs[sender] = list(note["digests"])
             self._compare(key, moment)
 
@@ -147,5 +149,5 @@ class Comparison:
         elif self._rank == moment.members[0]:
             logger.warning("warning: %s.", text)
             self._send(moment.members[1:], moment=key)
-        else:
+        elif not moment.is_announced:
             self._unsaid[key] = text

@@ -22,7 +22,7 @@ class Trainee(Protocol):
 
     def can_catch_up(self) -> bool: ...
 
-    def catch_up(self) -> None:
+    def catch_up(self, last: int) -> None:
         """Every rank calls this, or none."""
 
 
@@ -62,6 +62,10 @@ class Job:
         across = [each for each in machines if (each, self.local_rank) in taken]
         self.cross_rank, self.cross_size = across.index(machine), len(across)
         self.is_homogeneous = len(set(machine_sizes.values())) == 1
+
+    def era(self) -> tuple[object, int]:
+        """Within one, all ranks have made the same updates. An uneven join begins another."""
+        return self.token, self.member.engine.uneven_joins()
 
 
 @dataclass

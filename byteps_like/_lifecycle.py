@@ -86,8 +86,7 @@ def rejoin() -> None:
         job, is_dynamic = _job.current(), _process_sets.asked_for_dynamic()
         is_whole = job.launched == list(range(job.member.roster.workers))
         added = [each for each in _process_sets.registered() if each not in _sets_of_init]
-        with contextlib.suppress(DivergenceError):  # the next membership begins with a sync
-            shutdown()
+        shutdown()
         _start(None if is_whole else job.launched, _sets_of_init, added)
         _process_sets.adopt([], is_dynamic)
 

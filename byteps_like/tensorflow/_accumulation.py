@@ -5,10 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from byteps_like import _job
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._graphs import Tensor
 from byteps_like.tensorflow._pipeline import Pipeline
 from byteps_like.tensorflow._rows import all_rows, divided, merged
+from byteps_like.tensorflow._runs import now_or_in_each_run
 from byteps_like.tensorflow._variables import State, identity_of, is_overwritten
 
 Reducer = Callable[[Sequence[Tensor]], list[Tensor]]
@@ -19,6 +21,7 @@ class Accumulation:
         self._pipeline, self._passes, self._averages = pipeline, passes, averages
         self._sums: dict[object, _Sum] = {}  # by variable
         self._count: State | None = None
+        self._era: tuple[object, int] | None = None
 
     def count(self) -> Tensor:
         """The passes since the last update."""
@@ -37,6 +40,7 @@ class Accumulation:
         }
         totals = {index: each.plus(gradients[index]) for index, each in sums.items()}
         with tf.control_dependencies(list(totals.values())):
+            now_or_in_each_run(self, self._count_anew_after_a_join, totals)
             count = self.count()
             count = self._counter().write((count + 1) % self._passes) if counts else count
 
@@ -59,6 +63,12 @@ class Accumulation:
         if self._pipeline.reduction.widens:
             results = {index: tf.convert_to_tensor(each) for index, each in results.items()}
         return [results.get(index, own) for index, own in enumerate(gradients)]
+
+    def _count_anew_after_a_join(self, session: Any) -> None:
+        """Or the ranks would update at different step counts. What they have added up is kept."""
+        old, self._era = self._era, _job.running.era() if _job.running else None
+        if old and self._era and old[0] is self._era[0] and old != self._era:
+            self._counter().clear(session)
 
     def _counter(self) -> State:
         self._count = self._count or State((), tf.int64)

@@ -21,22 +21,22 @@ class Trainee:
 
     def __init__(self, model: Any) -> None:
         self._model = weakref.ref(model)
-        self._steps = 0  # since the last join
+        self._has_stepped = False
         self._count_step: Action | None = None
         self._final_digests: list[str] | None = None
         _job.current().trainee = self
 
-    def end_steps(self, count: int) -> None:
-        self._steps += count
-
     def begin_step(self) -> None:
         """A step of the program's own may use no optimizer at all."""
-        if self._count_step is None and self._steps:  # by now the model is built
+        if self._count_step is None and self._has_stepped:  # by now the model is built
             self._count_step = _watch.step_counter(self._weights())
+        self._has_stepped = True
         if self._count_step is not None and tf.executing_eagerly():
             self._count_step(None)
 
     def end_fit(self) -> None:
+        if _job.running is None:  # a callback has ended the job
+            return
         session = None if tf.executing_eagerly() else current_session()
         self._final_digests = _watch.compare_now(self._weights(), "at the end of fit", session)
 
@@ -48,13 +48,13 @@ class Trainee:
             return False
         return self._final_digests in (None, _watch.shared_digests(weights, None))
 
-    def catch_up(self) -> None:
-        """The rank that made the most steps has seen every update."""
-        shapes = summary([tuple(each.shape) for each in self._weights() if not is_local(each)])
-        steps, models = zip(*_objects.allgather_object((self._steps, shapes), "join"), strict=True)
-        self._steps = 0
-        if len(set(steps)) > 1 and len(set(models)) == 1:
-            ModelState(self._model()).broadcast(steps.index(max(steps)), BYTEPS)
+    def catch_up(self, last: int) -> None:
+        """The rank that joined `last` has seen every update."""
+        model, weights = self._model(), self._weights()
+        own = _watch.kind_of(weights), summary(_watch.shared_digests(weights, None))
+        kinds, digests = zip(*_objects.allgather_object(own, "join"), strict=True)
+        if len(set(kinds)) == 1 and len(set(digests)) > 1:
+            ModelState(model).broadcast(last, BYTEPS)
 
     def _weights(self) -> list[Any]:
         model = self._model()

@@ -118,8 +118,6 @@ class Fit:
             self._trainee.begin_step()
 
     def end_step(self, step: int) -> None:
-        if self._trainee is not None:
-            self._trainee.end_steps(step + 1 - self.steps_done)
         if self.shard is not None:
             steps = step + 1 - self.steps_done if self._epochs is not None else 1
             self.shard.count_steps(steps, self._is_continuous)

@@ -37,6 +37,7 @@ class Notes:
     # See _watch.py.
     is_watched: bool = False  # it was broadcast, or given to a wrapper
     shared_among: ProcessSet | None = None  # None if the ranks differ on purpose
+    last_broadcast: str = ""  # which one, and its place in it: the same on every rank
     is_known_to_differ: bool = False
     is_trained_in_a_graph: bool = False
     updates: int = 0  # since `era` began

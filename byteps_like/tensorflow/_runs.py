@@ -21,6 +21,13 @@ def before_each_run(key: object, action: Action, results: Any) -> None:
     _add(tf.compat.v1.get_default_graph(), {key: action}, ops)
 
 
+def now_or_in_each_run(key: object, action: Action, results: Any) -> None:
+    if tf.executing_eagerly():
+        action(None)
+    else:
+        before_each_run(key, action, results)
+
+
 def follow_graphs() -> None:
     _tf_internals.after_making_a_call(_on_new_call)
     _tf_internals.before_calling_a_function(_before_function)

@@ -117,10 +117,7 @@ class State:
     @classmethod
     def clear_all(cls, session: Any = None) -> None:
         for each in list(cls._all):
-            if session is None and not each._in_session:
-                each.write(each._zeros())
-            elif session is not None and each._in_session and each._variable.graph is session.graph:
-                session.run(each._variable.initializer)
+            each.clear(session)
 
     def __init__(self, shape: Any, dtype: Any) -> None:
         self._all.add(self)
@@ -141,6 +138,12 @@ class State:
         """Returns the value, once it is written."""
         with tf.control_dependencies([self._variable.assign(value, read_value=False)]):
             return tf.identity(value)
+
+    def clear(self, session: Any) -> None:
+        if session is None and not self._in_session:
+            self.write(self._zeros())
+        elif session is not None and self._in_session and self._variable.graph is session.graph:
+            session.run(self._variable.initializer)
 
     def _zeros(self) -> Tensor:
         return tf.zeros([extent or 0 for extent in self._shape], self._dtype)

@@ -18,7 +18,7 @@ from byteps_like._arrays import summary
 from byteps_like._divergence import is_due
 from byteps_like._process_sets import ProcessSet, serial_of
 from byteps_like.tensorflow._notes import Notes, Origin
-from byteps_like.tensorflow._runs import Action, before_each_run
+from byteps_like.tensorflow._runs import Action, before_each_run, now_or_in_each_run
 from byteps_like.tensorflow._variables import is_variable, notes_of
 
 _AFTER_A_JOIN = (
@@ -43,11 +43,12 @@ def note_broadcast(variables: Sequence[Any], process_set: ProcessSet, updates: A
     listed = _notes_among(variables)
     job = _job.current()
     _share(listed, process_set)
-    era = _era_of(job)
+    era = job.era()
     for place, notes in enumerate(listed):
         notes.era, notes.updates = era, 0
         notes.is_known_to_differ = notes.follows_a_join = notes.has_optimizer = False
-        title = f"variable {job.broadcasts}.{place}" if job.broadcasts or place else ""
+        notes.last_broadcast = f"variable {job.broadcasts}.{place}"
+        title = notes.last_broadcast if job.broadcasts or place else ""
         notes.origin = notes.origin or Origin(threading.current_thread(), title)
     job.broadcasts += process_set.process_set_id == 0
 
@@ -61,7 +62,7 @@ def note_given(variables: Sequence[Any], among: ProcessSet | None, results: Any)
         unknown.clear()
 
     if unknown:
-        _now_or_in_each_run(("given", *unknown), enrol, results)
+        now_or_in_each_run(("given", *unknown), enrol, results)
 
 
 def note_wrapped(variables: Sequence[Any], among: ProcessSet | None, results: Any) -> None:
@@ -75,13 +76,13 @@ def note_wrapped(variables: Sequence[Any], among: ProcessSet | None, results: An
         is_new = False
 
     if listed:
-        _now_or_in_each_run(("wrapped", listed[0]), enrol, results)
+        now_or_in_each_run(("wrapped", listed[0]), enrol, results)
 
 
 def note_gradients(variables: Sequence[Any], results: Any) -> None:
     """A step begins, which counts as an update unless some optimizer counts those."""
     if listed := _notes_among(variables):
-        _now_or_in_each_run(("step", listed[0]), functools.partial(_count_step, listed), results)
+        now_or_in_each_run(("step", listed[0]), functools.partial(_count_step, listed), results)
 
 
 def step_counter(variables: Sequence[Any]) -> Action:
@@ -120,17 +121,16 @@ def shared_digests(variables: Sequence[Any], session: Any) -> list[str]:
     return [digest for listed in groups for digest in _digests(listed, session)]
 
 
+def kind_of(variables: Sequence[Any]) -> str:
+    """The same for one model on every rank. It tells twins apart, as far as anything does."""
+    listed = _notes_among(variables)
+    return _kind_of(listed) if listed else ""
+
+
 def _notes_among(variables: Iterable[Any]) -> list[Notes]:
     """The first one's notes hold the count for all."""
     listed = (notes_of(each) for each in variables if is_variable(each))
     return [notes for notes in listed if not notes.is_local]
-
-
-def _now_or_in_each_run(key: object, action: Action, results: Any) -> None:
-    if tf.executing_eagerly():
-        action(None)
-    else:
-        before_each_run(key, action, results)
 
 
 def _share(listed: Sequence[Notes], among: ProcessSet | None) -> None:
@@ -138,10 +138,6 @@ def _share(listed: Sequence[Notes], among: ProcessSet | None) -> None:
         if notes.shared_among is None and among is not None:
             notes.updates = min(notes.updates, 1)
         notes.is_watched, notes.shared_among = True, among
-
-
-def _era_of(job: _job.Job) -> tuple[object, int]:
-    return job.token, job.member.engine.uneven_joins()
 
 
 def _count_update(listed: Sequence[Notes], session: Any) -> None:
@@ -175,7 +171,7 @@ def _advance(first: Notes) -> int:
     if job is None or not job.comparison.is_on:
         return 0
     job.comparison.raise_if_failed()
-    if first.era != (era := _era_of(job)):
+    if first.era != (era := job.era()):
         # The ranks' counts have drifted apart. After a join, this very update is looked at.
         first.follows_a_join = first.era is not None and first.era[0] is job.token
         first.era, first.updates = era, int(first.follows_a_join)
@@ -202,9 +198,8 @@ def _compare(listed: Sequence[Notes], when: str, session: Any) -> list[str]:
 
 
 def _kind_of(listed: Sequence[Notes]) -> str:
-    """Twin models that two threads train at once differ only in the names of their gradients."""
     shapes = summary([tuple(notes.variable().shape) for notes in listed])
-    return f"{listed[0].prefix or ''}{shapes}"
+    return f"{listed[0].last_broadcast} {listed[0].prefix or ''} {shapes}"
 
 
 def _by_process_set(listed: Sequence[Notes]) -> dict[ProcessSet, list[Notes]]:

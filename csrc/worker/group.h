@@ -70,6 +70,7 @@ struct Group {
     return known.count;
   }
 
+  std::uint64_t rounds_since_join = 0;  // unlike `rounds_begun`, it outlasts a failed step
   std::unordered_map<std::uint64_t, std::uint64_t> rounds;  // by name
   std::unordered_map<std::string, Runs> runs;               // by function
   std::deque<std::pair<std::int64_t, Status>> failed_steps;

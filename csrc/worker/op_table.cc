@@ -107,6 +107,7 @@ void OpTable::begin(const std::shared_ptr<Op>& op) {
     return;
   }
   ++group.rounds_begun;
+  ++group.rounds_since_join;
   if (request.step && ops_.contains({group.serial, group.epoch, name, op->key.round - 1})) {
     request.objection = {Code::kInvalid,
                          "two ops of this name run at once, in no defined order; give each its own "
@@ -156,7 +157,7 @@ void OpTable::announce_join() {
   absence_ = {join_->group, join_->key};
   mesh_.send_to_all({.header = {.kind = Kind::kJoin, .key = join_->key}});
   Descriptor descriptor = join_->request.describe(group.members.size());
-  descriptor.counts = {static_cast<std::int64_t>(group.rounds_begun.load()),
+  descriptor.counts = {static_cast<std::int64_t>(group.rounds_since_join),
                        join_->request.can_catch_up ? 1 : 0};
   describe(join_, std::move(descriptor), !again);
 }
@@ -266,6 +267,7 @@ void OpTable::conclude_join(Op& join) {
   if (join.counts[1] != 0) ++group.uneven_joins;
   group.all_can_catch_up = join.counts[2] != 0;
   join.counts.resize(1);
+  group.rounds_since_join = 0;
   // The ranks have made different numbers of calls, so they start counting afresh.
   begin_epoch(group);
 }

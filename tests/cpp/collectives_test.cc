@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <random>
 
 #include "cluster.h"
@@ -61,6 +62,7 @@ TEST_CASE_TEMPLATE("collectives: ranks that have joined stand in for any reducti
   std::mt19937 random(5);
   for (const Shape& shape : all_shapes()) {
     Cluster cluster(T::kWay, shape);
+    std::uint64_t uneven = 0;
     for (int trial = 0; trial < 4; ++trial) {
       std::vector<unsigned> steps(cluster.size);
       for (unsigned& count : steps) count = random() % 4;
@@ -85,6 +87,8 @@ TEST_CASE_TEMPLATE("collectives: ranks that have joined stand in for any reducti
       }
       for (const auto& [call, values] : expected) CHECK((call->result() == values));
       for (Call* join : joins) CHECK((join->wait().ok() && join->counts == joins[0]->counts));
+      uneven += std::ranges::min(steps) != std::ranges::max(steps) ? 1 : 0;
+      CHECK(cluster.workers[0]->directory().group(0)->uneven_joins == uneven);
     }
   }
 }
@@ -113,6 +117,34 @@ TEST_CASE_TEMPLATE("collectives: a join outlives a step that fails", T, Shm, Ucx
     for (Call* join : joins)
       CHECK((join->wait().ok() && join->counts == std::vector<std::int64_t>{0}));
     cluster.check_sum("racing", 9000);
+  }
+}
+
+TEST_CASE("collectives: a join is uneven though a failed step came last") {
+  Cluster cluster(Shm::kWay, all_shapes().front());
+  const auto catching_up = [](Request& request) {
+    as(Collective::kJoin)(request);
+    request.can_catch_up = true;
+  };
+  std::vector<Call*> joins;
+  for (PeerId rank = 1; rank < cluster.size; ++rank) {
+    joins.push_back(&cluster.submit(rank, "", {}, catching_up));
+  }
+  CHECK(cluster.submit(0, "alone", ramp(10, 1)).wait().ok());
+  Call& refused = cluster.submit(0, "rows", {1}, [](Request& request) {
+    request = {.name = "rows",
+               .collective = Collective::kAllgather,
+               .shape = {0},
+               .has_siblings = true,
+               .step = 0,
+               .done = request.done};
+  });
+  CHECK(contains(refused.wait().message, "it has called join()"));
+  joins.push_back(&cluster.submit(0, "", {}, catching_up));
+  for (Call* join : joins) CHECK(join->wait().ok());
+  for (const auto& worker : cluster.workers) {
+    CHECK(worker->directory().group(0)->uneven_joins == 1);
+    CHECK(worker->directory().group(0)->all_can_catch_up);
   }
 }
 

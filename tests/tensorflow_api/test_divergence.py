@@ -203,6 +203,41 @@ def test_a_rank_that_joins_in_fit_catches_up(job, steps):
     job.run(body)
 
 
+@on_every_rank
+def test_the_rank_with_more_fits_before_a_join_keeps_its_updates():
+    model, callback = model_of(wrapped()), broadcast()
+    with in_silence():
+        for steps in by_rank([3], [3, 1]):
+            fit(model, steps, callback)
+        bps.join()
+    assert_same_everywhere(model.weights)
+    assert int(model.optimizer.iterations) == 4
+
+
+@on_every_rank
+def test_passes_are_in_step_after_a_join():
+    optimizer = bps.DistributedOptimizer(keras.optimizers.Adam(0.1), backward_passes_per_step=2)
+    model = model_of(optimizer)
+    with in_silence():
+        fit(model, by_rank(3, 6), broadcast(), Joining())
+        fit(model, 4)
+    assert_same_everywhere(model.weights)
+
+
+@pytest.mark.slow
+def test_a_late_third_rank_does_not_repeat_the_warning(sandbox):
+    script = """
+import time, keras, tensorflow as tf, byteps_like.tensorflow as bps
+bps.init()
+variable = keras.Variable(float(bps.rank()))
+optimizer = bps.DistributedOptimizer(keras.optimizers.SGD())
+for _ in range(5):
+    time.sleep(0.2 * (bps.rank() == 2))
+    optimizer.apply([tf.constant(1.0)], [variable])
+"""
+    assert sandbox.launch("-np", 3, *python(script)).expect(0).count("weights differ") == 1
+
+
 @pytest.mark.parametrize("broadcasts", [False, True])
 def test_a_loop_that_goes_on_after_a_join_is_told_what_to_broadcast(job, broadcasts):
     def body():
