@@ -9,15 +9,16 @@ from support.processes import python
 from support.tiers import TRANSPORTS, slow
 
 ASYNC = {"BYTEPS_ENABLE_ASYNC": 1}
-# Each rank counts its updates in a column of its own, in every one of many pieces.
+# Each rank counts its updates in a column of its own, in every one of many pieces. Pieces are
+# answered at different times, so rows have 32 bytes, and none lies in two of them.
 COUNTING = """
 from byteps_like._arrays import begin
 from byteps_like._native import Call, Collective
 rank, size, steps = bps.rank(), bps.size(), 0
-own = np.zeros((50_000, size), np.int64)
+own = np.zeros((37_500, 4), np.int64)
 own[:, rank] = 1
 def call(collective, array):
-    return begin(Call(collective), "counts", array).wait()
+    return begin(Call(collective), "counts", array).wait()[:, :size]
 def step():
     global steps
     counts, steps = call(Collective.UPDATE, own), steps + 1

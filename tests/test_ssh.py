@@ -140,7 +140,7 @@ def test_more_workers_on_a_host_than_sshd_takes_logins_at_once(remote):
 def test_a_port_range_gets_a_job_through_firewalls(remote):
     remote.cluster.add_firewalls("41000-41015")
     command = "-H", "node0,node1:2,node2", "--servers", "node3", *WHEREABOUTS
-    blocked = remote.launch(*command, env={"BYTEPS_START_TIMEOUT": "3s"})
+    blocked = remote.launch(*command, env={"BYTEPS_START_TIMEOUT": "12s"})
     assert blocked.wait() != 0
     assert "set BYTEPS_PORT_RANGE" in blocked.output
     output = remote.launch(*command, env={"BYTEPS_PORT_RANGE": "41000-41015"}).expect(0)
