@@ -20,28 +20,31 @@ WAYS = ["optimizer", "tape", "unnamed", "unnamed", "name a", "name b"]
 
 def generate(seed):
     """Returns the bodies of the functions. Each may call earlier ones, and the last is the step."""
-    pick, bodies = random.Random(seed), []
+    pick, bodies, arities = random.Random(seed), [], []
 
-    def block(depth, length):
-        return [statement(depth) for _ in range(length)]
+    def block(models, depth, length):
+        return [statement(models, depth) for _ in range(length)]
 
-    def statement(depth):
-        kinds = ["update"] * 2 + ["call"] * 4 * bool(bodies) + ["if", "loop"] * (depth < 2)
+    def statement(models, depth):
+        kinds = ["update"] * 2 + ["call"] * 6 * bool(bodies) + ["if", "loop"] * (depth < 2)
         match kind := pick.choice(kinds):
             case "update":
-                return kind, pick.randrange(MODELS), pick.choice(WAYS)
+                return kind, pick.randrange(models), pick.choice(WAYS)
             case "call":
-                # A function that is given variables, and not objects, reuses its trace.
-                order = pick.sample(range(MODELS), MODELS)
-                return kind, pick.randrange(len(bodies)), order, pick.random() < 0.6
+                # Only calls that share no model can run at once. A function that is given
+                # variables, and not objects, reuses its trace.
+                function = pick.randrange(len(bodies))
+                given = pick.sample(range(models), arities[function])
+                return kind, function, given, pick.random() < 0.6
             case "if":
-                return kind, pick.randrange(2), block(depth + 1, 1), block(depth + 1, 1)
-        return kind, pick.randint(1, 2), block(depth + 1, pick.randint(1, 2))
+                branches = [block(models, depth + 1, 1) for _ in range(2)]
+                return kind, pick.randrange(2), *branches
+        return kind, pick.randint(1, 2), block(models, depth + 1, pick.randint(1, 2))
 
-    for _ in range(pick.randint(1, 2)):
-        bodies.append(block(1, pick.randint(1, 2)))
-    bodies.append(block(0, pick.randint(2, 3)))
-    return bodies
+    for arity in pick.choice([[1], [1], [1, 1], [1, 2]]):
+        bodies.append(block(arity, 1, pick.randint(1, 2)))
+        arities.append(arity)
+    return [*bodies, block(MODELS, 0, pick.randint(2, 3))]
 
 
 def start(seed, rank):
@@ -99,7 +102,7 @@ def on_this_rank(seed):
     chance = random.Random(f"{seed} {rank}")
 
     def late():
-        time.sleep(chance.choice([0, 0, 0.004]))
+        time.sleep(chance.choice([0, 0.005]))
 
     def update(model, way):
         with tf.GradientTape() as tape:
