@@ -32,12 +32,13 @@ from byteps_like.tensorflow._callbacks import Broadcasting, Callback, Logs
 from byteps_like.tensorflow._dialect import Dialect
 from byteps_like.tensorflow._fit import callbacks_beside, fit_of, run_last
 from byteps_like.tensorflow._grafting import updates_of
+from byteps_like.tensorflow._keras_internals import HAS_SWAPPED
 from byteps_like.tensorflow._model_state import ModelState
 from byteps_like.tensorflow._rank_state import RankState
 from byteps_like.tensorflow._variables import assign, is_variable, value_of
 
-# Of EarlyStopping, ReduceLROnPlateau and ModelCheckpoint.
-_REMEMBERED = ("best", "best_epoch", "wait", "cooldown_counter")
+# Of EarlyStopping, ReduceLROnPlateau, ModelCheckpoint and SwapEMAWeights.
+_REMEMBERED = ("best", "best_epoch", "wait", "cooldown_counter", HAS_SWAPPED)
 
 
 class BackingUp(Callback):
@@ -198,7 +199,7 @@ class BackingUp(Callback):
                 if (value := vars(callback).get(name)) is not None and np.ndim(value) == 0
             }
             for callback in self._others
-            if hasattr(callback, "monitor")
+            if hasattr(callback, "monitor") or hasattr(callback, HAS_SWAPPED)
         }
 
     @contextlib.contextmanager

@@ -50,7 +50,7 @@ class _Copying:
         self._visit(optimizer)
         for function in self._functions:
             self._rebound(function)
-        for each in self._optimizers:
+        for each in reversed(self._optimizers):  # a list that is filled looks at its members
             state = {name: self._copied(value) for name, value in vars(each).items()}
             vars(self._memo[id(each)]).update(state)
             _keras_internals.mend_copy(self._memo[id(each)])

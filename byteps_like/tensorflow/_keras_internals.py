@@ -4,7 +4,7 @@ Checked on Keras 3.16 and tf_keras 2.22.
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -15,6 +15,7 @@ from keras.src.utils import tracking
 from byteps_like.tensorflow._variables import backing
 
 IS_LOST_COPY = "_byteps_like_is_lost_copy"  # of a wrapped optimizer
+HAS_SWAPPED = "_ema_weights_in_model"  # of SwapEMAWeights
 
 
 def without_tracking() -> contextlib.AbstractContextManager[None]:
@@ -47,13 +48,14 @@ def trained_by(optimizer: Any) -> list[Any]:
     return list(vars(optimizer).get("_trainable_variables", ()))
 
 
-def places_built_for(optimizer: Any, weights: Sequence[Any]) -> list[int] | None:
-    """Among the weights, in the optimizer's order. None if it is unbuilt, or for others."""
-    state, places = vars(optimizer), {}
+def places_built_for(optimizer: Any, variables: Mapping[str, Any]) -> list[str] | None:
+    """Keys of the variables, in the optimizer's order. None if it is unbuilt, or for others."""
+    state = vars(optimizer)
     names = "_trainable_variables_indices", "_index_dict", "_slots"
     keys = next((list(state[name]) for name in names if state.get(name)), [])
-    for place, weight in enumerate(weights):
-        places[getattr(backing(weight), "_unique_id", None)] = place
+    places = {
+        getattr(backing(v), "_unique_id", None): key for key, v in reversed([*variables.items()])
+    }
     return [places[key] for key in keys] if keys and places.keys() >= set(keys) else None
 
 

@@ -21,8 +21,8 @@ from byteps_like.tensorflow._kerases import is_optimizer, is_stock, packages
 from byteps_like.tensorflow._overwriting import overwrite
 from byteps_like.tensorflow._variables import backing, identity_of, is_local, is_variable
 
-# By an optimizer's path, the places among the model's weights of those that it is built for.
-Builds = dict[str, list[int]]
+# By an optimizer's path, the keys in `ModelState.trainable` of what it is built for.
+Builds = dict[str, list[str]]
 
 
 class ModelState:
@@ -84,21 +84,26 @@ class ModelState:
         others = tf.nest.flatten([*sums, *recurrent, self._of_metrics()])
         return self.local() | {identity_of(each) for each in others if is_variable(each)}
 
+    def trainable(self) -> dict[str, Any]:
+        """What an optimizer may be built for: weights by place, and other variables by path."""
+        weights = {str(place): each for place, each in enumerate(self.model.weights)}
+        return weights | dict(self._held(lambda value: isinstance(value, tf.Variable)))
+
     def builds(self) -> Builds:
-        weights = self.model.weights
+        variables = self.trainable()
         found = {
-            path: _keras_internals.places_built_for(each, weights)
+            path: _keras_internals.places_built_for(each, variables)
             for path, each in self.optimizers.items()
         }
         return {path: places for path, places in found.items() if places}
 
     def build_like(self, builds: Builds) -> None:
         """Makes the slots that another rank, or a backup, has."""
-        weights = self.model.weights
+        variables = self.trainable()
         for path, optimizer in self.optimizers.items():
             places = builds.get(path, [])
-            if places and max(places) < len(weights):
-                _optimizer_state.build(optimizer, [weights[place] for place in places])
+            if places and variables.keys() >= set(places):
+                _optimizer_state.build(optimizer, [variables[place] for place in places])
 
     def is_built(self) -> bool:
         return all(each.built for each in self.layers)

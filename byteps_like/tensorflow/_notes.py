@@ -33,6 +33,7 @@ class Notes:
     # See _reduced.py.
     reduced_by: object = None  # eagerly, since its last update
     is_reduced_somewhere: bool = False  # eagerly or in any trace, and not yet applied there
+    has_several_gradients: bool = False  # tapes reduced two before an update, which ends the note
 
     # See _watch.py.
     is_watched: bool = False  # it was broadcast, or given to a wrapper

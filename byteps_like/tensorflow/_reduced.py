@@ -34,6 +34,7 @@ def note_reduced(gradients: Sequence[Tensor], sources: Sequence[Any], by: object
             continue
         _mark(gradient, BY_TAPE if by is BY_TAPE else None)
         notes = notes_of(source)
+        notes.has_several_gradients |= by is BY_TAPE and notes.is_reduced_somewhere
         notes.is_reduced_somewhere = True
         if traced is None:
             notes.reduced_by = by
@@ -61,7 +62,8 @@ def take_notes(variables: Sequence[Any], gradients: Sequence[Tensor] = ()) -> li
 def may_be_reduced(gradient: Tensor, variable: Any) -> bool:
     """Also in another graph, whose notes cannot tell whether it has run."""
     is_plain = gradient is None or getattr(gradient, _MARK, None) is _BY_NOBODY
-    return not is_plain and notes_of(variable).is_reduced_somewhere
+    notes = notes_of(variable)
+    return not is_plain and (notes.is_reduced_somewhere or notes.has_several_gradients)
 
 
 def _take_while_tracing(note: _TracedNote | None) -> object:

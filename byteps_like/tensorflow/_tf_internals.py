@@ -17,6 +17,7 @@ CALLS = {
     "If": ("then_branch", "else_branch"),
     "Case": ("branches",),
     "While": ("cond", "body"),
+    "ReduceDataset": ("f",),  # AutoGraph's loop over a data set
 }
 
 

@@ -137,8 +137,8 @@ class Updates:
             self._has_doubted_a_sum = True
             warnings.warn(
                 f"The gradient of {label_of(doubted[0])!r} may have been reduced in another "
-                "tf.function, and this optimizer, with op=Sum, adds it up over the ranks again. "
-                "Compute and apply it in one function, or apply it with a plain optimizer.",
+                "tf.function or before the last update, and this optimizer, with op=Sum, adds it "
+                "up over the ranks again. Apply a reduced gradient with a plain optimizer.",
                 stacklevel=1,
             )
         return notes

@@ -138,14 +138,13 @@ class TensorFlowKerasState(TensorFlowState):
         super().__init__(self.variables, session, **kwargs)
 
     def save(self) -> None:
-        if any(_optimizer_state.is_built(each) for each, _ in self._unbuilt):
-            self._find_state()
+        self._follow_optimizers()
         super().save()
 
     def restore(self) -> None:
         super().restore()
         # An optimizer that has made its slots since the commit gets those of a new one.
-        weights = self.model.weights
+        weights = self._state.trainable() if self._unbuilt else {}
         for optimizer, unbuilt in self._unbuilt:
             if places := places_built_for(optimizer, weights):
                 new = copy_of(unbuilt)
@@ -156,7 +155,13 @@ class TensorFlowKerasState(TensorFlowState):
                     if identity_of(variable) not in saved:
                         assign(variable, value_of(initial))
 
+    def _follow_optimizers(self) -> None:
+        is_recompiled = getattr(self.model, "optimizer", None) is not self._compiled_with
+        if is_recompiled or any(_optimizer_state.is_built(each) for each, _ in self._unbuilt):
+            self._find_state()
+
     def _find_state(self) -> None:
+        self._compiled_with = getattr(self.model, "optimizer", None)
         state = self._state = ModelState(self.model, self.optimizer)
         unlisted = [each for group in state.unlisted().values() for each in group]
         self.variables = list(filter(is_variable, [*state.listed(), *unlisted]))
@@ -168,7 +173,7 @@ class TensorFlowKerasState(TensorFlowState):
 
     def _broadcast(self) -> None:
         if self.session is None:
-            self._state.broadcast(0, BYTEPS)
+            ModelState(self.model, self.optimizer).broadcast(0, BYTEPS)
         else:
             super()._broadcast()
 

@@ -134,6 +134,25 @@ def test_a_plain_optimizer_on_broadcast_variables_is_found(job, traced):
 
 
 @on_every_rank
+def test_updates_in_a_traced_loop_over_a_data_set_are_followed():
+    variable, optimizer = keras.Variable(float(bps.rank())), wrapped()
+    optimizer.build([variable])
+
+    def step(count, _):
+        optimizer.apply([tf.constant(1.0)], [variable])
+        return count + 1
+
+    @tf.function
+    def epoch():
+        tf.data.Dataset.range(3).reduce(0, step)  # what AutoGraph makes of a loop over it
+
+    with said() as texts:
+        for _ in range(3):
+            epoch()
+    assert "weights differ" in only(texts)
+
+
+@on_every_rank
 def test_two_optimizers_in_one_step_raise_no_alarm():
     variables = [keras.Variable(float(bps.rank())) for _ in range(2)]
     both = [wrapped(), wrapped()]

@@ -159,29 +159,34 @@ def test_text_and_variables_of_other_lengths_are_broadcast(job, mode):
 
 
 class Rivals(keras.Model):
-    """It holds two optimizers, and only its first step builds it."""
+    """It holds three optimizers, and only its first step builds it."""
 
     def __init__(self):
         super().__init__()
         self.maker, self.judge = keras.layers.Dense(2), keras.layers.Dense(1)
         rates = {"maker": by_rank(0.01, 0.5), "judge": 0.02}
         self.own = {k: bps.DistributedOptimizer(keras.optimizers.Adam(v)) for k, v in rates.items()}
+        self.heat = tf.Variable(1.0 + bps.rank())  # Keras 3 does not count it among the weights
+        self.own["heat"] = bps.DistributedOptimizer(keras.optimizers.SGD(0.1, 0.9))
         self.mood = tf.Variable(f"rank {bps.rank()}")
 
     def call(self, x):
         return self.judge(self.maker(x))
 
     def train_step(self, data):
-        for sign, (name, optimizer) in zip((1, -1), sorted(self.own.items()), strict=True):
+        for sign, name in [(1, "judge"), (-1, "maker"), (1, "heat")]:
             with tf.GradientTape() as tape:
-                loss = sign * tf.reduce_mean(tf.tanh(self.judge(self.maker(data[0] / 30))))
-            weights = getattr(self, name).trainable_weights
-            optimizer.apply(tape.gradient(loss, weights), weights)
+                score = self.judge(self.maker(data[0] / 30)) * self.heat
+                loss = sign * tf.reduce_mean(tf.tanh(score))
+            weights = [self.heat] if name == "heat" else getattr(self, name).trainable_weights
+            self.own[name].apply(tape.gradient(loss, weights), weights)
         return {"loss": loss}
 
     def state(self):
         slots = [each.variables for each in self.own.values()]
-        return [each.numpy() for each in tf.nest.flatten([self.weights, slots, self.mood])]
+        return [
+            each.numpy() for each in tf.nest.flatten([self.weights, slots, self.heat, self.mood])
+        ]
 
 
 def rivals(seed=0):
@@ -214,14 +219,28 @@ def test_an_elastic_state_has_the_optimizers_that_a_model_holds():
     np.testing.assert_equal(model.state(), first)
 
 
+@on_every_rank
+def test_an_elastic_state_follows_a_model_that_is_compiled_again():
+    model = sequential(keras)
+    state = bps.elastic.KerasState(model)
+    model.compile(bps.DistributedOptimizer(keras.optimizers.SGD(1e-3, 0.9)), "mse")
+    state.sync()
+    model.train_on_batch(*own_data())
+    state.commit()
+    committed = [each.numpy() for each in model.optimizer.variables]
+    model.train_on_batch(*own_data())
+    state.restore()
+    np.testing.assert_equal([each.numpy() for each in model.optimizer.variables], committed)
+
+
 class Failing(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch, logs=None):
         if epoch == 1:
             raise InterruptedError
 
 
-def interrupted(model, folder):
-    callbacks = [bps.callbacks.BroadcastGlobalVariablesCallback(0), Failing()]
+def interrupted(model, folder, *more):
+    callbacks = [*more, bps.callbacks.BroadcastGlobalVariablesCallback(0), Failing()]
     with pytest.raises(InterruptedError):
         fit(model, *callbacks, bps.callbacks.BackupAndRestore(folder), epochs=2)
 
@@ -238,6 +257,20 @@ def test_a_restore_has_the_optimizers_that_a_model_holds(job, tmp_path):
         interrupted(first, tmp_path)
         fit(resumed, bps.callbacks.BackupAndRestore(tmp_path), epochs=2)
         np.testing.assert_equal(resumed.state(), whole.state())
+
+    job.run(body)
+
+
+@pytest.mark.slow
+def test_a_restore_knows_that_the_moving_averages_were_swapped_in(job, tmp_path):
+    def body():
+        sgd = keras.optimizers.SGD(1e-4, use_ema=True, ema_momentum=0.5)
+        whole, first, resumed = (sequential(keras, optimizer=sgd) for _ in range(3))
+        swaps = [keras.callbacks.SwapEMAWeights(swap_on_epoch=True) for _ in range(3)]
+        fit(whole, swaps[0], bps.callbacks.BroadcastGlobalVariablesCallback(0), epochs=2)
+        interrupted(first, tmp_path, swaps[1])
+        fit(resumed, swaps[2], bps.callbacks.BackupAndRestore(tmp_path), epochs=2)
+        np.testing.assert_equal(resumed.get_weights(), whole.get_weights())
 
     job.run(body)
 

@@ -20,10 +20,11 @@ def test_what_is_read_from_optimizers_and_layers(name):
     package, kind = OPTIMIZERS[name]
     layers = [package.layers.Dense(2), package.layers.BatchNormalization()]
     model, optimizer = package.Sequential([package.Input((2,)), *layers]), kind(0.5)
-    assert keras_internals.places_built_for(optimizer, model.weights) is None
+    by_key = dict(zip("abcdef", model.weights, strict=True))
+    assert keras_internals.places_built_for(optimizer, by_key) is None
     trained = [model.weights[2], model.weights[0]]
     optimizer.apply_gradients([(tf.ones_like(each), each) for each in trained])
-    assert keras_internals.places_built_for(optimizer, model.weights) == [2, 0]
+    assert keras_internals.places_built_for(optimizer, by_key) == ["c", "a"]
     assert keras_internals.rate_of(optimizer).numpy() == 0.5
     assert len(keras_internals.trained_by(optimizer)) == (2 if name == "keras" else 0)
     assert keras_internals.all_layers(model)[-2:] == layers
@@ -54,10 +55,11 @@ def test_every_kind_of_call_leads_to_its_graphs():
         tf.cond(x > 0, inner, inner)
         tf.switch_case(x, [inner] * 3)
         tf.while_loop(lambda i: i < x, lambda i: [i + inner()], [x])
+        tf.data.Dataset.range(2).reduce(0, lambda *_: inner())
         return inner()
 
     graph = tf.function(outer).get_concrete_function(tf.constant(1)).graph
     counts = {op.type: len([*tf_internals.graphs_called_by(op)]) for op in graph.get_operations()}
-    expected = {"StatefulPartitionedCall": 1, "If": 2, "Case": 3, "While": 2}
+    expected = {"StatefulPartitionedCall": 1, "If": 2, "Case": 3, "While": 2, "ReduceDataset": 1}
     assert {kind: count for kind, count in counts.items() if count} == expected
     assert not tf_internals.keeps_program_order(tf.Graph())

@@ -93,6 +93,16 @@ def test_a_sum_that_may_be_taken_twice_gets_a_warning():
     assert "may have been reduced in another tf.function" in texts[0]
 
 
+@on_every_rank
+def test_so_does_a_sum_that_was_made_before_the_last_update():
+    variable = tf.Variable([0.0])
+    optimizer = bps.DistributedOptimizer(STOCK["keras"](), op=bps.Sum)
+    with said() as texts:
+        for gradient in [from_tape(variable, op=bps.Sum) / 2 for _ in range(2)]:
+            apply(optimizer, variable, gradient)
+    assert ["before the last update" in each for each in texts] == [True, True]
+
+
 @pytest.mark.parametrize("kind", KERASES)
 def test_a_clone_accumulates_by_itself(job, kind):
     def body():
@@ -138,6 +148,17 @@ class HandingOn(keras.optimizers.Optimizer):
         return self.inner.apply([each**2 for each in grads], trainable_variables)
 
 
+class HandingToSeveral(keras.optimizers.Optimizer):
+    def __init__(self):
+        super().__init__(1.0)
+        self.listed = [keras.optimizers.SGD(0.1, 0.5)]
+        self.named = {"one": [(keras.optimizers.SGD(0.2, 0.5), 2)]}
+
+    def apply(self, grads, trainable_variables=None):
+        for inner, power in [(self.listed[0], 1), *self.named["one"]]:
+            inner.apply([each**power for each in grads], trainable_variables)
+
+
 class Squaring(keras.optimizers.SGD):
     def apply_gradients(self, grads_and_vars):
         return super().apply_gradients([(g**2, v) for g, v in grads_and_vars])
@@ -176,6 +197,7 @@ class HandingOn2(tf_keras.optimizers.legacy.Optimizer):
 CUSTOM = {
     "forgetful": lambda: Forgetful(0.25, learning_rate=0.1, momentum=0.5),
     "handing on": lambda: HandingOn(keras.optimizers.SGD(0.1, 0.5)),
+    "handing to several": HandingToSeveral,
     "squaring": lambda: Squaring(0.1, 0.5),
     "calling back": CallingBack,
     "in a loss scaler": lambda: keras.optimizers.LossScaleOptimizer(Forgetful(0.25), 1.0),
