@@ -25,6 +25,8 @@ CTEST = xargs -P $(CORES) -n 1 ctest --output-on-failure --no-tests=error --test
 SIDE_BY_SIDE = xargs -0 -n 1 -P 2 sh -c
 
 OTHER_QUICK_TESTS = $(call OTHER_TESTS,not slow) && echo build/release | $(CTEST)
+# Beside the TensorFlow tests, which take longest, more would only hold those up.
+test: AT_ONCE = $(shell echo $$(($(CORES) < 8 ? $(CORES) : 8)))
 test: lint types with-cpp-tests native
 	printf '%s\0' '$(call TENSORFLOW_TESTS,not slow)' '$(OTHER_QUICK_TESTS)' | $(SIDE_BY_SIDE)
 

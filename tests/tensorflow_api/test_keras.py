@@ -16,6 +16,7 @@ import byteps_like.keras as bpk
 import byteps_like.tensorflow as bps
 from support.jobs import on_every_rank
 from support.processes import ROOT, python, wait_until
+from support.tiers import quick_only, slow
 from tensorflow_api.test_wrappers import is_equal_everywhere, own_data
 
 FAMILIES = {
@@ -31,7 +32,7 @@ def job(pair):
 
 
 def in_every_family(body):
-    @pytest.mark.parametrize("family", FAMILIES)
+    @pytest.mark.parametrize("family", quick_only(["keras", "legacy"], FAMILIES))
     def test(pair, family):
         pair.run(lambda: body(*FAMILIES[family]))
 
@@ -104,7 +105,7 @@ def test_momentum_correction(package, optimizers):
         assert model.get_weights()[1] == pytest.approx(-(1 + 1.5 + third + third / 2 + 0.25))
 
 
-@pytest.mark.parametrize("loaders", [[0], [0, 1]])
+@pytest.mark.parametrize("loaders", [[0], slow([0, 1])])
 def test_load_model_resumes(job, tmp_path, loaders):
     def check():
         @keras.saving.register_keras_serializable("test")

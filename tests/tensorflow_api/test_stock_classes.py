@@ -133,8 +133,7 @@ def _check_layer(name, kind):
     # Its moving statistics are a rank's own, and a batch's are not those of the combined batch.
     has_statistics = kind.__name__ == "BatchNormalization"
     assert_same_everywhere(outputs := shared(batch_of(9), training=has_statistics))
-    probes = [stock_classes.call(example, batch_of(9), form, training=True) for _ in range(9)]
-    is_random = not example.weights and any(np.any(each != probes[0]) for each in probes)
+    is_random = not (example.weights or hasattr(example, "adapt"))  # its only state is a seed
     if not (has_statistics or is_random) and bps.rank() == 0:
         alone = trained(0, lambda same: same)
         np.testing.assert_allclose(outputs, alone(batch_of(9)), rtol=1e-4, atol=1e-5)

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import byteps_like.keras as bpk
 import byteps_like.tensorflow as bps
+from support.tiers import slow
 
 BATCH, STEPS = 24, 6
 
@@ -81,7 +82,11 @@ def tape_loop(distributed, in_function):
 
 @pytest.mark.parametrize(
     ("train", "variant"),
-    [*((fit, name) for name in OPTIMIZERS), (tape_loop, False), (tape_loop, True)],
+    [
+        *((pytest.param if name == "adamw" else slow)(fit, name) for name in OPTIMIZERS),
+        slow(tape_loop, False),
+        (tape_loop, True),
+    ],
 )
 def test_workers_equal_one_process_and_each_other(job, train, variant):
     first, *others = job.run(train, True, variant)
