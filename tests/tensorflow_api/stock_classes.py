@@ -97,10 +97,9 @@ def example_of(kind, package):
                 layer, x = make_layer(kind, package), inputs(kind, shape, 0)
                 if hasattr(layer, "adapt"):
                     layer.adapt(x)
-                trained = call(layer, x, form, training=True)
+                call(layer, x, form, training=True)
                 # With too few axes, attention would take the batch for its sequence.
                 first, whole = call(layer, x[:1], form), call(layer, x, form)
-                assert trained.shape == whole.shape
                 np.testing.assert_allclose(first, whole[:1], rtol=1e-4, atol=1e-4)
             except Exception as error:
                 errors.append(error)

@@ -62,8 +62,10 @@ def _check_optimizer(name, kind):
 
     plain = stock_classes.make_optimizer(kind, module)
     shared = model_of(bps.rank(), package.layers.Embedding)
+    # This one counts in Python, so even alone its steps depend on how often it was traced.
+    traced = (name, kind.__name__) != ("tf_keras", "Nadam")
     with in_silence():
-        train(package, shared, bps.DistributedOptimizer(plain), batch_of, traced=True)
+        train(package, shared, bps.DistributedOptimizer(plain), batch_of, traced)
     assert_same_everywhere([shared.weights, shared(batch_of(9))])
     if bps.rank() == 0:
         plain = stock_classes.make_optimizer(kind, module)
