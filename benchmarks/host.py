@@ -63,7 +63,7 @@ def tf_function(report: Report) -> None:
 
 
 def weight_check(report: Report) -> None:
-    """The first 1024 updates have ten comparisons, and every later 1024 only one."""
+    """Comparisons are most frequent in the first 1024 updates."""
     for depth, layers in ((1, "2 layers"), (12, "13 layers")):
         ranks = run(f"{OURS} tf", one_host(2), "weight check", depth=depth, steps=1024).ranks
         share = max(100 * each["check"] / each["fit"] for each in ranks)
