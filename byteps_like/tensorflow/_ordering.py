@@ -13,6 +13,7 @@ from byteps_like.tensorflow import _spec, _tf_internals
 from byteps_like.tensorflow._graphs import FENCE, Key, scope_of
 
 _EXCHANGES = ("BytepsLikeExchange", "BytepsLikeRows")
+_MAIN_THREAD = threading.main_thread().ident
 
 
 def place(op: Any, keys: set[Key] | None = None) -> None:
@@ -30,10 +31,16 @@ def place(op: Any, keys: set[Key] | None = None) -> None:
     scope.last_ops.update(dict.fromkeys(sorted(keys), op))
 
 
+def has_other_threads() -> bool:
+    """False until some thread but the main one calls a function; every call asks this."""
+    job = _job.running
+    return job is not None and (bool(job.callers) or threading.get_ident() != _MAIN_THREAD)
+
+
 def warn_of_other_threads(graph: Any) -> None:
     """Before a function runs. Nothing can put two threads' calls into one order on all ranks."""
     scope, job = scope_of(graph), _job.running
-    if not scope.last_ops or job is None:
+    if not scope.last_ops or job is None or not has_other_threads():
         return
     key, thread = next(iter(scope.last_ops)), threading.current_thread()
     other, traced = job.callers.get(key, (thread, scope.token))

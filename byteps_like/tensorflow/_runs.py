@@ -51,7 +51,7 @@ def _on_new_call(op: Any) -> None:
 
 def _before_function(graph: Any) -> None:
     scope = existing_scope(graph)
-    if scope is None:
+    if scope is None or not (scope.actions or _ordering.has_other_threads()):
         return
     if not tf.executing_eagerly():
         # Under a tape, the op calls a copy of this graph.
