@@ -202,6 +202,8 @@ def test_what_rank_0_saves_loads_without_this_package(job, sandbox):
 
     def train_and_save():
         model = network(keras, bps.SyncBatchNormalization(), bps.SyncBatchNormalization())
+        # Random terms may cancel, and then their rounding exceeds any relative tolerance.
+        model.layers[-1].kernel.assign([[1.0], [2.0]])
         model.compile(bpk.DistributedOptimizer(keras.optimizers.Adam()), "mse")
         fit(model, bpk.callbacks.BroadcastGlobalVariablesCallback(0))
         assert is_equal_everywhere(model.weights)
