@@ -45,6 +45,7 @@ from byteps_like._stopping import should_stop
 from byteps_like._version import __version__
 from byteps_like.errors import (
     DeadlineError,
+    DeadlockError,
     DivergenceError,
     JobError,
     MismatchError,
@@ -59,6 +60,7 @@ __all__ = [
     "Adasum",
     "Average",
     "DeadlineError",
+    "DeadlockError",
     "DivergenceError",
     "Handle",
     "JobError",

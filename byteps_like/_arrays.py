@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from byteps_like import _job, _native
 from byteps_like._native import Call, Handle
+from byteps_like._observe.stacks import name_in_timeline
 from byteps_like.errors import JobError, UsageError
 
 Array = NDArray[Any]
@@ -24,6 +25,8 @@ def begin(
     dtype = source.dtype
     if out is None:
         out = np.ndarray(source.shape, dtype, worker.allocate(source.nbytes))
+    if worker.is_tracing():
+        name_in_timeline(worker, [name])
     return Handle(worker, call, name, source, out, _dtype_code(dtype), blocking)
 
 
@@ -34,7 +37,10 @@ class Rows:
         self.counts: list[int] = []  # once it has ended
         self._dtype = source.dtype
         code = _dtype_code(source.dtype)
-        self._handle = Handle(_job.worker(), call, name, source, None, code, blocking)
+        worker = _job.worker()
+        if worker.is_tracing():
+            name_in_timeline(worker, [name])
+        self._handle = Handle(worker, call, name, source, None, code, blocking)
 
     def wait(self) -> Array:
         memory = self._handle.wait()

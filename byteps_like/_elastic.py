@@ -13,7 +13,7 @@ from byteps_like._arrays import begin
 from byteps_like._log import logger
 from byteps_like._native import Call, Collective
 from byteps_like._operations import Max, Min
-from byteps_like.errors import DivergenceError, JobError, MismatchError, UsageError
+from byteps_like.errors import DeadlockError, DivergenceError, JobError, MismatchError, UsageError
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -194,8 +194,8 @@ def _wait_for_the_others(state: State) -> None:
 def _ends_the_membership(error: Exception) -> bool:
     if isinstance(error, HorovodInternalError):
         return True
-    # These two are the program's own faults, and going back to a commit would only repeat them.
-    is_own = isinstance(error, MismatchError | DivergenceError)
+    # These are the program's own faults, and going back to a commit would only repeat them.
+    is_own = isinstance(error, MismatchError | DivergenceError | DeadlockError)
     is_of_job = isinstance(error, JobError) and not is_own
     may_be = is_of_job or type(error).__name__ in _OP_ERRORS
     return may_be and _job.is_elastic() and _job.worker().has_lost_a_peer()

@@ -55,7 +55,7 @@ def host_scheduler(endpoints: Sequence[str], variables: Mapping[str, str]) -> st
         text=True,
     )
     assert scheduler.stdout is not None
-    threading.Thread(target=scheduler.wait, daemon=True).start()
+    threading.Thread(target=scheduler.wait, name="bps-scheduler", daemon=True).start()
     with scheduler.stdout as said:
         for line in said:
             if line.startswith("listening at "):

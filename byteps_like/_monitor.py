@@ -1,38 +1,24 @@
 """A thread in each rank that explains long waits. It sleeps until an op is late or a note comes."""
 
 import contextlib
+import itertools
 import json
-import sys
 import threading
-import time
-import traceback
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from byteps_like import _native
 from byteps_like._divergence import Comparison
 from byteps_like._log import logger
+from byteps_like._observe import reports
+from byteps_like._observe.answers import Answer, Inquiry, Respondent
+from byteps_like._observe.deadlocks import DeadlockCheck
+from byteps_like._observe.waits import Wait, read_view
 from byteps_like._settings import Settings
 
-_TIME_TO_ANSWER = 2.0
-_MOST_TENSORS, _MOST_RANKS, _MOST_FRAMES = 8, 4, 12
 _MALFORMED = KeyError, TypeError, ValueError, OverflowError, RecursionError  # from a peer's note
-
-
-class _Wait(NamedTuple):
-    key: str
-    title: str
-    seconds: float
-    approved: bool
-    members: list[int]
-
-
-@dataclass
-class _Inquiry:
-    waits: list[_Wait]
-    deadline: float
-    answers: dict[int, dict[str, Any]] = field(default_factory=dict)
+# A note holds 60 KiB. A longer text goes in parts, of which all but the last end with _MORE.
+_PART_BYTES, _MORE, _MOST_BYTES = 60_000, b"\0", 1 << 24
 
 
 class Monitor:
@@ -48,7 +34,12 @@ class Monitor:
         self._engine, self._rank, self._labels = engine, rank, labels
         self._stall_time = agreed.stall_time
         self._steps_must_match = not agreed.asynchronous
-        self._inquiry: _Inquiry | None = None
+        self._parts: dict[int, bytes] = {}  # by sender
+        self._questions = itertools.count()
+        self._respondent = Respondent(engine)
+        self._finds_deadlocks = agreed.finds_deadlocks
+        self._check = DeadlockCheck(rank, self._respondent, self._ask)
+        self._stall: tuple[list[Wait], Inquiry] | None = None  # that is about to be reported
         self._reported: set[str] = set()  # by any rank
         # In `fit`: the epochs that have ended, and the steps begun in this one.
         self._epochs = self._steps = 0
@@ -81,38 +72,55 @@ class Monitor:
     def _run(self) -> None:
         while (note := self._engine.next_note()) is not None:
             sender, text = note
-            waits = list(map(_Wait._make, self._engine.waits()))
+            waits = read_view(self._engine).stalled
             with contextlib.suppress(*_MALFORMED):
-                if text:
-                    self._on_note(sender, json.loads(text), waits)
+                if text and (whole := self._assemble(sender, text)):
+                    self._on_note(sender, json.loads(whole), waits)
             if waits and self._steps_must_match and (self._is_averaging or not self._epoch_is_over):
                 self._compare_steps(waits[0])
-            self._inquire(waits)
+            self._report_stall(waits)
+            if self._finds_deadlocks:
+                self._check_for_deadlock(waits)
 
     def _send(self, rank: int, **note: Any) -> None:
-        self._engine.send_note(rank, json.dumps(note).encode())
+        text = json.dumps(note).encode()
+        for start in range(0, len(text), _PART_BYTES):
+            end = start + _PART_BYTES
+            self._engine.send_note(rank, text[start:end] + (_MORE if end < len(text) else b""))
 
-    def _on_note(self, sender: int, note: dict[str, Any], waits: list[_Wait]) -> None:
+    def _assemble(self, sender: int, part: bytes) -> bytes:
+        text = self._parts.pop(sender, b"") + part
+        if not text.endswith(_MORE):
+            return text
+        self._parts[sender] = text[:-1][:_MOST_BYTES]
+        return b""
+
+    def _ask(self, keys: Sequence[str], with_places: bool, of_stall: bool = False) -> Inquiry:
+        inquiry = Inquiry(next(self._questions), len(self._labels))
+        for rank in set(range(len(self._labels))) - {self._rank}:
+            self._send(rank, question=inquiry.number, keys=keys, places=with_places, stall=of_stall)
+        inquiry.answers[self._rank] = self._respondent.answer(keys, with_places)
+        return inquiry
+
+    def _on_note(self, sender: int, note: dict[str, Any], waits: list[Wait]) -> None:
         if "moment" in note:
             self._comparison.on_note(sender, note)
         elif "epoch" in note:
             self._ended[sender] = int(note["epoch"]), int(note["steps"])
         elif "question" in note:
-            asked, own = set(note["question"]), {wait.key for wait in waits}
-            # Of two ranks that ask at once, the lower one reports.
-            if self._inquiry is None or sender < self._rank:
-                self._inquiry, self._reported = None, own
-            lacks = sorted(asked - own)
-            titles = [wait.title for wait in waits[:_MOST_TENSORS]]
-            self._send(sender, lacks=lacks, waits=titles, stack=_main_stack() if lacks else "")
-        elif self._inquiry is not None:
-            self._inquiry.answers[sender] = {
-                "lacks": set(note["lacks"]),
-                "waits": list(map(str, note["waits"])),
-                "stack": str(note["stack"]),
-            }
+            if not note["stall"]:
+                self._check.on_question(sender)
+            elif self._stall is None or sender < self._rank:
+                # Of two ranks that ask at once, the lower one reports.
+                self._stall, self._reported = None, {wait.key for wait in waits}
+            answer = self._respondent.answer(list(map(str, note["keys"])), bool(note["places"]))
+            self._send(sender, number=int(note["question"]), answer=answer.encode())
+        else:
+            for inquiry in (self._check.inquiry, self._stall[1] if self._stall else None):
+                if inquiry is not None and inquiry.number == note["number"]:
+                    inquiry.answers[sender] = Answer.decode(note["answer"])
 
-    def _compare_steps(self, oldest: _Wait) -> None:
+    def _compare_steps(self, oldest: Wait) -> None:
         """A rank in a step that another has ended its epoch without would wait for ever."""
         epoch, steps = self._epochs, self._steps
         if self._is_averaging:
@@ -129,50 +137,23 @@ class Monitor:
                     f"{their_steps}. Give every rank the same number of batches"
                 )
 
-    def _inquire(self, waits: list[_Wait]) -> None:
-        inquiry = self._inquiry
-        if inquiry is None:
-            if (
-                waits
-                and waits[0].seconds >= self._stall_time
-                and waits[0].key not in self._reported
-            ):
+    def _report_stall(self, waits: list[Wait]) -> None:
+        if self._stall is None:
+            is_due = waits and waits[0].seconds >= self._stall_time
+            if is_due and waits[0].key not in self._reported:
                 self._reported = {wait.key for wait in waits}
-                self._inquiry = _Inquiry(waits, time.monotonic() + _TIME_TO_ANSWER)
-                keys = [wait.key for wait in waits[:_MOST_TENSORS]]
-                for rank in set(range(len(self._labels))) - {self._rank}:
-                    self._send(rank, question=keys)
-        elif inquiry.waits[0].key not in {wait.key for wait in waits}:
-            self._inquiry = None  # it has ended after all
-        elif len(inquiry.answers) == len(self._labels) - 1 or time.monotonic() > inquiry.deadline:
-            self._inquiry = None
-            logger.warning("%s", "\n".join(self._report(inquiry)))
+                self._stall = waits, self._ask([], True, of_stall=True)
+            return
+        stalled, inquiry = self._stall
+        if stalled[0].key not in {wait.key for wait in waits}:
+            self._stall = None  # it has ended after all
+        elif inquiry.is_complete or inquiry.is_overdue:
+            self._stall = None
+            text = reports.stall_report(self._rank, stalled, inquiry.answers, self._labels)
+            logger.warning("%s", text)
 
-    def _report(self, inquiry: _Inquiry) -> Iterator[str]:
-        yield f"rank {self._rank} has waited {inquiry.waits[0].seconds:.0f} s:"
-        answers, all_late = inquiry.answers, set()
-        for wait in inquiry.waits[:_MOST_TENSORS]:
-            others = [rank for rank in wait.members if rank != self._rank and not wait.approved]
-            late = [r for r in others if r not in answers or wait.key in answers[r]["lacks"]]
-            all_late.update(late)
-            named = ", ".join(f"rank {rank}" for rank in late[:_MOST_RANKS])
-            more = f" and {len(late) - _MOST_RANKS} more" if len(late) > _MOST_RANKS else ""
-            yield f"  {wait.title} waits for {named or 'the network'}{more}"
-        if len(inquiry.waits) > _MOST_TENSORS:
-            yield f"  and {len(inquiry.waits) - _MOST_TENSORS} more tensors"
-        for rank in sorted(all_late)[:_MOST_RANKS]:
-            if rank not in answers:
-                yield f"{self._labels[rank]} does not answer; some call of its holds the GIL"
-                continue
-            titles = ", ".join(answers[rank]["waits"])
-            yield f"{self._labels[rank]} {f'waits for {titles}, and ' if titles else ''}is at:"
-            yield answers[rank]["stack"].rstrip()
-
-
-def _main_stack() -> str:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    stack = traceback.extract_stack(frame) if frame else []
-    # The innermost frames are often all a library's, and the outermost are the program's own.
-    if len(stack) > 2 * _MOST_FRAMES:
-        stack = [*stack[:_MOST_FRAMES], *stack[-_MOST_FRAMES:]]
-    return "".join(traceback.format_list(stack))[:8000]
+    def _check_for_deadlock(self, waits: list[Wait]) -> None:
+        if (found := self._check.advance(waits[0].seconds if waits else 0.0)) is not None:
+            self._finds_deadlocks = False
+            text = reports.deadlock_error(*found, self._labels)
+            self._engine.end_in_deadlock(text.encode(errors="backslashreplace").decode())

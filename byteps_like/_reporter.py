@@ -7,6 +7,7 @@ import threading
 from byteps_like import _native
 from byteps_like._control import ControlClient, Dismissal
 from byteps_like._messages import MOST_LISTED, Progress, report_interval
+from byteps_like._observe.waits import read_view
 from byteps_like.errors import JobError, SettingsError
 
 
@@ -37,7 +38,7 @@ class Reporter:
     def _progress(self) -> Progress:
         time, total_bytes, lateness, open_rounds = self._engine.read_gauges()
         by_rank = [(rank, *each) for rank, each in enumerate(lateness) if each[1]]
-        waits = self._engine.waits() if isinstance(self._engine, _native.Worker) else []
+        waits = read_view(self._engine).stalled if isinstance(self._engine, _native.Worker) else []
         return Progress(
             time,
             total_bytes,

@@ -184,6 +184,14 @@ class Settings:
         shown="60s",
         agreed=True,
     )
+    finds_deadlocks: bool = _setting(
+        "BYTEPS_CHECK_DEADLOCKS",
+        _values.flag,
+        True,
+        "Ends the job within seconds once its ranks are certain to wait for each other.",
+        shown="1",
+        agreed=True,
+    )
     heartbeat_timeout: float = _setting(
         "BYTEPS_HEARTBEAT_TIMEOUT",
         _values.seconds,

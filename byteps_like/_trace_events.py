@@ -12,6 +12,7 @@ Event = dict[str, Any]
 
 _DRIFT = 1e-4  # the most by which two clocks' rates differ
 _MOST_HELD = 1 << 17
+_SHORTEST_WAIT = 5000  # µs; less may be a round trip, or the jitter of the operating system
 _LONGEST_NAME = 300  # with every character escaped, an event still fits a page
 
 
@@ -65,7 +66,7 @@ class Translator:
                 else:
                     held.append(line)
         while held and process in self._offsets:
-            kind, *fields = held.popleft().split(" ", 9)
+            kind, *fields = held.popleft().split(" ", 10)
             with contextlib.suppress(ValueError):
                 if kind == "op":
                     yield from self._op(process, fields)
@@ -86,7 +87,7 @@ class Translator:
         return (nanoseconds - offset + self._epoch) // 1000
 
     def _op(self, process: int, fields: list[str]) -> Iterator[Event]:
-        key, *stamps, succeeded, size, title = fields
+        key, *stamps, succeeded, size, latest, title = fields
         began, approved, first_push, last_push, ended = (
             self._time(process, stamp) if stamp else 0 for stamp in map(int, stamps)
         )
@@ -96,11 +97,19 @@ class Translator:
         details = {"step": _step(key), "bytes": int(size)}
         details["µs until all ranks had come"] = (approved or ended) - began
         spans = [(title if succeeded == "1" else f"{title} (failed)", began, ended, details)]
-        if first_push:
-            spans += [("queue", began, first_push, {}), ("push", first_push, last_push, {})]
-        spans.append(("pull", last_push or began, ended, {}))
+        waiting = self._waiting(process, int(latest) - 1, bool(approved), succeeded == "1")
+        phases = _phases(began, first_push, last_push, ended, waiting, approved or ended)
+        spans += [(label, start, end, {}) for label, start, end in phases]
         yield from self._on_a_track(process, title, spans)
         yield from self._sums(key)
+
+    def _waiting(self, process: int, latest: int, is_approved: bool, succeeded: bool) -> str:
+        """The name of the span until all ranks had come, if this one was not the last."""
+        if not is_approved:
+            return "" if succeeded else "waiting for other ranks"
+        if latest == process or not 0 <= latest < len(self._labels):
+            return ""
+        return f"waiting for {self._labels[latest].partition(' (')[0]}"
 
     def _sums(self, key: str) -> Iterator[Event]:
         title = self._titles.get(key, "an unknown tensor")
@@ -126,6 +135,20 @@ class Translator:
         for label, start, end, details in spans:
             event = {"ph": "X", "cat": "Comm", "name": label, "pid": process + 1, "tid": track[0]}
             yield event | {"ts": start, "dur": end - start, "args": details}
+
+
+def _phases(
+    began: int, first_push: int, last_push: int, ended: int, waiting: str, all_came: int
+) -> list[tuple[str, int, int]]:
+    """An exchange's pieces usually leave while it waits for a late rank, but some leave after."""
+    phases = [("queue", began, first_push), ("push", first_push, last_push)] if first_push else []
+    phases.append(("pull", last_push or began, ended))
+    # The wait takes the place of the beginning of the last phase that it covers for long.
+    for place, (label, start, end) in reversed(list(enumerate(phases if waiting else []))):
+        if (resumed := min(end, all_came)) - start >= _SHORTEST_WAIT:
+            phases[place : place + 1] = [(waiting, start, resumed), (label, resumed, end)]
+            break
+    return phases
 
 
 def _step(key: str) -> int:

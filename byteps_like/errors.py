@@ -27,3 +27,7 @@ class DivergenceError(JobError):
 
 class DeadlineError(JobError):
     """A wait ran out of time. The job is over."""
+
+
+class DeadlockError(DeadlineError):
+    """The ranks wait for each other in different calls, so the wait could only have run out."""

@@ -106,12 +106,13 @@ def dawdle():
 exchange(f"only{bps.rank()}\\n") if bps.rank() < 2 else dawdle()
 """
     stalls = {"HOROVOD_STALL_CHECK_TIME_SECONDS": 2, "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": 7}
-    job = BareJob(sandbox, transport, body, workers=3, **stalls)
+    job = BareJob(sandbox, transport, body, workers=3, BYTEPS_CHECK_DEADLOCKS=0, **stalls)
     output = "".join(worker.expect(1) for worker in job.workers[:2])
     (own,) = map(int, re.findall(r"byteps_like: rank (\d) has waited", output))
     assert f"tensor 'only{own}\\x0a' waits for rank {1 - own}, rank 2\n" in output
     assert re.search(rf"rank {1 - own} \(pid .* waits for tensor 'only{1 - own}.*is at:", output)
     assert re.search(r"rank 2 \(pid .*\) is at:\n(  .*\n)*.* in dawdle", output)
+    assert "A deadlock is likely: rank 0, rank 1 wait for each other" in output
     assert "waited 7 s" in output
 
 

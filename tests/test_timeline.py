@@ -1,6 +1,7 @@
 import itertools
 import json
 import signal
+import sys
 from collections import defaultdict
 
 import pytest
@@ -64,11 +65,43 @@ def test_bytepss_variables_give_each_phase_of_the_chosen_steps_on_one_clock(sand
     for rank in ("rank 0", "rank 1"):
         spans = tracks[rank, "tensor 'gradient'"]
         phases = ["tensor 'gradient'", "queue", "push", "pull"]
-        assert sorted(span["name"] for span in spans) == sorted(phases * 3)
+        # A busy machine makes some rank late.
+        names = [span["name"] for span in spans if not span["name"].startswith("waiting for")]
+        assert sorted(names) == sorted(phases * 3)
         whole = {span["args"]["step"]: span for span in spans if span["args"]}
         for span in sums:  # within half the time between two steps
             exchange = whole[span["args"]["step"]]
             assert exchange["ts"] - 150_000 < span["ts"] < end(exchange) + 150_000
+
+
+LATE = """
+def late(call):
+    bps.barrier()
+    time.sleep(0.25 * (bps.rank() == 1))
+    call()
+late(lambda: bps.push_pull(np.float32(1), "loss"))
+late(exchange)
+late(lambda: bps.allgather(np.ones(3), "rows"))
+late(bps.should_stop)
+"""
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_late_rank_is_named_and_so_is_the_public_call(sandbox, transport):
+    BareJob(sandbox, transport, LATE, workers=3, HOROVOD_TIMELINE="t.json").go_on_and_succeed()
+    tracks = tracks_of(sandbox.folder / "t.json")
+    titles = ["tensor 'loss'", "tensor 'gradient'", "tensor 'rows'", "should_stop()"]
+    assert {name for of, name in tracks if of == "rank 0" and name[:3] != "sum"} == {
+        *titles,
+        "barrier()",
+    }
+    for title in titles:
+        (came,) = (span["ts"] for span in tracks["rank 1", title] if span["name"] == title)
+        assert not any(span["name"].startswith("waiting") for span in tracks["rank 1", title])
+        for rank in ("rank 0", "rank 2"):
+            spans = {span["name"]: span for span in tracks[rank, title]}
+            waiting = spans["waiting for rank 1"]
+            assert waiting["ts"] < came <= end(waiting) <= spans["pull"]["ts"]
 
 
 NAMES = ['"]},', "back\\slash\n", "é😀\u2028", "\x01" * 1000, "😀" * 250]
@@ -124,7 +157,9 @@ def test_the_last_events_show_who_waited_for_what(sandbox):
     tracks = tracks_of(sandbox.folder / "t.json")
     for rank in range(2):
         title = f"tensor 'only {rank}'"
-        assert tracks[f"rank {rank}", title][0]["name"] == f"{title} (failed)"
+        names = [span["name"] for span in tracks[f"rank {rank}", title]]
+        assert names[0] == f"{title} (failed)"
+        assert "waiting for other ranks" in names
 
 
 def test_a_timeline_that_cannot_be_had_is_explained(sandbox):
@@ -140,3 +175,9 @@ def test_horovods_start_timeline_needs_its_variable(sandbox):
     assert "needs HOROVOD_TIMELINE=DYNAMIC" in sandbox.start(python(script)).expect(1)
     sandbox.start(python(script), {"HOROVOD_TIMELINE": "DYNAMIC"}).expect(0)
     assert [path.name for path in sandbox.folder.glob("[!0-9]*")] == ["t.json"]
+
+
+@pytest.mark.slow
+def test_the_manuals_picture_can_be_drawn(sandbox):
+    sandbox.start([sys.executable, "-m", "benchmarks.timeline_picture", "t.png"]).expect(0)
+    assert (sandbox.folder / "t.png").read_bytes().startswith(b"\x89PNG")

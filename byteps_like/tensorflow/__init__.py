@@ -33,6 +33,7 @@ from byteps_like.tensorflow import (  # noqa: F401
     _fit,
     _plain_optimizers,
     _runs,
+    _stalls,
     _xla,
     distribute,
     elastic,
@@ -153,4 +154,5 @@ _constants.read_normalization_live()
 _fit.follow_fits()
 _plain_optimizers.follow_updates()
 _runs.follow_graphs()
+_stalls.explain_threads()
 _xla.guard_automatic_choice()

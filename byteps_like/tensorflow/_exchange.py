@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from byteps_like import _job, _process_sets
 from byteps_like._native import Collective
+from byteps_like._observe.stacks import name_in_timeline
 from byteps_like._operations import AVERAGE, SUM
 from byteps_like.tensorflow import _library, _xla
 from byteps_like.tensorflow._graphs import Name, Tensor, exchange_name, on_host
@@ -139,6 +140,9 @@ def _attribute(
         if not (tensor.dtype.is_numeric or (tensor.dtype.is_bool and not adds)):
             raise TypeError(f"cannot exchange {tensor.dtype.name} here; cast it to a number type")
     members = list(enumerate(labels or [name.label] * len(tensors), first))
+    job = _job.running
+    if not in_graph and job is not None and job.member.engine.is_tracing():
+        name_in_timeline(job.member.engine, [name.of_member(place) for place, _ in members])
     return spec.encode(name, members, in_graph)
 
 

@@ -13,6 +13,8 @@ from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
+from byteps_like._observe.threads import FrameworkCall
+
 Tensor = Any
 
 Key = tuple[int, str]  # what ranks pair an exchange by: its process set's id, and its name
@@ -52,6 +54,7 @@ class Scope:
     actions: dict[object, Any] = field(default_factory=dict)
     anchors: dict[object, set[Any]] = field(default_factory=dict)
     actions_by_fetches: dict[tuple[Any, ...], list[Any]] = field(default_factory=dict)
+    call: FrameworkCall | None = None  # see _stalls.py
     token: object = field(default_factory=object)  # it stands for the graph, and does not hold it
 
 

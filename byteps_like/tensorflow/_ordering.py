@@ -18,7 +18,7 @@ _MAIN_THREAD = threading.main_thread().ident
 
 def place(op: Any, keys: set[Key] | None = None) -> None:
     """Gives a new exchange or call its place among the earlier ones of its graph."""
-    if not (keys := _keys_of(op) if keys is None else keys):
+    if not (keys := keys_of(op) if keys is None else keys):
         return
     scope = scope_of(op.graph)
     if not _tf_internals.keeps_program_order(op.graph):
@@ -56,17 +56,17 @@ def warn_of_other_threads(graph: Any) -> None:
         )
 
 
-def _keys_of(op: Any) -> set[Key]:
+def keys_of(op: Any) -> set[Key]:
     if op.type in _EXCHANGES:
         return _spec.keys_in(op.get_attr("spec"))
-    return {key for graph in _tf_internals.graphs_called_by(op) for key in _keys_in(graph)}
+    return {key for graph in _tf_internals.graphs_called_by(op) for key in keys_in(graph)}
 
 
-def _keys_in(graph: Any) -> set[Key]:
+def keys_in(graph: Any) -> set[Key]:
     scope = scope_of(graph)
     if not scope.last_ops and not scope.is_searched:  # it may have been loaded from a file
         scope.is_searched = True
-        scope.last_ops = {key: op for op in graph.get_operations() for key in sorted(_keys_of(op))}
+        scope.last_ops = {key: op for op in graph.get_operations() for key in sorted(keys_of(op))}
     return set(scope.last_ops)
 
 

@@ -69,14 +69,14 @@ def _before_session(session: Any, fetched: Callable[[], list[Any]]) -> None:
         return
     fetches = tuple(fetched())
     if (actions := scope.actions_by_fetches.get(fetches)) is None:
-        needed = _needed_for(fetches)
+        needed = needed_for(fetches)
         actions = [each for key, each in scope.actions.items() if scope.anchors[key] & needed]
         scope.actions_by_fetches[fetches] = actions
     for action in actions:
         action(session)
 
 
-def _needed_for(fetches: Iterable[Any]) -> set[Any]:
+def needed_for(fetches: Iterable[Any]) -> set[Any]:
     needed, pending = set(fetches), list(fetches)
     while pending:
         op = pending.pop()

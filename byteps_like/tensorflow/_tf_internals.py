@@ -1,7 +1,9 @@
 """The private parts of TensorFlow by which graphs are followed. Checked on TensorFlow 2.22."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import tensorflow as tf
@@ -57,6 +59,45 @@ def before_running_a_session(listener: Callable[[Any, Callable[[], list[Any]]], 
         return run(session, handle, targets, fetches, *more)
 
     BaseSession._do_run = tell_and_run
+
+
+def is_in_eager_exchange(frame: FrameType) -> bool:
+    """Of a thread's innermost frame. TensorFlow generates these functions for the ops."""
+    name = frame.f_code.co_name
+    if name == "quick_execute" and frame.f_back is not None:
+        name = frame.f_back.f_code.co_name
+    return name.startswith(("byteps_like_exchange", "byteps_like_rows"))
+
+
+def function_run_in(frames: Sequence[FrameType]) -> Any:
+    """The graph of the function that a thread waits for, or None. Its frames go from outside in."""
+    names = [frame.f_code.co_name for frame in frames[-8:]]
+    if names[-2:] != ["call_function", "quick_execute"] or "tell_and_call" not in names:
+        return None
+    return frames[-1 - names[::-1].index("tell_and_call")].f_locals["function"]._func_graph
+
+
+def session_run_in(frames: Sequence[FrameType]) -> tuple[Any, list[Any]] | None:
+    """Likewise a session, and the ops that are asked of it."""
+    names = [frame.f_code.co_name for frame in frames[-8:]]
+    if names[-1] != "_call_tf_sessionrun" or "tell_and_run" not in names:
+        return None
+    known = frames[-1 - names[::-1].index("tell_and_run")].f_locals
+    return known["session"], [*known["targets"], *(each.op for each in known["fetches"])]
+
+
+def source_of_converted(frame: FrameType) -> traceback.FrameSummary | None:
+    """Where the line that AutoGraph has generated comes from."""
+    if "__autograph_generated_file" not in frame.f_code.co_filename:
+        return None
+    place = frame.f_code.co_filename, frame.f_lineno
+    for caller, _ in traceback.walk_stack(frame):
+        if caller.f_code.co_name == "converted_call":
+            origins = getattr(caller.f_locals.get("converted_f"), "ag_source_map", {})
+            if (origin := origins.get(place)) is not None:
+                line = origin.loc
+                return traceback.FrameSummary(line.filename, line.lineno, origin.function_name)
+    return None
 
 
 def graphs_called_by(op: Any) -> Iterator[Any]:

@@ -83,7 +83,8 @@ Failure as_failure(const bps::Status& status, bool for_horovod) {
     default: break;
   }
   if (for_horovod) return {kUnknown, "Horovod has been shut down: " + status.message};
-  return {status.code == Code::kTimeout ? kDeadlineExceeded : kInternal, status.message};
+  const bool is_endless = status.code == Code::kTimeout || status.code == Code::kDeadlock;
+  return {is_endless ? kDeadlineExceeded : kInternal, status.message};
 }
 
 void set_dtype(Request& request, const std::array<int, kDTypes.size()>& codes, int code) {

@@ -32,6 +32,7 @@ const char* exception_name(Code code) {
     case Code::kMismatch: return "MismatchError";
     case Code::kPeerLost: return "PeerLostError";
     case Code::kTimeout: return "DeadlineError";
+    case Code::kDeadlock: return "DeadlockError";
     default: return "JobError";
   }
 }
@@ -186,6 +187,7 @@ void bind_engines(nb::module_& module) {
              requests[0].name = name;
              requests[0].process_set = process_set;
              requests[0].objection = {Code::kInvalid, objection};
+             requests[0].event = ended.get();
              requests[0].done = [ended](Outcome&&) { ended->set({}); };
              self.submit(std::move(requests));
              if (waits) wait(self, *ended);

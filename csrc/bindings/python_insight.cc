@@ -3,6 +3,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "bindings/python_wait.h"
+#include "wire/hash.h"
+
 namespace nb = nanobind;
 
 namespace bps::python {
@@ -23,6 +26,18 @@ nb::tuple read_gauges(Engine& engine) {
   }
   return nb::make_tuple(in_units(figures.time.time_since_epoch()), figures.bytes, lateness,
                         open_rounds);
+}
+
+std::uintptr_t number_of(const void* event) { return reinterpret_cast<std::uintptr_t>(event); }
+
+nb::tuple read_view(Worker& worker) {
+  const Lookout::View view = worker.lookout().view();
+  nb::list waits;
+  for (const auto& [key, title, seconds, approved, members, kind, event] : view.waits) {
+    waits.append(nb::make_tuple(key, as_text(title), seconds, approved, members,
+                                static_cast<int>(kind), number_of(event)));
+  }
+  return nb::make_tuple(waits, view.ops_begun, view.is_joining);
 }
 
 template <typename Function>
@@ -57,13 +72,36 @@ void bind_insight(nb::class_<Server, Process>& server, nb::class_<Worker, Proces
              if (!sample) return nb::none();
              return nb::make_tuple(sample->unix_milliseconds, sample->megabytes_per_second);
            })
-      .def("waits",
+      .def("view", read_view)
+      .def("lacks",
+           [](Worker& self, std::uint32_t process_set, std::uint32_t epoch, std::uint64_t name,
+              std::uint64_t round) {
+             return self.lookout().lacks({process_set, epoch, name, round});
+           })
+      .def("epochs",
            [](Worker& self) {
-             nb::list waits;
-             for (const auto& [key, title, seconds, approved, members] : self.lookout().waits()) {
-               waits.append(nb::make_tuple(key, as_text(title), seconds, approved, members));
+             nb::list epochs;
+             for (const auto& group : self.directory().groups()) {
+               epochs.append(nb::make_tuple(group->serial, group->epoch.load()));
              }
-             return waits;
+             return epochs;
+           })
+      .def("waiting_threads",
+           [](Worker& self) {
+             nb::list threads;
+             for (const WaitingThread& each : waiting_threads(self)) {
+               threads.append(nb::make_tuple(each.ident, each.native_id, number_of(each.event)));
+             }
+             return threads;
+           })
+      .def_static("hash_name", [](const std::string& name) { return hash_text(name); })
+      .def("end_in_deadlock",
+           [](Worker& self, const std::string& reason) { self.abort(Code::kDeadlock, reason); })
+      .def("is_tracing", [](Worker& self) { return self.is_tracing(); })
+      .def("name_call",
+           [](Worker& self, const std::string& name, std::string call) {
+             self.refuse_if_inherited();
+             self.name_call(name, std::move(call));
            })
       .def("send_note",
            [](Worker& self, PeerId rank, const nb::bytes& text) {

@@ -1,5 +1,9 @@
 #include "bindings/python_wait.h"
 
+#include <unistd.h>
+
+#include <list>
+
 namespace nb = nanobind;
 
 namespace bps::python {
@@ -12,11 +16,35 @@ bool wait_without_gil(Process& process, Event& event, Milliseconds limit) {
   return process.wait(event, limit);
 }
 
+// Guarded by the GIL, and never destroyed, since a daemon thread may wait while the process exits.
+std::list<WaitingThread>& listed_threads() {
+  static auto* const list = new std::list<WaitingThread>;
+  return *list;
+}
+
+// The thread is off the list while it runs signal handlers, which may make calls of their own.
+bool wait_on_list(Process& process, Event& event, Milliseconds limit) {
+  std::list<WaitingThread>& list = listed_threads();
+  const auto entry =
+      list.insert(list.end(), {PyThread_get_thread_ident(), gettid(), &process, &event});
+  const bool done = wait_without_gil(process, event, limit);
+  list.erase(entry);
+  return done;
+}
+
 }  // namespace
 
-bool wait_for(Process& process, Event& event, Milliseconds limit) {
+std::vector<WaitingThread> waiting_threads(const Process& process) {
+  std::vector<WaitingThread> threads;
+  for (const WaitingThread& each : listed_threads()) {
+    if (each.process == &process && !each.event->done()) threads.push_back(each);
+  }
+  return threads;
+}
+
+bool wait_for(Process& process, Event& event, Milliseconds limit, bool is_long) {
   if (!event.done()) process.refuse_if_inherited();
-  if (event.done() || wait_without_gil(process, event, limit)) {
+  if (event.done() || (is_long ? wait_on_list : wait_without_gil)(process, event, limit)) {
     if (!event.status().ok()) throw Error(event.status().code, event.status().message);
     return true;
   }
@@ -29,7 +57,7 @@ bool wait_for(Process& process, Event& event, Milliseconds limit) {
 }
 
 void wait(Process& process, Event& event) {
-  while (!wait_for(process, event, kSignalCheck)) continue;
+  for (bool is_long = false; !wait_for(process, event, kSignalCheck, is_long);) is_long = true;
 }
 
 View::View(nb::handle object, bool writable) {
@@ -61,6 +89,7 @@ Handle::Handle(std::shared_ptr<Worker> worker, Request request, nb::handle input
   }
   const Status fault = worker_->fault_of(request);
   if (!fault.ok()) throw Error(fault.code, fault.message);
+  request.event = &ended_->event;
   request.done = [ended = ended_](Outcome&& outcome) {
     ended->outcome = std::move(outcome);
     ended->event.set(ended->outcome.status);

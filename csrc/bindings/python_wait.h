@@ -12,8 +12,18 @@ namespace bps::python {
 
 // Waits for at most `limit`. Returns whether the event has come, and throws if it is a failure.
 // If a signal handler raises, the job is aborted and that exception is passed on.
-bool wait_for(Process& process, Event& event, Milliseconds limit);
+bool wait_for(Process& process, Event& event, Milliseconds limit, bool is_long = false);
 void wait(Process& process, Event& event);
+
+struct WaitingThread {
+  unsigned long ident;  // Python's
+  pid_t native_id;
+  const Process* process;
+  const Event* event;
+};
+
+// Those that are in a long wait for an event that has not come. Needs the GIL.
+std::vector<WaitingThread> waiting_threads(const Process& process);
 
 // The memory of a C-contiguous Python object. Needs the GIL, also to be destroyed.
 class View {

@@ -17,6 +17,7 @@ enum class Code : std::uint8_t {
   kTimeout = 4,
   kClosed = 5,  // this process is not, or no longer, part of a job
   kInternal = 6,
+  kDeadlock = 7,  // the ranks wait for each other
 };
 
 struct Status {

@@ -134,7 +134,7 @@ bool Arbiter::decide(const Key& key, const Round& round) {
 
 // The verdict carries what only the home knows, which saves those ops an exchange of their own.
 void Arbiter::approve(const Key& key, const Round& round) {
-  const Header verdict{.kind = Kind::kVerdict, .key = key};
+  const Header verdict{.kind = Kind::kVerdict, .key = key, .position = round.latest + 1};
   const Camp& camp = round.camps.front();
   if (round.counts.empty() && !round.is_join()) {
     for (const PeerId rank : camp.ranks) mesh_.send(rank, {.header = verdict});

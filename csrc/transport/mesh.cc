@@ -129,7 +129,9 @@ void Mesh::on_all_heard() {
 }
 
 void Mesh::on_last_message(PeerId from, const Message& message) {
-  if (message.header.kind == Kind::kAbort && outlives(from)) {
+  // A deadlock is not the fault of the rank that has found it, so nobody goes on without that one.
+  if (message.header.kind == Kind::kAbort && message.header.code != Code::kDeadlock &&
+      outlives(from)) {
     send(from, {.header = {.kind = Kind::kClose}});
     return go_on_without(from, std::string(message.payload.text()));
   }

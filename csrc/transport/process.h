@@ -53,6 +53,10 @@ class Process : protected Mesh::Handler, protected Loop::Work {
     mesh_.tracer().request(rounds);
     wake();
   }
+  bool is_tracing() { return mesh_.tracer().is_recording(); }
+  void name_call(const std::string& name, std::string call) {
+    mesh_.tracer().name_call(name, std::move(call));
+  }
   Inbox<Tracer::Batch>& traced() { return mesh_.tracer().batches(); }
 
   // Waits for at most `limit`, doing the engine's work meanwhile. Returns event.done().

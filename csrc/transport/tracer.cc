@@ -9,6 +9,8 @@ namespace {
 constexpr PeerId kCollector = 0;
 // A shard cannot tell a tensor's last piece. After this pause, further ones make a new span.
 constexpr Milliseconds kEndOfSum{100};
+// The calls of rounds that are not recorded are never taken.
+constexpr std::size_t kMostCalls = std::size_t{1} << 16U;
 
 std::int64_t stamp(Clock::time_point time) {
   return std::chrono::nanoseconds(time.time_since_epoch()).count();
@@ -22,7 +24,20 @@ void Tracer::request(Rounds rounds) {
   const std::scoped_lock lock(request_mutex_);
   request_ = rounds;
   if (rounds.end > 0) ++starts_requested_;
+  is_recording_ = rounds.end > 0;
   requested_ = true;
+}
+
+void Tracer::name_call(const std::string& name, std::string call) {
+  const std::scoped_lock lock(request_mutex_);
+  if (calls_.size() >= kMostCalls) calls_.clear();
+  calls_.insert_or_assign(name, std::move(call));
+}
+
+std::string Tracer::take_call(const std::string& name) {
+  const std::scoped_lock lock(request_mutex_);
+  auto entry = calls_.extract(name);
+  return entry ? std::move(entry.mapped()) : std::string();
 }
 
 bool Tracer::work() {
@@ -70,7 +85,10 @@ void Tracer::on_message(PeerId from, const Message& message) {
 
 void Tracer::obey(const Header& order) {
   const Rounds ordered{order.key.round, order.key.name};
-  if (!is_collector() && order.key.epoch >= recording_) rounds_ = ordered;
+  if (!is_collector() && order.key.epoch >= recording_) {
+    rounds_ = ordered;
+    is_recording_ = ordered.end > 0;
+  }
   write(cat("clock ", order.signature, " ", stamp(Clock::now())));
   stopping_ = ordered.end == 0;
   if (stopping_) write_sums(Clock::time_point::max());
@@ -102,7 +120,7 @@ void Tracer::write_op(const Key& key, bool succeeded) {
   const OpTimes op = std::move(ops_.extract(key).mapped());
   write(cat("op ", key_text(key), " ", stamp(op.began), " ", stamp(op.approved), " ",
             stamp(op.first_push), " ", stamp(op.last_push), " ", stamp(Clock::now()), " ",
-            int{succeeded}, " ", op.bytes, " ", op.title));
+            int{succeeded}, " ", op.bytes, " ", op.latest, " ", op.title));
   finish_stopping();
 }
 

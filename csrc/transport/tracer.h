@@ -13,7 +13,8 @@ class Mesh;
 // Records a process's part of the timeline, and sends it to rank 0 as lines of text. Times are
 // nanoseconds on the process's own clock, and 0 for what did not happen.
 //
-//   op KEY BEGAN APPROVED FIRST_PUSH LAST_PUSH ENDED SUCCEEDED BYTES TITLE
+//   op KEY BEGAN APPROVED FIRST_PUSH LAST_PUSH ENDED SUCCEEDED BYTES LATEST TITLE
+//                        LATEST is 1 + the rank that came last, or 0 if that is unknown
 //   sum KEY BEGAN ENDED BUSY BYTES
 //   clock ASKED_AT NOW   answers each order; the first time is on rank 0's clock
 //   end                  all has been sent that was recorded before an order to stop
@@ -37,6 +38,9 @@ class Tracer {
   // of another rank only saves it from missing the ops before the order arrives.
   void request(Rounds rounds);
   Inbox<Batch>& batches() { return batches_; }
+  // By any thread. While it records, the next op of a name can be shown as the program's call.
+  bool is_recording() const { return is_recording_.load(std::memory_order_relaxed); }
+  void name_call(const std::string& name, std::string call);
 
   // The rest is for whoever has the loop's turn.
   bool has_work() const { return requested_; }
@@ -46,11 +50,15 @@ class Tracer {
   void on_closing();
 
   bool wants(const Key& key) const { return key.round < rounds_.end && key.round >= rounds_.first; }
+  std::string take_call(const std::string& name);  // empty if there is none
   void begin(const Key& key, std::string title, std::size_t bytes);
   void summed(const Key& key, Clock::time_point began, std::size_t bytes);
   // Unless an op is being recorded, these three only test a pointer or two.
-  void approved(const Key& key) {
-    if (OpTimes* op = find(key)) op->approved = Clock::now();
+  void approved(const Key& key, std::uint32_t latest) {
+    if (OpTimes* op = find(key)) {
+      op->approved = Clock::now();
+      op->latest = latest;
+    }
   }
   void pushed(const Key& key) {
     if (OpTimes* op = find(key)) op->note_push(Clock::now());
@@ -64,6 +72,7 @@ class Tracer {
     std::string title;
     std::size_t bytes;
     Clock::time_point began, approved{}, first_push{}, last_push{};
+    std::uint32_t latest = 0;
 
     void note_push(Clock::time_point now) {
       if (first_push == Clock::time_point{}) first_push = now;
@@ -101,9 +110,11 @@ class Tracer {
 
   // Which recording it is: a late order to stop the one before must not stop this one.
   std::uint32_t recording_ = 0;
-  std::mutex request_mutex_;  // guards the next two
+  std::mutex request_mutex_;  // guards the next three
   Rounds request_;
   std::uint32_t starts_requested_ = 0;
+  std::unordered_map<std::string, std::string> calls_;  // by name
+  std::atomic<bool> is_recording_ = false;
   std::atomic<bool> requested_ = false;
 };
 

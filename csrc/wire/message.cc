@@ -44,7 +44,7 @@ Header read_header(std::span<const std::byte> bytes) {
     throw ProtocolError(cat("wire version ", header.version, " instead of ", kWireVersion));
   }
   require(header.kind >= Kind::kPush && header.kind <= Kind::kAbort, "an unknown kind of message");
-  require(header.code <= Code::kInternal, "an unknown status code");
+  require(header.code <= Code::kDeadlock, "an unknown status code");
   require(header.kind != Kind::kAbort || header.code != Code::kOk, "an abort without a fault");
   require(header.encoding <= 1, "an unknown encoding");
   if (header.kind == Kind::kPush || header.kind == Kind::kResult) {

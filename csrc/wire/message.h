@@ -89,7 +89,9 @@ struct Header {
   std::uint32_t piece_bytes = 0;
   std::uint32_t ticket = 0;  // chosen by the pusher, echoed in the result
   std::uint32_t payload_bytes = 0;
-  std::uint32_t position = 0;  // the pusher's place in the order of summation
+  // The pusher's place in the order of summation. In an approval, 1 + the rank that came last, or
+  // 0.
+  std::uint32_t position = 0;
   std::uint32_t contributors = 0;
   double divisor = 1;
 

@@ -10,33 +10,64 @@ namespace {
 // The oldest are listed with their members; for the others that would be a product of two sizes.
 constexpr std::size_t kMostDetailed = 16;
 
+Lookout::Kind kind_of(const Op& op) {
+  if (op.absent) return Lookout::Kind::kStandIn;
+  if (op.request.is_solo()) return Lookout::Kind::kSolo;
+  return op.request.collective == Collective::kJoin ? Lookout::Kind::kJoin
+                                                    : Lookout::Kind::kCollective;
+}
+
+std::vector<Lookout::Wait> list_waits(const Ops& ops, Clock::time_point now, const Mesh& mesh) {
+  std::vector<const Op*> oldest_first;
+  for (const auto& [key, op] : ops) oldest_first.push_back(op.get());
+  std::ranges::sort(oldest_first, {}, [](const Op* op) { return op->urgency.sequence; });
+  std::vector<Lookout::Wait> waits;
+  for (const Op* op : oldest_first) {
+    const bool detailed = waits.size() < kMostDetailed;
+    waits.push_back({key_text(op->key), op->request.title(),
+                     std::chrono::duration<double>(now - op->began).count(),
+                     op->approved && !op->request.is_solo(),
+                     detailed ? op->group->members : std::vector<PeerId>{}, kind_of(*op),
+                     op->request.event});
+    std::erase_if(waits.back().members, [&](PeerId rank) { return !mesh.is_open(rank); });
+  }
+  return waits;
+}
+
 }  // namespace
 
-void Lookout::observe(const Ops& ops, Clock::time_point now, const Mesh& mesh) {
+void Lookout::tick() {
+  if (observe() && incoming_.empty()) incoming_.put({mesh_.self(), ""});
+}
+
+// An answer must not describe a time before its question.
+void Lookout::receive(Note note) {
+  observe();
+  incoming_.put(std::move(note));
+}
+
+bool Lookout::observe() {
+  const Clock::time_point now = Clock::now();
   // A join may rightly take long.
-  const auto counts = [](const Op& op) { return op.request.collective != Collective::kJoin; };
-  const bool any_long = std::ranges::any_of(ops, [&](const auto& entry) {
-    return counts(*entry.second) && now - entry.second->began >= kLongWait;
+  const bool any_long = std::ranges::any_of(table_.running(), [now](const auto& entry) {
+    return kind_of(*entry.second) != Kind::kJoin && now - entry.second->began >= kLongWait;
   });
-  std::vector<Wait> waits;
-  if (any_long) {
-    std::vector<const Op*> oldest_first;
-    for (const auto& [key, op] : ops) {
-      if (counts(*op)) oldest_first.push_back(op.get());
-    }
-    std::ranges::sort(oldest_first, {}, [](const Op* op) { return op->urgency.sequence; });
-    for (const Op* op : oldest_first) {
-      const bool detailed = waits.size() < kMostDetailed;
-      waits.push_back({key_text(op->key), detailed ? op->request.title() : "",
-                       std::chrono::duration<double>(now - op->began).count(),
-                       op->approved && !op->request.is_solo(),
-                       detailed ? op->group->members : std::vector<PeerId>{}});
-      std::erase_if(waits.back().members, [&](PeerId rank) { return !mesh.is_open(rank); });
+  const bool shows = any_long || table_.is_joining();
+  View view;
+  if (shows)
+    view = {list_waits(table_.running(), now, mesh_), table_.ops_begun(), table_.is_joining()};
+
+  const std::scoped_lock lock(mutex_);
+  // The copy is made once for a wait, unless ops begin or end meanwhile.
+  const bool is_same = view.ops_begun == view_.ops_begun && view.waits.size() == view_.waits.size();
+  if (!shows || !is_same) progress_.clear();
+  if (shows && progress_.empty()) {
+    for (const auto& group : directory_.groups()) {
+      progress_[group->serial] = {group->epoch, group->rounds};
     }
   }
-  const std::scoped_lock lock(mutex_);
-  waits_ = std::move(waits);
-  if (any_long && incoming_.empty()) incoming_.put({mesh.self(), ""});
+  view_ = std::move(view);
+  return any_long;
 }
 
 std::deque<Lookout::Note> Lookout::take_outgoing() {
@@ -47,13 +78,22 @@ std::deque<Lookout::Note> Lookout::take_outgoing() {
 void Lookout::close() {
   const std::scoped_lock lock(mutex_);
   closed_ = true;
-  waits_.clear();
+  view_ = {};
+  progress_.clear();
   incoming_.close();
 }
 
-std::vector<Lookout::Wait> Lookout::waits() const {
+Lookout::View Lookout::view() const {
   const std::scoped_lock lock(mutex_);
-  return waits_;
+  return view_;
+}
+
+bool Lookout::lacks(const Key& round) const {
+  const std::scoped_lock lock(mutex_);
+  const auto set = progress_.find(round.process_set);
+  if (set == progress_.end() || set->second.epoch != round.epoch) return false;
+  const auto begun = set->second.rounds.find(round.name);
+  return begun == set->second.rounds.end() || begun->second <= round.round;
 }
 
 void Lookout::post(Note note) {

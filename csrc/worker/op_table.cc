@@ -42,6 +42,7 @@ Request stand_in(const Descriptor& descriptor, const Group& group) {
 }  // namespace
 
 Status caused_by(const Request& request, const Status& cause) {
+  if (cause.code == Code::kDeadlock) return cause;  // it names each rank's call itself
   return {cause.code, cat(request.title(), " failed: ", cause.message)};
 }
 
@@ -200,9 +201,16 @@ void OpTable::enter(const std::shared_ptr<Op>& op, const std::string& title) {
     ++op->group->pending;
     exposure_.begin(op->began, op->request.step, op->key.round);
     Tracer& tracer = mesh_.tracer();
-    if (tracer.wants(op->key)) tracer.begin(op->key, title, op->request.bytes());
+    if (tracer.wants(op->key)) tracer.begin(op->key, traced_title(*op, title), op->request.bytes());
   }
   busy_.store(true, std::memory_order_relaxed);
+}
+
+std::string OpTable::traced_title(const Op& op, const std::string& title) {
+  const Request& request = op.request;
+  const std::string call = mesh_.tracer().take_call(request.name);
+  if (call.empty()) return title;
+  return request.label.empty() ? call : cat(call, " (", quote(request.label.substr(0, 200)), ")");
 }
 
 void OpTable::describe(const std::shared_ptr<Op>& op, Descriptor descriptor, bool prompted) {
@@ -255,7 +263,7 @@ void OpTable::on_verdict(PeerId from, const Message& message) {
   }
   if (op->approved || !op->request.objection.ok()) throw ProtocolError("an impossible approval");
   op->approved = true;
-  mesh_.tracer().approved(op->key);
+  mesh_.tracer().approved(op->key, header.position);
   if (!message.payload.empty()) op->counts = decode_counts(message.payload.text());
   if (op == join_) conclude_join(*op);
   advance(*op);

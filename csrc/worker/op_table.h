@@ -38,6 +38,7 @@ class OpTable {
   bool is_joining() const { return join_ != nullptr || !held_.empty(); }
 
   const Ops& running() const { return ops_; }
+  std::uint64_t ops_begun() const { return sequence_; }
   bool empty() const { return ops_.empty() && !is_joining(); }
   // A hint, for any thread.
   bool is_busy() const { return busy_.load(std::memory_order_relaxed); }
@@ -51,6 +52,7 @@ class OpTable {
   void announce_join();
   void conclude_join(Op& join);
   void enter(const std::shared_ptr<Op>& op, const std::string& title);
+  std::string traced_title(const Op& op, const std::string& title);
   void describe(const std::shared_ptr<Op>& op, Descriptor descriptor, bool prompted = true);
   void advance(Op& op);
   std::shared_ptr<Op> remove(Ops::iterator entry, bool succeeded);

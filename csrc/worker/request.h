@@ -56,6 +56,8 @@ struct Request {
   std::string function;
   // Set if its caller cannot see a SIGINT while it waits: one then ends a long wait, and the job.
   bool interruptible = false;
+  // What a thread that waits for it waits on, unless it is a framework's op. Only ever compared.
+  const void* event = nullptr;
   // If not ok, why this rank cannot take part. All ranks then fail, and this one with that code.
   Status objection;
 

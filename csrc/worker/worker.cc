@@ -213,11 +213,11 @@ void Worker::on_departure(PeerId peer) {
 void Worker::tick(Clock::time_point now) {
   service_.tick(now, speed_log_.total());
   ops_.tick(now);
-  lookout_.observe(ops_.running(), now, mesh_);
+  lookout_.tick();
 }
 
 void Worker::on_closed(const Status& status) {
-  if (!status.ok()) has_lost_a_peer_ = true;
+  if (!status.ok()) has_lost_a_peer_ = status.code != Code::kDeadlock;
   std::unique_lock lock(mailbox_mutex_);
   if (!status.ok()) refusal_ = status;
   auto unfinished = std::exchange(mailbox_, {});

@@ -34,7 +34,7 @@ class Worker final : public Process {
   // Takes no more requests, serves the rounds it has contributed to, and closes.
   void leave();
 
-  // Whether an op may have failed since a process has gone, or the job has.
+  // Whether an op may have failed since a process has gone, or the job has. A deadlock is neither.
   bool has_lost_a_peer() const { return has_lost_a_peer_; }
 
   // Set 0 is at first the whole job.
@@ -79,7 +79,7 @@ class Worker final : public Process {
   Relay relay_{mesh_, sender_, ops_.running()};
   Shard node_shard_{mesh_, relay_};
   Auditor auditor_;
-  Lookout lookout_;
+  Lookout lookout_{ops_, directory_, mesh_};
   Phase phase_ = Phase::kWorking;
 
   std::mutex mailbox_mutex_;  // guards the next two

@@ -1,0 +1,1 @@
+"""Explains long waits: where each thread is, and whether the ranks are deadlocked."""

@@ -1,0 +1,152 @@
+"""What a rank says of itself when another asks, and the asking of all ranks."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+from byteps_like import _native
+from byteps_like._log import logger
+from byteps_like._observe.threads import Survey, Thread, awaited_in, list_threads, survey
+from byteps_like._observe.waits import Kind, View, epoch_in, name_in, read_view
+
+_TIME_TO_ANSWER = 1.9  # just under two of the engine's ticks
+_MOST_THREADS, _LONGEST_STACK, _LONGEST_PHRASE = 6, 4000, 600
+# An idle library's native threads take less processor time than this between two looks.
+_IDLE_TICKS = 2
+
+
+class Place(NamedTuple):
+    """Where one thread is."""
+
+    thread: str
+    call: str  # the public call that it is in, if any
+    title: str  # of the exchange that it waits for, if the program knows that by name
+    keys: list[str]  # of the exchanges that it waits for
+    stack: str
+
+
+@dataclass
+class Answer:
+    epochs: set[str] = field(default_factory=set)  # in which its own calls are needed
+    pending: set[str] = field(default_factory=set)  # keys
+    awaited: set[str] = field(default_factory=set)  # those whose end lets the rank go on
+    doubt: str = ""  # why it may go on even so
+    # Of a stuck rank. The spell's number stays the same for as long as nothing happens there.
+    spell: int = 0
+    spell_seconds: float = 0.0
+    cannot_begin: set[str] = field(default_factory=set)  # among the keys in the question
+    places: list[Place] = field(default_factory=list)
+
+    def seems_to_lack(self, key: str) -> bool:
+        """It may instead have finished the exchange a moment ago."""
+        return epoch_in(key) in self.epochs and key not in self.pending
+
+    def encode(self) -> dict[str, Any]:
+        return {k: sorted(v) if isinstance(v, set) else v for k, v in vars(self).items()}
+
+    @classmethod
+    def decode(cls, fields: dict[str, Any]) -> Self:
+        """Raises KeyError, TypeError or ValueError if a peer's fields are malformed."""
+        places = [
+            Place(
+                _phrase(thread),
+                _phrase(call),
+                _phrase(title),
+                list(map(str, keys)),
+                str(stack)[:_LONGEST_STACK],
+            )
+            for thread, call, title, keys, stack in fields["places"][:_MOST_THREADS]
+        ]
+        sets = ("epochs", "pending", "awaited", "cannot_begin")
+        return cls(
+            **{name: set(map(str, fields[name])) for name in sets},
+            doubt=_phrase(fields["doubt"]),
+            spell=int(fields["spell"]),
+            spell_seconds=float(fields["spell_seconds"]),
+            places=places,
+        )
+
+
+def _phrase(value: object) -> str:
+    return str(value)[:_LONGEST_PHRASE]
+
+
+class Respondent:
+    """Looks at this rank. Only the monitor's thread uses it."""
+
+    def __init__(self, engine: _native.Worker) -> None:
+        self._engine = engine
+        self._last = Survey()
+        self._spell, self._spell_began = 0, 0.0
+
+    def answer(self, keys: Iterable[str] = (), with_places: bool = False) -> Answer:
+        # Before the view: if that is still the same, so is this.
+        lacked = [key for key in keys if self._engine.lacks(*map(int, key.split("/")))]
+        view = read_view(self._engine)
+        epochs = {f"{serial}/{epoch}" for serial, epoch in self._engine.epochs()}
+        epochs -= {epoch_in(wait.key) for wait in view.waits if wait.kind == Kind.JOIN}
+        answer = Answer(epochs, {wait.key for wait in view.waits})
+        if view.waits or with_places:
+            try:
+                self._look_at_threads(answer, view, lacked, with_places)
+            except Exception:  # a thread has moved on under the look, or a framework is unusual
+                logger.debug("the threads could not be read", exc_info=True)
+                answer.spell, answer.doubt = 0, "its threads could not be read"
+        return answer
+
+    def _look_at_threads(
+        self, answer: Answer, view: View, lacked: list[str], with_places: bool
+    ) -> None:
+        threads = list_threads(self._engine)
+        if with_places:
+            answer.places = _places_of(threads, view)
+        awaited = awaited_in(view, threads)
+        # The servers or a peer's engine answer those, whatever the other programs do.
+        if not awaited or any(wait.kind == Kind.SOLO for wait in awaited):
+            return
+        answer.awaited = {wait.key for wait in awaited}
+        found, last = survey(view, threads), self._last
+        is_same = found.fingerprint == last.fingerprint
+        if not is_same or found.native_ticks - last.native_ticks > _IDLE_TICKS:
+            self._spell, self._spell_began = self._spell + 1, time.monotonic()
+        self._last, answer.doubt = found, found.doubt
+        if not found.doubt:
+            answer.spell, answer.spell_seconds = self._spell, time.monotonic() - self._spell_began
+            needed = (key for key in lacked if epoch_in(key) in answer.epochs)
+            answer.cannot_begin = {key for key in needed if name_in(key) not in found.may_begin}
+
+
+def _places_of(threads: list[Thread], view: View) -> list[Place]:
+    places = []
+    for thread in threads:
+        waits, stack = thread.waits_among(view), thread.stack
+        if not (thread.is_main or waits or thread.event or stack.has_program_frames):
+            continue
+        call = stack.public_call()
+        text = call.text if call else "Handle.wait()" if thread.event else ""
+        title = waits[0].title if waits and (call is None or call.has_own_names) else ""
+        shown = stack.text() if stack.has_program_frames or not (thread.is_native and call) else ""
+        places.append(Place(thread.name, text, title, [wait.key for wait in waits], shown))
+    return sorted(places, key=lambda place: not place.keys)[:_MOST_THREADS]
+
+
+class Inquiry:
+    """One question to all ranks, and the answers so far."""
+
+    def __init__(self, number: int, ranks: int) -> None:
+        self.number, self._ranks = number, ranks
+        self.answers: dict[int, Answer] = {}
+        self._began = time.monotonic()
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() - self._began >= _TIME_TO_ANSWER
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.answers) == self._ranks
+
+
+# Asks all ranks, this one included: about which keys, and whether for their places.
+Ask = Callable[[Sequence[str], bool], Inquiry]

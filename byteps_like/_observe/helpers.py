@@ -1,0 +1,91 @@
+"""Tells the threads and signal handlers that never lead to a call from those that may."""
+
+import builtins
+import dis
+import os
+import signal
+import threading
+from types import FunctionType
+from typing import Any
+
+from byteps_like._observe.stacks import Stack, module_of
+
+_OWN_THREADS = ("bps-monitor", "bps-reporter", "bps-timeline", "bps-scheduler")
+# Their threads only show progress, write logs or serve a notebook's front end.
+_QUIET_MODULES = (
+    "IPython.core.history.",
+    "ipykernel.",
+    "mlflow.",
+    "prometheus_client.",
+    "rich.live.",
+    "sentry_sdk.",
+    "tensorboard.",
+    "tensorboardX.",
+    "tensorflow.python.summary.",
+    "tqdm.",
+    "wandb.sdk.",
+)
+# The native threads of the engine, ZeroMQ, UCX, CUDA's driver and an allocator.
+NATIVE_HELPERS = ("bps-engine", "ZMQbg/", "async", "ucs_", "cuda", "jemalloc")
+
+# These ask a program to end, or to redraw. No program needs them in order to go on.
+_UNNEEDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGWINCH)
+_QUIET_GLOBALS = {"os", "sys", "faulthandler", "traceback", *dir(builtins)}
+_QUIET_ATTRIBUTES = {"exit", "_exit", "abort", "stderr", "dump_traceback", "print_stack"}
+
+
+def is_helper(thread: threading.Thread, stack: Stack) -> bool:
+    if thread.name in _OWN_THREADS:
+        return True
+    if stack.has_program_frames or thread is threading.main_thread():
+        return False
+    if type(thread) is threading.Timer:
+        return thread.function in (os._exit, os.abort) or (
+            not (thread.args or thread.kwargs) and _is_quiet(thread.function)
+        )
+    modules = [type(thread).__module__, *map(module_of, stack.frames)]
+    return any(f"{each}.".startswith(_QUIET_MODULES) for each in modules) or _tends_idle_pool(stack)
+
+
+def handler_that_may_call() -> str:
+    """The name of a signal whose handler could make a call, or wake a thread that does."""
+    for number in signal.Signals:
+        handler = signal.getsignal(number)
+        if number in _UNNEEDED or not callable(handler) or _is_quiet(handler):
+            continue
+        if number is signal.SIGALRM and signal.getitimer(signal.ITIMER_REAL)[0] == 0:
+            continue
+        if not str(getattr(handler, "__module__", "")).startswith("byteps_like."):
+            return number.name
+    return ""
+
+
+def _tends_idle_pool(stack: Stack) -> bool:
+    """A pool's own threads watch pipes. They can wake a thread only while a task is unfinished."""
+    for frame in stack.frames:
+        match module_of(frame), frame.f_code.co_name:
+            case "multiprocessing.pool", "_handle_workers":
+                return True
+            case "multiprocessing.pool", "_handle_results":
+                return not frame.f_locals.get("cache", True)
+            case "concurrent.futures.process", "run":
+                return not getattr(frame.f_locals.get("self"), "pending_work_items", True)
+    return False
+
+
+def _is_quiet(function: Any) -> bool:
+    """Whether its code can do no more than set a flag, print, raise or exit."""
+    function = getattr(function, "__func__", function)
+    if not isinstance(function, FunctionType) or function.__defaults__ or function.__kwdefaults__:
+        return False
+    for each in dis.get_instructions(function):
+        if each.opname == "LOAD_GLOBAL":
+            is_shadowed = each.argval in function.__globals__ and hasattr(builtins, each.argval)
+            is_quiet = each.argval in _QUIET_GLOBALS and not is_shadowed
+        elif each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            is_quiet = each.argval in _QUIET_ATTRIBUTES
+        else:
+            is_quiet = each.opname not in ("LOAD_DEREF", "IMPORT_NAME", "MAKE_FUNCTION")
+        if not is_quiet:
+            return False
+    return True
