@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import beside_horovod, elastic, host, methods, network, scaling, testnet
+from benchmarks import beside_horovod, data, elastic, host, methods, network, scaling, testnet
 from benchmarks.report import Report
 
 ON_CLUSTER = [
@@ -27,6 +27,8 @@ ON_HOST = [
     host.numpy_api,
     host.tf_function,
     host.weight_check,
+    data.file_bytes,
+    data.even_out,
     beside_horovod.collectives_on_host,
     beside_horovod.parity,
     methods.uneven_workers,

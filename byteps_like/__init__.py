@@ -2,6 +2,7 @@
 
 from byteps_like import elastic
 from byteps_like._alias import alias
+from byteps_like._batches import even_out, shard_data
 from byteps_like._collectives import (
     allgather,
     alltoall,
@@ -40,7 +41,6 @@ from byteps_like._process_sets import (
     remove_process_set,
 )
 from byteps_like._run import run
-from byteps_like._sharding import shard_data
 from byteps_like._stopping import should_stop
 from byteps_like._version import __version__
 from byteps_like.errors import (
@@ -87,6 +87,7 @@ __all__ = [
     "cross_rank",
     "cross_size",
     "elastic",
+    "even_out",
     "get_pushpull_speed",
     "global_process_set",
     "grouped_allgather",

@@ -162,6 +162,13 @@ def registered() -> list[ProcessSet]:
     return [objects[0] for _, objects in sorted(_registry.sets.items())]
 
 
+def rounds_by_set() -> dict[ProcessSet, object]:
+    """For each set that has this rank, a value that changes with each exchange that it begins."""
+    sets = [global_process_set, *registered()] if _job.running else []
+    own = (each for each in sets if each.included())
+    return {each: _job.worker().progress(each.process_set_id or 0) for each in own}
+
+
 def adopt(static: Sequence[ProcessSet], dynamic: bool) -> None:
     """A repeated `init` may bring new objects for the sets that it made before."""
     _registry.asked_for_dynamic |= dynamic

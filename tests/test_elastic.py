@@ -4,6 +4,7 @@ import re
 import signal
 import sys
 
+import numpy as np
 import pytest
 
 from benchmarks import testnet
@@ -260,6 +261,44 @@ def test_sharded_data_follows_the_resizes(sandbox):
     output = sandbox.launch("-np", 3, "--min-np", 2, *python(script)).expect(0)
     # The rest of the first epoch is 200 - 6 * 6 - 10 * 4 samples, which three ranks pad by two.
     assert output.count("least 1 repeats [2 1 1] [(0, 2), (0, 3)]") == 3, output
+
+
+FILES = """
+if os.path.exists("killed"): wait_for_file("welcome")
+bps.init()
+state = bps.elastic.ObjectState(epoch=0, counts=np.zeros((2, 1500), int), steps=0, sizes=[])
+data = bps.shard_data("*.npy", read=np.load, batch_size=2)
+@bps.elastic.run
+def train(state):
+    state.sizes.append((state.epoch, bps.size()))
+    while state.epoch < 2:
+        data.set_epoch(state.epoch)
+        for batch in data:
+            own = np.bincount(batch, minlength=1500)
+            state.counts[state.epoch] += bps.push_pull(own, op=bps.Sum)
+            state.steps += 1
+            if state.steps == 100 and bps.rank() == 0 and not os.path.exists("killed"):
+                open("killed", "w").close(); os.kill(os.getpid(), 9)
+            while state.steps == 200 and bps.size() == 2:
+                open("welcome", "w").close(); state.commit()
+            if state.steps % 3 == 0: state.commit()
+        state.epoch += 1; state.commit()
+train(state)
+print("least", state.counts.min(), "repeats", state.counts.sum(1) - 1500, state.sizes)
+"""
+
+
+@pytest.mark.slow
+def test_sharded_files_follow_the_resizes(sandbox):
+    for number, ids in enumerate(np.arange(1500).reshape(150, 10)):
+        np.save(sandbox.folder / f"{number}.npy", ids)
+    script = PRELUDE.replace("bps.init()", "") + FILES
+    output = sandbox.launch("-np", 3, "--min-np", 2, *python(script)).expect(0)
+    # A group of 8 files takes 40 steps, and both deals end in their third: the first has taken 19
+    # steps of it on 3 ranks, and the second 21 on 2. Those are taken again. The 70 files that are
+    # then left do not divide among 3 ranks, which pad them by 2.
+    repeats = 19 * 3 * 2 + 21 * 2 * 2 + 20
+    assert output.count(f"least 1 repeats [{repeats}   0] [(0, 3), (0, 2), (0, 3)]") == 3, output
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ WIDTH = 512
 DEPTH = 12
 
 
-def _model(depth: int = DEPTH) -> Any:
+def dense_model(depth: int = DEPTH) -> Any:
     import tensorflow as tf
 
     tf.keras.utils.set_random_seed(0)
@@ -37,10 +37,10 @@ def time_steps(
     import tensorflow as tf
 
     loss_of = _loss_function(system.rank, batch)
-    model, step = system.training_step(_model, loss_of)
+    model, step = system.training_step(dense_model, loss_of)
     actions = {"step": step}
     if with_parts:
-        alone = _model()
+        alone = dense_model()
         weights = alone.trainable_variables
         actions["forward"] = tf.function(lambda: loss_of(alone))
         actions["gradients"] = tf.function(lambda: _gradients(alone, loss_of, lambda tape: tape))
@@ -66,7 +66,7 @@ def time_first_layer(system: TensorFlowSystem, batch: int, steps: int) -> dict[s
     """
     import tensorflow as tf
 
-    model, loss_of = _model(), _loss_function(system.rank, batch)
+    model, loss_of = dense_model(), _loss_function(system.rank, batch)
 
     def step(order: int) -> Any:
         began = tf.timestamp()
@@ -108,7 +108,7 @@ def time_weight_check(system: TensorFlowSystem, depth: int, steps: int) -> dict[
     # Two runs of `fit` differ by more than all of this takes, so it is timed where it happens.
     for name in ("_count_update", "_count_step", "compare_now"):
         setattr(_watch, name, timing(getattr(_watch, name)))
-    model, batch = _model(depth), 32
+    model, batch = dense_model(depth), 32
     model.compile(bps.DistributedOptimizer(keras.optimizers.SGD(1e-3)), "mse")
     random = np.random.default_rng(system.rank)
     x, y = (random.standard_normal((batch * steps, n), np.float32) for n in (WIDTH, 10))

@@ -39,7 +39,7 @@ from byteps_like.tensorflow import (  # noqa: F401
     elastic,
     optimizers,
 )
-from byteps_like.tensorflow._data import evaluate, shard_data
+from byteps_like.tensorflow._data import evaluate, even_out, predict, shard_data
 from byteps_like.tensorflow._dialect import BYTEPS as _BYTEPS
 from byteps_like.tensorflow._wrappers import (
     DistributedGradientTape,
@@ -115,6 +115,7 @@ __all__ = [
     "distribute",
     "elastic",
     "evaluate",
+    "even_out",
     "get_pushpull_speed",
     "global_process_set",
     "grouped_allgather",
@@ -129,6 +130,7 @@ __all__ = [
     "local_size",
     "local_size_op",
     "optimizers",
+    "predict",
     "process_set_included_op",
     "push_pull",
     "rank",

@@ -23,7 +23,7 @@ class Progress:
     epoch: int
     step: int  # those of that epoch which are done
     size: int
-    position: list[int] | None  # of sharded data: its epoch, and the samples of that which are done
+    position: list[Any] | None  # of sharded data: its epoch, and the samples of that which are done
     callbacks: dict[str, dict[str, Any]]  # what EarlyStopping and its kin have seen
     format: int = _FORMAT
 

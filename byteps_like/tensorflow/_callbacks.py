@@ -14,7 +14,8 @@ from byteps_like._collectives import mean_of_named
 from byteps_like._process_sets import global_process_set
 from byteps_like.tensorflow import _asynchronous
 from byteps_like.tensorflow._dialect import Dialect
-from byteps_like.tensorflow._evaluation import as_one_process, combined_metrics
+from byteps_like.tensorflow._evaluation import combined_metrics, in_step
+from byteps_like.tensorflow._exact_pass import as_one_process
 from byteps_like.tensorflow._fit import callbacks_beside, locals_of
 from byteps_like.tensorflow._grafting import updates_of
 from byteps_like.tensorflow._graphs import on_device
@@ -22,7 +23,6 @@ from byteps_like.tensorflow._keras_functions import run_now
 from byteps_like.tensorflow._kerases import is_stock
 from byteps_like.tensorflow._legacy_optimizer import is_finalized_by_fit
 from byteps_like.tensorflow._model_state import ModelState
-from byteps_like.tensorflow._sharding import ShardedDataset
 from byteps_like.tensorflow._variables import as_variables, notes_of
 
 Logs = dict[str, Any] | None
@@ -148,15 +148,13 @@ class Averaging(_Guarding):
     def on_test_begin(self, logs: Logs = None) -> None:
         if self.exact and _job.has_peers():
             self._combine_training()  # validation is about to reset the metrics
-            known = locals_of("evaluate", self.model)
-            data = known.get("x")
+            data = locals_of("evaluate", self.model).get("x")
             self._validating.enter_context(as_one_process(self.model, data, self._dialect))
-            if isinstance(data, ShardedDataset) and "data_handler" in known and not known["steps"]:
-                # tf_keras would take a step less for lack of data, and never validate again.
-                known["data_handler"]._inferred_steps = data.steps()
+            self._finish = self._validating.enter_context(in_step(self.model, self._dialect))
 
     def on_test_end(self, logs: Logs = None) -> None:
         if self.exact and _job.has_peers():
+            self._finish()
             self._validating.close()
             results = combined_metrics(self.model, self._dialect)
             self._combine_training().update({f"val_{key}": each for key, each in results.items()})

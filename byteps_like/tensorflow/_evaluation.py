@@ -1,37 +1,55 @@
 """Metrics over all ranks' samples, from the sums of their state."""
 
 import contextlib
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from byteps_like import _collectives, _job
 from byteps_like._operations import Max, Min, Sum
-from byteps_like._process_sets import global_process_set
-from byteps_like._sharding import exactly
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._dialect import Dialect
-from byteps_like.tensorflow._graphs import exchange_name
-from byteps_like.tensorflow._overwriting import overwrite
-from byteps_like.tensorflow._sharding import samplers_in
-from byteps_like.tensorflow._variables import assign, is_local, is_variable, value_of
+from byteps_like.tensorflow._exact_pass import ExactPass, as_one_process, keeping
+from byteps_like.tensorflow._fit import locals_of
+from byteps_like.tensorflow._keras_internals import Feed
+from byteps_like.tensorflow._kerases import legacy_keras
+from byteps_like.tensorflow._python_data import PythonDataset, as_element, specs_of
+from byteps_like.tensorflow._sharding import sources_in
+from byteps_like.tensorflow._variables import assign, value_of
 
 
 def evaluate(model: Any, data: Any, dialect: Dialect, options: dict[str, Any]) -> Any:
-    options = {"verbose": 0, **options}
+    options = dict(options)
     as_dict = options.pop("return_dict", False)
-    with as_one_process(model, data, dialect):
-        if _is_empty(data):
+    with as_one_process(model, data, dialect), contextlib.ExitStack() as running:
+        finishers: list[Callable[[], None]] = []
+
+        def begin(*_: Any) -> None:
+            finishers.append(running.enter_context(in_step(model, dialect)))
+
+        package = keras if isinstance(model, keras.Model) else legacy_keras()
+        given = tf.nest.flatten(options.get("callbacks") or [])
+        own = package.callbacks.LambdaCallback(on_test_begin=begin)
+        options = {"verbose": 0, **options, "return_dict": True, "callbacks": [*given, own]}
+        if not tf.nest.flatten(data):  # not even the types are known, so it cannot stand in
             logs = {}
             model.reset_metrics()
+            finishers += [ExactPass("evaluate", iter(()), dialect).finish] * _job.has_peers()
+        elif (spec := _spec_if_empty(data)) is not None:  # Keras would refuse it
+            nothing = PythonDataset(lambda: iter(()), spec)
+            logs = model.evaluate(nothing, **options | {"batch_size": None})
         elif isinstance(data, tuple):
             arguments = dict(zip(("x", "y", "sample_weight"), data, strict=False))
-            logs = model.evaluate(**arguments, return_dict=True, **options)
+            logs = model.evaluate(**arguments, **options)
         else:
-            logs = model.evaluate(data, return_dict=True, **options)
+            logs = model.evaluate(data, **options)
+        for finish in finishers:
+            finish()
     results = combined_metrics(model, dialect)
     results |= {key: each for key, each in logs.items() if key not in results}
     if as_dict:
@@ -40,16 +58,20 @@ def evaluate(model: Any, data: Any, dialect: Dialect, options: dict[str, Any]) -
 
 
 @contextlib.contextmanager
-def as_one_process(model: Any, data: Any, dialect: Dialect) -> Iterator[None]:
-    """Without padding, and with rank 0's batch statistics, which are those that get saved."""
-    differing = [
-        each for each in model.non_trainable_weights if is_variable(each) and not is_local(each)
-    ]
-    with _keeping(differing):
-        name = exchange_name("statistics", global_process_set)
-        overwrite(dialect, differing, 0, name, global_process_set)
-        with exactly(samplers_in(data)):
-            yield
+def in_step(model: Any, dialect: Dialect) -> Iterator[Callable[[], None]]:
+    """From `on_test_begin`: makes Keras's loop an `ExactPass`, and gives what finishes that."""
+    known = locals_of("evaluate", model)
+    feed = Feed(known)
+    if feed.dataset is None or not _job.has_peers():
+        feed.forget_length()
+        yield lambda: None
+        return
+    # Keras has counted a shard's steps with the padding, and some of its own data sets are endless.
+    steps = known.get("steps") if sources_in(feed.dataset) else feed.steps()
+    batches = itertools.islice(feed.dataset, steps if steps and steps > 0 else None)
+    exact = ExactPass("evaluate", batches, dialect, lambda: _keeping_metrics(model))
+    with feed.replaced(PythonDataset(lambda: exact.batches, feed.dataset.element_spec)):
+        yield exact.finish
 
 
 def combined_metrics(model: Any, dialect: Dialect) -> dict[str, Any]:
@@ -88,7 +110,7 @@ def _state_of(metric: Any) -> list[Any]:
 
 def _results_from(model: Any, variables: list[Any], total: Any) -> dict[str, Any]:
     edges = np.cumsum([np.prod(each.shape, dtype=int) for each in variables], dtype=int)
-    with _keeping(variables):
+    with keeping(variables):
         for variable, part in zip(variables, np.split(total, edges), strict=False):
             assign(variable, part.reshape(variable.shape))
         results = {key: np.asarray(each) for key, each in _results_of(model).items()}
@@ -101,18 +123,15 @@ def _results_of(model: Any) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _keeping(variables: list[Any]) -> Iterator[None]:
-    values, job = list(map(value_of, variables)), _job.running
-    try:
+def _keeping_metrics(model: Any) -> Iterator[None]:
+    with keeping([variable for metric in model.metrics for variable in metric.variables]):
         yield
-    finally:
-        # In a later membership, they have been restored already.
-        for variable, value in zip(variables, values, strict=True) if _job.running is job else ():
-            assign(variable, value)
+        model.reset_metrics()  # for those that have been built meanwhile
 
 
-def _is_empty(data: Any) -> bool:
+def _spec_if_empty(data: Any) -> Any:
     if isinstance(data, tf.data.Dataset):
-        return next(iter(data), None) is None
-    first = tf.nest.flatten(data)[:1]
-    return not first or (hasattr(first[0], "shape") and first[0].shape[0] == 0)
+        return data.element_spec if int(data.cardinality()) == 0 else None
+    first = tf.nest.flatten(data)[0]
+    is_empty = hasattr(first, "shape") and first.shape[0] == 0
+    return specs_of([as_element(data)]) if is_empty else None

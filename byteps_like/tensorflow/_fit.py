@@ -10,8 +10,17 @@ from typing import Any
 from byteps_like import _job
 from byteps_like._sharding import Position, exactly
 from byteps_like.tensorflow._catching_up import Trainee
+from byteps_like.tensorflow._epoch_length import EpochLength
+from byteps_like.tensorflow._even_data import EvenDataset
+from byteps_like.tensorflow._keras_internals import Feed
 from byteps_like.tensorflow._kerases import is_layer, with_each_keras
-from byteps_like.tensorflow._sharding import ShardedDataset, samplers_in
+from byteps_like.tensorflow._lockstep import Lockstep
+from byteps_like.tensorflow._sharding import (
+    ShardedDataset,
+    check_samplers,
+    cursors_in,
+    samplers_in,
+)
 
 _running: weakref.WeakKeyDictionary[Any, "Fit"] = weakref.WeakKeyDictionary()  # by callback list
 
@@ -59,52 +68,57 @@ class Fit:
 
     def __init__(self, model: Any) -> None:
         known = locals_of("fit", model)
-        data = known.get("x")
+        self._data = data = known.get("x")
         self._model: Any = None if model is None else weakref.proxy(model)
         self.shard = data if isinstance(data, ShardedDataset) else None
-        self._samplers = samplers_in(data)
+        self._dealer = data.dealer if isinstance(data, EvenDataset) else None
+        self._cursor = self._dealer if self.shard is None else self.shard.sampler
         self._epochs: Any = known.get("epoch_iterator")  # Keras 3's
         self._legacy_epochs: Any = known.get("data_handler")  # tf_keras's
+        self._length = EpochLength(model, Feed(known), data) if known else None
+        self._last_epoch = known.get("epochs", 0) - 1
         # Then one iterator runs on through the epochs.
         whole = None if self.shard is None else int(self.shard.cardinality())
         self._is_continuous = known.get("steps_per_epoch") not in (None, whole)
-        self._has_begun = False
-        self._trainee = Trainee(model) if is_layer(model) and _job.has_peers() else None
-        self._skipped = self.steps_done = 0
+        self._has_begun = self._is_in_step = False
+        is_shared = is_layer(model) and _job.has_peers()
+        self._trainee = Trainee(model) if is_shared else None
+        self._lockstep = Lockstep(self._model) if is_shared and known else None
+        self._skipped = self.steps_done = self._epoch = 0
 
     def build(self) -> None:
         """What the first step would. A custom step may not allow it, and is built by then."""
-        model = self._model
+        model, data = self._model, self._epochs._get_iterator()
         try:
-            with exactly(self._samplers):  # so that this look moves nothing
-                model._symbolic_build(data_batch=next(iter(self._epochs._get_iterator())))
+            with exactly(samplers_in(self._data)):  # so that this look moves nothing
+                batch = data.look() if isinstance(data, EvenDataset) else next(iter(data))
+                model._symbolic_build(data_batch=batch)
         except Exception:
             if not model.built:
                 raise
 
     def position(self) -> Position | None:
-        return None if self.shard is None else self.shard.sampler.position
+        return None if self._cursor is None else self._cursor.position
 
     def resume(self, step: int, size: int, position: Position | None) -> None:
         """The first epoch had run for `step` steps, in a job of `size`, and reached `position`."""
         self._skipped = step * size // _job.size()
-        if self.shard is not None and position is not None:
-            self.shard.sampler.seek(position)
+        if self._cursor is not None and position is not None:
+            self._cursor.seek(position)
 
     def begin_epoch(self, epoch: int) -> None:
-        is_first, self._has_begun = not self._has_begun, True
-        if self.shard is None:
-            for sampler in self._samplers if is_first and epoch > 0 else ():
-                sampler.seek(Position(epoch))
+        is_first, self._has_begun, self._epoch = not self._has_begun, True, epoch
+        if is_first and _job.has_peers():
+            check_samplers(self._data)
+        if self._length is not None:
+            self._length.begin_epoch()
+        if self._cursor is None:
+            for cursor in cursors_in(self._data) if is_first and epoch > 0 else ():
+                cursor.seek(Position(epoch))
         elif not self._is_continuous:
-            self.shard.sampler.follow(self.shard.step, epoch)
             # The steps that are left keep their numbers, which rate schedules go by.
-            self._skipped = self.shard.steps() - self.shard.steps(
-                self.shard.sampler.position.offset
-            )
-            if self._legacy_epochs is not None:  # it would end `fit` at a short epoch
-                self._legacy_epochs._inferred_steps = self.shard.steps() - self._skipped
-        elif is_first:
+            self._skipped = self._begin_pass(epoch)
+        elif is_first and self.shard is not None:
             self.shard.sampler.follow(self.shard.step)
         self.steps_done, self._skipped = self._skipped, 0
         if self.steps_done and self._epochs is not None:
@@ -117,19 +131,64 @@ class Fit:
         if self._trainee is not None:
             self._trainee.begin_step()
 
+    def run_step(self) -> None:
+        """The callbacks have had their turn."""
+        self._is_in_step = True
+        if self._lockstep is not None:
+            self._lockstep.begin_step()
+
     def end_step(self, step: int) -> None:
+        self._is_in_step = False
+        if self._lockstep is not None:
+            self._lockstep.end_step()
         if self.shard is not None:
             steps = step + 1 - self.steps_done if self._epochs is not None else 1
             self.shard.count_steps(steps, self._is_continuous)
         self.steps_done = step + 1
 
-    def end_epoch(self) -> None:
+    def after_step(self) -> None:
+        if self._length is None:
+            return
+        left = self._length.steps_left(self.steps_done, self._model.stop_training)
+        if self._lockstep is not None and self._length.is_told:
+            self._lockstep.after_step(left, self._epoch >= self._last_epoch)
+
+    def begin_validation(self, model: Any) -> None:
+        self._end_steps()
+        known = locals_of("evaluate", model)
+        if isinstance(known.get("x"), EvenDataset):
+            Feed(known).forget_length()
+
+    def end_epoch(self, _: int) -> None:
+        self._end_steps()
         if self.shard is not None and not self._is_continuous:
             self.shard.sampler.finish_epoch()
+
+    def after_epoch(self) -> None:
+        if self._lockstep is not None:
+            self._lockstep.after_epoch()
 
     def end(self) -> None:
         if self._trainee is not None:
             self._trainee.end_fit()
+
+    def _begin_pass(self, epoch: int) -> int:
+        """Returns the steps of it that are done."""
+        if self.shard is None:
+            assert self._dealer is not None
+            self._dealer.begin_epoch(epoch)
+            return self._dealer.steps_done()
+        self.shard.sampler.follow(self.shard.step, epoch)
+        left = self.shard.steps(self.shard.sampler.position.offset)
+        if self._legacy_epochs is not None:  # it would end `fit` at a short epoch
+            self._legacy_epochs._inferred_steps = left
+        return self.shard.steps() - left
+
+    def _end_steps(self) -> None:
+        """On data of unknown length, Keras begins one step more than there is."""
+        if self._is_in_step and _job.running is not None:
+            _job.running.monitor.count_steps(self.steps_done)
+        self._is_in_step = False
 
     def _rest_of_epoch(self, skipped: int) -> Iterator[Any]:
         epochs = self._epochs
@@ -137,9 +196,9 @@ class Fit:
         at_once, steps = epochs.steps_per_execution, epochs._enumerate_iterator()
         for _, _, iterator in itertools.islice(steps, skipped // at_once):
             # A shard begins at its position by itself.
-            for _ in range(at_once if self.shard is None else 0):
+            for _ in range(at_once if self._cursor is None else 0):
                 iterator.get_next_as_optional()
-        ahead = skipped % at_once if self.shard is not None else 0
+        ahead = skipped % at_once if self._cursor is not None else 0
         for first, last, iterator in steps:
             yield first + ahead, last + ahead, iterator
 
@@ -152,6 +211,7 @@ def _follow(package: Any) -> None:
     """Neither sharded data nor the comparison of weights has a callback, so the list tells them."""
     callback_list = package.callbacks.CallbackList
     begin, end = callback_list.on_train_begin, callback_list.on_train_end
+    begin_test = callback_list.on_test_begin
 
     @functools.wraps(begin)
     def on_train_begin(callbacks: Any, logs: Any = None) -> Any:
@@ -165,17 +225,29 @@ def _follow(package: Any) -> None:
             fit.end()
         return result
 
-    def telling(hook: Any, tell: Callable[[Fit, int], None]) -> Any:
+    @functools.wraps(begin_test)
+    def on_test_begin(callbacks: Any, logs: Any = None) -> Any:
+        if (fit := _running.get(callbacks)) is not None:
+            fit.begin_validation(callbacks.model)
+        return begin_test(callbacks, logs)
+
+    def tell(name: str, before: Callable[[Fit, int], None], after: Callable[[Fit], None]) -> None:
+        hook = getattr(callback_list, name)
+
         @functools.wraps(hook)
         def call(callbacks: Any, *args: Any, **kwargs: Any) -> Any:
-            if args and (fit := _running.get(callbacks)) is not None:
-                tell(fit, int(args[0]))
-            return hook(callbacks, *args, **kwargs)
+            if not args or (fit := _running.get(callbacks)) is None:
+                return hook(callbacks, *args, **kwargs)
+            before(fit, int(args[0]))
+            result = hook(callbacks, *args, **kwargs)
+            after(fit)
+            return result
 
-        return call
+        setattr(callback_list, name, call)
 
     callback_list.on_train_begin, callback_list.on_train_end = on_train_begin, on_train_end
-    callback_list.on_train_batch_begin = telling(callback_list.on_train_batch_begin, Fit.begin_step)
-    callback_list.on_epoch_begin = telling(callback_list.on_epoch_begin, Fit.begin_epoch)
-    callback_list.on_train_batch_end = telling(callback_list.on_train_batch_end, Fit.end_step)
-    callback_list.on_epoch_end = telling(callback_list.on_epoch_end, lambda f, _: f.end_epoch())
+    callback_list.on_test_begin = on_test_begin
+    tell("on_epoch_begin", Fit.begin_epoch, lambda _: None)
+    tell("on_train_batch_begin", Fit.begin_step, Fit.run_step)
+    tell("on_train_batch_end", Fit.end_step, Fit.after_step)
+    tell("on_epoch_end", Fit.end_epoch, Fit.after_epoch)

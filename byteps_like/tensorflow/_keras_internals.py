@@ -4,7 +4,7 @@ Checked on Keras 3.16 and tf_keras 2.22.
 """
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -99,3 +99,72 @@ def set_tokens(lookup: Any, tokens: Any) -> None:
     forget_vocabulary_size(lookup)
     lookup.lookup_table = lookup._lookup_table_from_tokens(tokens)
     lookup._record_vocabulary_size()
+
+
+@contextlib.contextmanager
+def one_step_at_a_time(model: Any) -> Iterator[None]:
+    """Whatever `steps_per_execution` is. Neither Keras traces anew for this."""
+    steps = model.steps_per_execution if isinstance(model, keras.Model) else None
+    variable = vars(model).get("_steps_per_execution")  # tf_keras's
+    with contextlib.ExitStack() as undo:
+        if steps not in (None, 1):
+            undo.enter_context(_with_attributes(model, steps_per_execution=1))
+        elif variable is not None and tf.executing_eagerly():
+            undo.callback(variable.assign, variable.numpy())
+            variable.assign(1)
+        yield
+
+
+class Feed:
+    """What gives a running `fit` or `evaluate` its batches, from that call's local variables."""
+
+    def __init__(self, known: Mapping[str, Any]) -> None:
+        self._epochs = known.get("epoch_iterator")  # Keras 3's
+        self._handler = known.get("data_handler")  # tf_keras's
+
+    @property
+    def dataset(self) -> Any:
+        """Keras makes one of any input. None in a v1 graph, and under most strategies."""
+        found = getattr(self._epochs, "_distributed_dataset", getattr(self._handler, "_dataset", 0))
+        return found if isinstance(found, tf.data.Dataset) and tf.executing_eagerly() else None
+
+    def steps(self) -> int | None:
+        """In an epoch, at most."""
+        steps = getattr(self._epochs, "num_batches", getattr(self._handler, "inferred_steps", None))
+        return None if steps is None else int(steps)
+
+    def forget_length(self) -> None:
+        """Keras would hold later epochs to the length that the first had."""
+        if self._epochs is not None:
+            self._epochs._num_batches = None
+        elif self._handler is not None:
+            self._handler._inferred_steps = self._handler._infer_steps(
+                self._handler._steps_per_epoch, self._handler._dataset
+            )
+
+    def end_after(self, steps: int) -> None:
+        """Ends this epoch of tf_keras's."""
+        vars(self._handler)["_inferred_steps"] = steps
+
+    def replace(self, dataset: Any) -> None:
+        """By one that has the same elements."""
+        name = "_dataset" if self._epochs is None else "_distributed_dataset"
+        setattr(self._epochs or self._handler, name, dataset)
+
+    def replaced(self, dataset: Any) -> contextlib.AbstractContextManager[None]:
+        """Meanwhile Keras goes through `dataset` to its end, a step at a time."""
+        if self._epochs is not None:
+            unlimited = {"_num_batches": None, "steps_per_epoch": None, "steps_per_execution": 1}
+            return _with_attributes(self._epochs, _distributed_dataset=dataset, **unlimited)
+        unknown = {"_inferred_steps": None, "_infer_steps": lambda *_: None}
+        return _with_attributes(self._handler, _dataset=dataset, **unknown)
+
+
+@contextlib.contextmanager
+def _with_attributes(owner: Any, **values: Any) -> Iterator[None]:
+    earlier = {name: getattr(owner, name) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(earlier)

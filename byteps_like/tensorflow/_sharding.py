@@ -1,31 +1,51 @@
 """`shard_data` as a tf.data pipeline."""
 
+import contextlib
 import functools
+import itertools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.data.ops import dataset_ops, iterator_ops, shuffle_op
 
+from byteps_like import _job
 from byteps_like._arguments import whole_number
-from byteps_like._sharding import Sampler, as_arrays, map_arrays
+from byteps_like._evening import Policy
+from byteps_like._nested import as_arrays, columns_of, evidence_of, map_arrays
+from byteps_like._sameness import Evidence, hash_of
+from byteps_like._sharding import Cursor, Sampler
 from byteps_like.errors import UsageError
+from byteps_like.tensorflow._dialect import BYTEPS
+from byteps_like.tensorflow._even_data import CHANGE_COUNT, EvenDataset
+from byteps_like.tensorflow._file_data import of_files
+from byteps_like.tensorflow._fingerprints import changed_length, examine
 from byteps_like.tensorflow._graphs import Tensor, plain_python
 from byteps_like.tensorflow._kerases import legacy_keras
+from byteps_like.tensorflow._python_data import in_windows, loader, specs_of
+from byteps_like.tensorflow._tf_data_internals import (
+    OwnedIterator,
+    Wrapper,
+    batching_of,
+    shuffled,
+    stages_of,
+)
+
+_Sample = Callable[[int, Evidence], Sampler]
 
 _KERAS_BATCH_SIZE = 32
 
 
-class ShardedDataset(tf.data.Dataset):
+class ShardedDataset(Wrapper):
     """A rank's share. It knows its length and its progress, also after the methods below."""
 
     def __init__(self, inner: Any, sampler: Sampler, step: int, **shape: bool) -> None:
-        self._inner, self.sampler = inner, sampler
+        self.sampler = sampler
         self.step = step  # samples in an element
         self._shape = shape  # `whole` if a short last batch is dropped, `endless` if it repeats
-        super().__init__(inner._variant_tensor)
+        super().__init__(inner)
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next iteration that epoch. `fit` does this by itself."""
@@ -52,10 +72,6 @@ class ShardedDataset(tf.data.Dataset):
     def __iter__(self) -> Any:
         return _Following(self) if tf.executing_eagerly() else super().__iter__()
 
-    @property
-    def element_spec(self) -> Any:
-        return self._inner.element_spec
-
     def map(self, *args: Any, **kwargs: Any) -> Any:
         return self._then(super().map(*args, **kwargs))
 
@@ -75,19 +91,34 @@ class ShardedDataset(tf.data.Dataset):
         repeated = super().repeat(count, name)
         return self._then(repeated, endless=True) if count is None else repeated
 
-    def _inputs(self) -> list[Any]:
-        return [self._inner]
-
     def _then(self, dataset: Any, factor: int = 1, **shape: bool) -> Any:
         return ShardedDataset(dataset, self.sampler, self.step * factor, **self._shape | shape)
 
     def _batched(self, dataset: Any) -> Any:
         if self._shape or not tf.executing_eagerly():
             return dataset  # its batches may span epochs
-        return self._then(dataset, int(dataset._batch_size), whole=bool(dataset._drop_remainder))
+        factor, whole = batching_of(dataset)
+        return self._then(dataset, factor, whole=whole)
 
 
-class _Following(iterator_ops.OwnedIterator):
+def _checking_first(method: str) -> Callable[..., Any]:
+    """After these, nothing would tell when a loop has begun."""
+
+    @functools.wraps(stock := getattr(tf.data.Dataset, method))
+    def transform(data: ShardedDataset, /, *args: Any, **kwargs: Any) -> Any:
+        # A worker that joins an elastic job makes its data while the others are elsewhere.
+        if not _job.is_elastic():
+            data.sampler.check()
+        return stock(data, *args, **kwargs)
+
+    return transform
+
+
+for _method in CHANGE_COUNT:
+    setattr(ShardedDataset, _method, _checking_first(_method))
+
+
+class _Following(OwnedIterator):
     """Tells the sampler what a Python loop has had. Keras takes its batches in another way."""
 
     def __init__(self, dataset: ShardedDataset) -> None:
@@ -97,12 +128,14 @@ class _Following(iterator_ops.OwnedIterator):
     def __next__(self) -> Any:
         dataset, sampler = self._followed, self._followed.sampler
         if sampler.is_exact or self._has_ended or not tf.executing_eagerly():
-            return super().__next__()
+            with self._explaining_length():
+                return super().__next__()
         if not self._has_begun:
             self._has_begun = True
             sampler.follow(dataset.step)
         try:
-            element = super().__next__()
+            with self._explaining_length():
+                element = super().__next__()
         except StopIteration:
             self._has_ended = True
             sampler.finish_epoch()
@@ -110,36 +143,71 @@ class _Following(iterator_ops.OwnedIterator):
         dataset.count_steps(1)
         return element
 
+    def get_next_as_optional(self) -> Any:
+        with self._explaining_length():
+            return super().get_next_as_optional()
+
+    @contextlib.contextmanager
+    def _explaining_length(self) -> Iterator[None]:
+        """`assert_cardinality` speaks of a test data set."""
+        try:
+            yield
+        except tf.errors.FailedPreconditionError as error:
+            found = re.search(r"was expected to contain \d+ \w+ but contained (\D*\d+)", str(error))
+            if found is None:
+                raise
+            raise UsageError(changed_length(self._followed.sampler.samples, found[1])) from None
+
 
 @plain_python
 def make_shard(
-    data: Any, seed: int, remainder: str, batch_size: int | None, shuffle: bool, buffer_size: int
-) -> ShardedDataset:
+    data: Any, read: Any, batch_size: int | None, buffer_size: int, **terms: Any
+) -> ShardedDataset | EvenDataset:
+    """The `terms` are the seed, the remainder, and whether to shuffle."""
     if batch_size is not None:
         batch_size = whole_number("batch_size", batch_size, 1)
-    sample = functools.partial(Sampler, seed=seed, remainder=remainder, shuffle=shuffle)
+    buffer_size = whole_number("buffer_size", buffer_size, 1)
+    sample = functools.partial(Sampler, **terms)
+    if read is not None:
+        records = of_files(data, read, buffer_size, **terms)
+        return records if batch_size is None else records.batch(batch_size)
     if isinstance(data, tf.data.Dataset):
-        shard = _of_dataset(data, sample, whole_number("buffer_size", buffer_size, 1))
+        shard = _of_dataset(data, sample, buffer_size)
         return shard if batch_size is None else shard.batch(batch_size)
-    legacy = legacy_keras()
-    if isinstance(data, keras.utils.PyDataset) or (
-        legacy and isinstance(data, legacy.utils.Sequence)
-    ):
+    if is_batches(data):
         if batch_size is not None:
             raise UsageError("a PyDataset makes its own batches; drop batch_size")
         return _of_batches(data, sample)
     return _of_arrays(data, sample, batch_size or _KERAS_BATCH_SIZE)
 
 
+def is_batches(data: Any) -> bool:
+    legacy = legacy_keras()
+    kinds = keras.utils.PyDataset, *([legacy.utils.Sequence] if legacy else [])
+    return isinstance(data, kinds)
+
+
 def samplers_in(data: Any) -> set[Sampler]:
-    return {each.sampler for each in _stages(data) if isinstance(each, ShardedDataset)}
+    return {each.sampler for each in stages_of(data) if isinstance(each, ShardedDataset)}
 
 
-def _stages(data: Any) -> Iterator[Any]:
-    if isinstance(data, tf.data.Dataset):
-        yield data
-        for each in data._inputs():
-            yield from _stages(each)
+def cursors_in(data: Any) -> set[Cursor]:
+    dealers = (each.dealer for each in stages_of(data) if isinstance(each, EvenDataset))
+    return {*samplers_in(data), *filter(None, dealers)}
+
+
+def sources_in(data: Any) -> list[Sampler | Policy]:
+    """All that pads or drops."""
+    evened = [each.source.policy for each in stages_of(data) if isinstance(each, EvenDataset)]
+    return [*samplers_in(data), *evened]
+
+
+def check_samplers(data: Any) -> None:
+    """Every rank calls this. A set has no order that the ranks share, so the stages give it."""
+    with BYTEPS.as_tensorflow_errors():
+        for stage in stages_of(data):
+            if isinstance(stage, ShardedDataset):
+                stage.sampler.check()
 
 
 def _for_each_pass(begin: Callable[[], Any], expand: Callable[[Tensor], Any]) -> Any:
@@ -151,116 +219,81 @@ def _for_each_pass(begin: Callable[[], Any], expand: Callable[[Tensor], Any]) ->
     return tf.data.Dataset.range(1).flat_map(plain_python(body))
 
 
-def _of_arrays(data: Any, sample: Callable[[int], Sampler], batch_size: int) -> ShardedDataset:
+def _of_arrays(data: Any, sample: _Sample, batch_size: int) -> ShardedDataset:
     arrays, samples = as_arrays(data)
-    sampler, flat = sample(samples), tf.nest.flatten(arrays)
-    specs = _specs_of([map_arrays(lambda each: each[:1], arrays)])
+    sampler, flat = sample(samples, evidence_of(arrays, samples)), tf.nest.flatten(arrays)
+    specs = specs_of([map_arrays(lambda each: each[:1], arrays)])
     rows = _for_each_pass(
         lambda: sampler.begin_pass().indices(samples),
         lambda indices: tf.data.Dataset.from_tensor_slices(indices).batch(batch_size),
     )
     # Only a batch at a time is copied, so the arrays may be larger than memory.
-    batches = rows.map(_loader(lambda places: [each[places] for each in flat], specs))
+    batches = rows.map(loader(lambda places: [each[places] for each in flat], specs))
     return ShardedDataset(batches.prefetch(2), sampler, batch_size)
 
 
-def _of_batches(data: Any, sample: Callable[[int], Sampler]) -> ShardedDataset:
+def _of_batches(data: Any, sample: _Sample) -> ShardedDataset:
     """The items are whole batches. The data set's own epoch hooks are not called: one that shuffled
     its samples would do so differently on each rank."""
-    count = data.num_batches if isinstance(data, keras.utils.PyDataset) else len(data)
-    if count is None:
+
+    def length() -> Any:
+        return data.num_batches if isinstance(data, keras.utils.PyDataset) else len(data)
+
+    if (count := length()) is None:
         raise UsageError("an endless PyDataset has no epochs to share out; give it a length")
-    sampler = sample(count)
 
     def item(index: Any) -> Any:
         batch = data[int(index)]
         return map_arrays(np.asarray, tuple(batch) if isinstance(batch, list) else batch)
 
-    specs = _specs_of([item(index) for index in sorted({0, count // 2, count - 1})])
-    indices = _for_each_pass(
-        lambda: sampler.begin_pass().indices(count), tf.data.Dataset.from_tensor_slices
-    )
+    def rows() -> Iterator[Any]:
+        for index in range(count):
+            yield [list(map(hash_of, np.atleast_1d(each))) for each in columns_of(item(index))]
+
+    def begin() -> Any:
+        if length() != count:
+            raise UsageError(changed_length(count, length()))
+        return sampler.begin_pass().indices(count)
+
+    few = [item(index) for index in sorted({0, count // 2, count - 1}) if count]
+    hashes = np.array([list(map(hash_of, columns_of(each))) for each in few], np.int64)
+    sampler = sample(count, Evidence(hashes, lambda: hashes, rows))
+    indices = _for_each_pass(begin, tf.data.Dataset.from_tensor_slices)
     threads = max(getattr(data, "_workers", 1), 1)
-    batches = indices.map(_loader(lambda index: tf.nest.flatten(item(index)), specs), threads, True)
+    load = loader(lambda index: tf.nest.flatten(item(index)), specs_of(few))
+    batches = indices.map(load, threads, True)
     return ShardedDataset(batches.prefetch(getattr(data, "_max_queue_size", 2)), sampler, 1)
 
 
-def _specs_of(batches: list[Any]) -> Any:
-    """An axis that differs between the batches may have any length, as in Keras."""
-
-    def spec(*arrays: Any) -> Any:
-        sizes = zip(*(each.shape[1:] for each in arrays), strict=True)
-        shape = [None, *(each[0] if len(set(each)) == 1 else None for each in sizes)]
-        dtype = arrays[0].dtype
-        if dtype.kind in "OSU":
-            return tf.TensorSpec(shape, tf.string)
-        return tf.TensorSpec(shape, keras.config.floatx() if dtype == np.float64 else dtype)
-
-    return tf.nest.map_structure(spec, *batches)
-
-
-def _loader(load: Callable[[Any], list[Any]], specs: Any) -> Any:
-    flat = tf.nest.flatten(specs)
-
-    def typed(key: Any) -> list[Any]:
-        pairs = zip(load(key), flat, strict=True)
-        return [np.asarray(array, spec.dtype.as_numpy_dtype) for array, spec in pairs]
-
-    def read(key: Tensor) -> Any:
-        tensors = tf.nest.flatten(tf.numpy_function(typed, [key], [each.dtype for each in flat]))
-        shaped = map(tf.ensure_shape, tensors, [each.shape for each in flat])
-        return tf.nest.pack_sequence_as(specs, list(shaped))
-
-    return plain_python(read)
-
-
-def _of_dataset(data: Any, sample: Callable[[int], Sampler], buffer_size: int) -> ShardedDataset:
-    _check_order(data)
-    count = int(data.cardinality())
-    if count == tf.data.INFINITE_CARDINALITY:
+def _of_dataset(data: Any, sample: _Sample, buffer_size: int) -> ShardedDataset:
+    if sources_in(data):
+        raise UsageError("this data set is sharded already")
+    if int(data.cardinality()) == tf.data.INFINITE_CARDINALITY:
         raise UsageError(
             "an endless data set has no epochs to share out; repeat() after shard_data"
         )
-    if count == tf.data.UNKNOWN_CARDINALITY:
-        count = int(data.reduce(tf.constant(0, tf.int64), plain_python(lambda n, _: n + 1)))
-    sampler = sample(count)
+    examined = examine(lambda: data)
+    sampler = sample(count := examined.count, examined.evidence)
+    numbered = data.apply(tf.data.experimental.assert_cardinality(count)).enumerate()
 
     def begin() -> Any:
         own = sampler.begin_pass()
         # A buffer of one keeps the order.
         buffer = 1 if own.seed is None else min(buffer_size, count)
-        return np.array([own.seed or 0, buffer, own.first, own.stride, own.length], np.int64)
+        unpadded = min(own.length, len(range(own.first, count, own.stride)))
+        repeated = (own.first + own.stride * unpadded) % count
+        # Its last window is short, so the source is read to its end before that is handed out.
+        window = next(size for size in itertools.count(8) if unpadded % size or not unpadded)
+        shares = own.first, own.stride, unpadded, repeated, own.length - unpadded
+        return np.array([own.seed or 0, buffer, window, *shares], np.int64)
 
     def expand(plan: Tensor) -> Any:
         # tf.data's optimizer crashes on a count that is a later output of an op, as of tf.unstack.
-        seed, buffer, first, stride, length = (plan[place] for place in range(5))
-        # Dataset.shuffle would mix in the process's global seed, which may differ by rank.
-        variant = tf.raw_ops.ShuffleDataset(
-            input_dataset=data._variant_tensor,
-            buffer_size=buffer,
-            seed=seed,
-            seed2=1,
-            reshuffle_each_iteration=False,
-            **data._flat_structure,
-        )
-        order = dataset_ops._VariantDataset(variant, data.element_spec)
-        return order.repeat().skip(first).shard(stride, 0).take(length)
+        seed, buffer, window, first, stride, length, repeated, padding = (plan[n] for n in range(8))
+        order = shuffled(numbered, buffer, seed)
+        own = order.skip(first).shard(stride, 0).enumerate()
+        own = in_windows(own.filter(plain_python(lambda place, _: place < length)), window)
+        padded = own.concatenate(order.skip(repeated).take(padding).enumerate())
+        return padded.map(plain_python(lambda _, pair: examined.checked(*pair)))
 
     return ShardedDataset(_for_each_pass(begin, expand), sampler, 1)
-
-
-def _check_order(data: Any) -> None:
-    for stage in _stages(data):
-        if isinstance(stage, ShardedDataset):
-            raise UsageError("this data set is sharded already")
-        is_loose = getattr(stage, "_deterministic", None) == "false"
-        if (
-            isinstance(stage, shuffle_op._ShuffleDataset)
-            or is_loose
-            or data.options().deterministic is False
-        ):
-            raise UsageError(
-                "the data set's order could differ between ranks, which would give some samples to "
-                "two. shard_data shuffles by itself: drop shuffle() and deterministic=False before "
-                "it, and give list_files shuffle=False"
-            )

@@ -4,6 +4,7 @@ import re
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from support.jobs import require
@@ -27,6 +28,27 @@ def test_the_tape_example_reaches_88_percent(sandbox):
     require(Path("/usr/share/datasets/fashion-mnist").is_dir(), "needs dataset-fashion-mnist")
     output = sandbox.launch("-np", 2, PYTHON, ROOT / "examples/tape_fashion_mnist.py").expect(0)
     assert float(re.search(r"test accuracy ([\d.]+)%", output)[1]) >= 88
+
+
+@pytest.mark.slow
+def test_the_tfrecord_example_is_killed_and_resumed_and_predicts_in_order(sandbox):
+    require(Path("/usr/share/datasets/fashion-mnist").is_dir(), "needs dataset-fashion-mnist")
+
+    def start(output):
+        example = ROOT / "examples/tfrecord_fashion_mnist.py"
+        return sandbox.launch("-np", 2, PYTHON, example, "--epochs", 2, "--output", output)
+
+    job = start("twice")
+    job.wait_for_output("Epoch 2/2")
+    next(each for each in sandbox.alive() if each.environ().get("BYTEPS_LOCAL_RANK") == "1").kill()
+    assert job.wait() != 0
+    assert (sandbox.folder / "twice/backup/latest").exists()
+    # In any other order they would be right one time in ten.
+    accuracy = re.search(r"10000 predictions .* accuracy ([\d.]+)%", start("twice").expect(0))[1]
+    assert float(accuracy) >= 82
+    start("once").expect(0)
+    once, twice = (np.load(sandbox.folder / run / "predictions.npy") for run in ("once", "twice"))
+    np.testing.assert_equal(twice, once)
 
 
 ALONE = """
@@ -103,9 +125,15 @@ def test_scripts_in_the_old_idioms_run_unchanged(sandbox, alias):
     assert "not wrapped" not in output
 
 
+UNKNOWN_LENGTH = "((np.ones((1, 2)), np.ones((1, 1))) for _ in range(rows))"
+
+
 @pytest.mark.slow
-def test_ranks_whose_epochs_differ_in_length_are_told_both_counts(sandbox):
+@pytest.mark.parametrize("is_known", [True, False], ids=["known", "unknown"])
+def test_ranks_whose_epochs_differ_in_length_are_told_both_counts(sandbox, is_known):
     script = UNEVEN_FIT.replace("verbose=0", "callbacks=[bps.callbacks.MetricAverageCallback()]")
+    if not is_known:
+        script = script.replace("np.ones((rows, 2)), np.ones((rows, 1))", UNKNOWN_LENGTH)
     output = sandbox.launch("-np", 2, *python(script), "exits").expect(1)
     assert re.search(r"rank 0 .* is in step 3, but rank 1 .* ended the epoch after 2", output)
 

@@ -1,5 +1,6 @@
 """`shard_data`, and evaluation over uneven shards."""
 
+import itertools
 from collections import Counter
 
 import keras
@@ -12,6 +13,8 @@ import byteps_like
 import byteps_like.keras as bps
 from byteps_like import allgather_object
 from support.jobs import on_every_rank
+from support.tiers import quick_only, slow
+from tensorflow_api.checks import in_silence
 
 IDS = np.arange(23)
 
@@ -121,6 +124,96 @@ def test_wrong_data_is_explained():
         bps.shard_data(each for each in IDS)
     assert Counter(sum(allgather_object(ids_of(bps.shard_data((IDS[:1],)))), [])) == {0: 3}  # noqa: RUF017
     assert ids_of(bps.shard_data((IDS,), shuffle=False))[:2] == [bps.rank(), bps.rank() + 3]
+
+
+def generated(source):
+    return tf.data.Dataset.from_generator(source, output_signature=tf.TensorSpec([], tf.int64))
+
+
+def changing(*orders):
+    """Each pass over it takes the next order, and the last one stays."""
+    passes = itertools.chain(orders, itertools.repeat(orders[-1]))
+    return generated(lambda: iter(next(passes)))
+
+
+def noisy(ids):
+    return tf.cast(ids, tf.float32) + tf.random.uniform([])
+
+
+def _refused(case):
+    ids, own = np.arange(200), np.random.default_rng(bps.rank())
+    numbers = tf.data.Dataset.range(200)
+
+    class Shuffled(Items):
+        order = own.permutation(len(IDS))
+
+        def __getitem__(self, index):
+            return (self.order[[index, index - 1]],)
+
+    make = {
+        "by rank": lambda: changing(own.permutation(ids)),
+        "by pass": lambda: numbers.shuffle(200, seed=1),
+        "late": lambda: changing([*ids[:150], *own.permutation(ids[150:])]),
+        "batched": lambda: numbers.shuffle(200).batch(16, drop_remainder=True),
+        "augmented": lambda: numbers.shuffle(200).map(lambda i: (noisy(i), i % 10)),
+        "numbered": lambda: numbers.shuffle(200).enumerate(),
+        "pydataset": Shuffled,
+    }[case]
+    with pytest.raises(ValueError, match="order differs"):
+        list(bps.shard_data(make()))
+
+
+@pytest.mark.parametrize(
+    "case",
+    quick_only(
+        ["by rank"], ["by rank", "by pass", "late", "batched", "augmented", "numbered", "pydataset"]
+    ),
+)
+def test_an_order_that_differs_is_refused(job, case):
+    job.run(_refused, case)
+
+
+@pytest.mark.slow
+@on_every_rank
+def test_an_order_that_changes_later_is_an_error():
+    ids = np.arange(210)
+    data = bps.shard_data(changing(ids, ids, ids, np.random.default_rng().permutation(ids)))
+    assert len(list(data)) == 70
+    with pytest.raises(tf.errors.InvalidArgumentError, match="order differs"):
+        list(data)
+
+
+@pytest.mark.slow
+@on_every_rank
+def test_random_augmentation_and_odd_elements_are_no_reason_to_refuse():
+    keras.utils.set_random_seed(0)
+    numbers = tf.data.Dataset.range(60)
+
+    def odd(i):
+        ragged = tf.RaggedTensor.from_row_lengths(tf.range(i), [i])
+        return {"id": i, "noise": noisy(i), "ragged": ragged, "text": tf.as_string(i), "no": None}
+
+    with in_silence():
+        ids = [int(each["id"]) for each in bps.shard_data(numbers.map(odd))]
+    assert sorted(itertools.chain(*allgather_object(ids))) == list(range(60))
+    with pytest.warns(UserWarning, match="cannot tell"):
+        assert len(list(bps.shard_data(generated(lambda: np.random.randint(9**9, size=60))))) == 20
+
+
+def _changed_length(lengths, shuffle):
+    data = bps.shard_data(changing(*map(range, lengths)), shuffle=shuffle, batch_size=4)
+    data = data.map(lambda ids: (ids, ids))
+    found = "at least 97" if lengths[-1] > 96 else f"only {lengths[-1]}"
+    with pytest.raises(ValueError, match=f"had 96 elements when .* but now has {found}"):
+        recording_model(keras, []).fit(data, epochs=2, verbose=0)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "shuffle"),
+    [((96, 96, 96, 97), False), slow((96, 140), True), slow((96, 96, 96, 60), True)],
+)
+def test_a_length_that_changes_is_an_error(job, lengths, shuffle):
+    job.run(_changed_length, lengths, shuffle)
 
 
 def classifier(package):

@@ -61,7 +61,9 @@ BYTEPS_TAPE = f"(gradtape, {WRAPPER}, op='Average', *, {PREDIVIDE}, {BYTEPS_EXTR
 LOAD = "load_model(filepath, custom_optimizers=None, custom_objects=None, compression=none"
 VALUES = "allgather(value, name=None) broadcast(value, root_rank, name=None)"
 TRAINING_DAY = """settle_weights(variables, *, process_set=G) evaluate(model, data, **options)
-    shard_data(data, seed=0, remainder='pad', *, batch_size=None, shuffle=True, buffer_size=10000)
+    shard_data(data, seed=0, remainder='pad', *, batch_size=None, shuffle=True, buffer_size=10000,
+        read=None)
+    even_out(data, remainder='pad') predict(model, data, **options)
     should_stop()"""
 BYTEPS_KERAS = f"""{TRAINING_DAY}
     {BYTEPS_INIT} {PLACE} {SETS} {VALUES} {LOAD})
@@ -108,7 +110,8 @@ SIGNATURES = {
         grouped_reducescatter(arrays, name=None, op='Average', *, {SCALES}, process_set=G)
         broadcast_object(obj, root_rank=0, name=None, *, process_set=G)
         allgather_object(obj, name=None, *, process_set=G)
-        shard_data(data, seed=0, remainder='pad', *, batch_size=32, shuffle=True) should_stop()
+        shard_data(data, seed=0, remainder='pad', *, batch_size=32, shuffle=True, read=None)
+        even_out(data, remainder='pad') should_stop()
         run(fn, np=1, servers=0, *, args=(), kwargs=None, env=None, hosts=None)""",
     ".tensorflow": f"""{BYTEPS_JOB} {IN_TENSORFLOW}
         push_pull(tensor, scope='', average=None, {DEVICES}, op=None, enable_async=False, *,

@@ -25,7 +25,7 @@ from byteps_like._process_sets import (
 )
 from byteps_like._stopping import should_stop
 from byteps_like.tensorflow import _wrappers, ops
-from byteps_like.tensorflow._data import evaluate, shard_data
+from byteps_like.tensorflow._data import evaluate, even_out, predict, shard_data
 from byteps_like.tensorflow._dialect import BYTEPS
 from byteps_like.tensorflow._keras_functions import load_distributed, of_value, run_now
 from byteps_like.tensorflow.compression import Compression
@@ -49,12 +49,14 @@ __all__ = [
     "cross_size",
     "elastic",
     "evaluate",
+    "even_out",
     "global_process_set",
     "init",
     "is_initialized",
     "load_model",
     "local_rank",
     "local_size",
+    "predict",
     "push_pull",
     "rank",
     "reducescatter",
