@@ -16,7 +16,7 @@ class EpochLength:
     def __init__(self, model: Any, feed: Feed, data: Any) -> None:
         self._feed, self._is_evened = feed, isinstance(data, EvenDataset)
         self._is_legacy = not isinstance(model, keras.Model)
-        self._at_once = int(model.steps_per_execution or 1)
+        self._at_once = feed.steps_at_once()
         self._is_counted = feed.steps() is not None
         self._peeking: _Peeking | None = None
         # Under tf_keras a step that finds no data still advances the optimizer's count, and evened

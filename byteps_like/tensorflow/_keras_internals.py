@@ -133,6 +133,11 @@ class Feed:
         steps = getattr(self._epochs, "num_batches", getattr(self._handler, "inferred_steps", None))
         return None if steps is None else int(steps)
 
+    def steps_at_once(self) -> int:
+        if self._handler is not None:
+            return int(self._handler._steps_per_execution.numpy())
+        return int(getattr(self._epochs, "steps_per_execution", 1))
+
     def forget_length(self) -> None:
         """Keras would hold later epochs to the length that the first had."""
         if self._epochs is not None:
