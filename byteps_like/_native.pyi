@@ -5,6 +5,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 DTYPES: list[str]
+PARTITION_VALUES: int
 SUM_KERNEL: str
 
 class Transports:
@@ -127,6 +128,20 @@ class Call:
         detail: str = "",
         can_catch_up: bool = False,
     ) -> None: ...
+
+class MemoryPart(Enum):
+    TURNS = 1
+    VELOCITY = 2
+    NODE_FEEDBACK = 3
+    SHARD_FEEDBACK = 4
+
+_Compressed = tuple[int, str, str, int, int, list[MemoryPart]]  # as CompressedTensors::Entry
+
+def compressed_uses(worker: Worker, /) -> int: ...
+def compressed_since(worker: Worker, uses: int, /) -> list[_Compressed]: ...
+def memory_call(
+    process_set: int, compressor: str, source: int, values: int, part: MemoryPart, writes: bool, /
+) -> Call: ...
 
 class Handle:
     def __init__(

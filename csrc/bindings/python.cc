@@ -225,6 +225,32 @@ void bind_engines(nb::module_& module) {
   module.def("forget_worker", [] { set_current_worker(nullptr); });
 }
 
+void bind_compressors(nb::module_& module) {
+  module.attr("PARTITION_VALUES") = kPartitionValues;
+  nb::enum_<MemoryPart>(module, "MemoryPart")
+      .value("TURNS", MemoryPart::kTurns)
+      .value("VELOCITY", MemoryPart::kVelocity)
+      .value("NODE_FEEDBACK", MemoryPart::kNodeFeedback)
+      .value("SHARD_FEEDBACK", MemoryPart::kShardFeedback);
+  module.def("compressed_uses", [](const Worker& worker) { return worker.compressed().uses(); });
+  module.def("compressed_since", [](const Worker& worker, std::uint64_t uses) {
+    nb::list used;
+    for (const CompressedTensors::Entry& each : worker.compressed().used_since(uses)) {
+      used.append(nb::make_tuple(each.process_set, as_text(each.name), each.compressor, each.source,
+                                 each.values, each.parts));
+    }
+    return used;
+  });
+  module.def("memory_call",
+             [](std::int32_t process_set, const std::string& compressor, std::uint64_t source,
+                std::size_t values, MemoryPart part, bool writes) {
+               const CompressedTensors::Entry entry{
+                   .compressor = compressor, .source = source, .values = values};
+               return Request{.codec = CompressedTensors::accessor(entry, part, writes),
+                              .process_set = process_set};
+             });
+}
+
 void bind_exchange(nb::module_& module) {
   nb::enum_<Collective>(module, "Collective")
       .value("AUDIT", Collective::kAudit)
@@ -298,6 +324,7 @@ NB_MODULE(_native, module) {
   bps::python::bind_set_up(module);
   bps::python::bind_engines(module);
   bps::python::bind_exchange(module);
+  bps::python::bind_compressors(module);
   bps::python::bind_layout(module);
   bps::python::bind_kernel(module);
 }

@@ -14,14 +14,15 @@ struct Preamble {
   Codec codec;
   std::uint64_t draw = 0;  // seeds the random choices
   std::uint32_t count = 0;
-  float scale = 0;  // NaN if some value was not finite; then all decode to NaN
+  float scale = 0;         // NaN if some value was not finite; then all decode to NaN
+  std::uint64_t turn = 0;  // the earlier exchanges of this partition, if the scheme is random
 
   std::size_t encoded_bytes() const;
   bool is_finite() const;
   // Throws ProtocolError unless it is well-formed and fits the size of `encoded`.
   static Preamble of(const Buffer& encoded);
 };
-static_assert(sizeof(Preamble) == 48, "a preamble has no padding");
+static_assert(sizeof(Preamble) == 56, "a preamble has no padding");
 
 // Fills in the scale, and writes encoded_bytes().
 void encode(Preamble& preamble, const float* values, std::byte* encoded);

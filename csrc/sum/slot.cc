@@ -80,21 +80,32 @@ void FinalReducer::reduce_encoded(const Slot& slot) {
     if (!part.payload.empty()) encoded.push_back(part.payload);
   }
   if (encoded.empty()) throw ProtocolError("a compressed piece to which nobody gives");
-  const Preamble first = Preamble::of(encoded.front());
-  Buffer values = mesh_.pool().allocate(first.count * sizeof(float));
-  Encoder::decode(encoded, values);
-
-  Codec codec = first.codec;
-  codec.momentum = 0;  // the nodes have applied it
-  Header header = slot.header;
-  header.position = header.contributors;
-  const Encoder::Draft draft = encoder_.encode(codec, header, std::move(values));
-  encoder_.commit(draft);
+  const Preamble preamble = Encoder::preamble_in_shard(encoded);
+  const Buffer result = preamble.codec.accesses_memory()
+                            ? access_feedback(preamble.codec, slot.header, encoded.front())
+                            : sum_encoded(preamble, slot.header, encoded);
   for (const Contribution& part : slot.parts) {
-    if (!part.reply_to.empty())
-      std::memcpy(part.reply_to.data, draft.encoded.data, draft.encoded.size);
+    if (!part.reply_to.empty()) std::memcpy(part.reply_to.data, result.data, result.size);
   }
-  slot.answer(mesh_, draft.encoded);
+  slot.answer(mesh_, result);
+}
+
+Buffer FinalReducer::sum_encoded(const Preamble& preamble, const Header& header,
+                                 std::span<const Buffer> encoded) {
+  Buffer values = mesh_.pool().allocate(preamble.count * sizeof(float));
+  Encoder::decode(encoded, values);
+  const Encoder::Draft draft = encoder_.encode(preamble, header, std::move(values));
+  encoder_.commit(draft);
+  return draft.encoded;
+}
+
+// The request and the answer are both a preamble and plain floats.
+Buffer FinalReducer::access_feedback(const Codec& codec, const Header& header,
+                                     const Buffer& request) {
+  if (codec.part != MemoryPart::kShardFeedback) throw ProtocolError("a part that no shard has");
+  const Buffer result = mesh_.pool().copy(request);
+  encoder_.access(codec, header, {result.data + sizeof(Preamble), result.size - sizeof(Preamble)});
+  return result;
 }
 
 }  // namespace bps

@@ -49,6 +49,9 @@ class FinalReducer final : public Reducer {
 
  private:
   void reduce_encoded(const Slot& slot);
+  Buffer sum_encoded(const Preamble& preamble, const Header& header,
+                     std::span<const Buffer> encoded);
+  Buffer access_feedback(const Codec& codec, const Header& header, const Buffer& request);
 
   Mesh& mesh_;
   Encoder encoder_;

@@ -8,6 +8,7 @@
 namespace bps {
 
 bool Codec::is_valid() const {
+  if (accesses_memory()) return scheme == Scheme::kWhole && part <= MemoryPart::kShardFeedback;
   const double most_levels = has(kNatural) ? 126 : 32767;
   const bool fits = scheme == Scheme::kDithering ? k >= 1 && k <= most_levels && k == std::floor(k)
                     : scheme >= Scheme::kTopK    ? k > 0 && std::isfinite(k)
@@ -21,6 +22,10 @@ std::size_t Codec::kept(std::size_t count) const {
 }
 
 std::string Codec::in_words() const {
+  if (accesses_memory()) {
+    return cat(has(kWrites) ? "a write" : "a read", " of part ", static_cast<int>(part),
+               " of its compressor's memory");
+  }
   std::string text;
   switch (scheme) {
     case Scheme::kOneBit: text = has(kScaled) ? "onebit" : "onebit without scaling"; break;

@@ -17,6 +17,15 @@ enum class Scheme : std::uint8_t {
   kDithering,
 };
 
+// What is remembered of a compressed tensor from one exchange to the next.
+enum class MemoryPart : std::uint8_t {
+  kNone,
+  kTurns,  // for each partition, the 64-bit count of its exchanges, which seeds the random choices
+  kVelocity,
+  kNodeFeedback,
+  kShardFeedback,
+};
+
 // How float32 values are compressed between a node and a global shard. It travels as it lies.
 struct Codec {
   enum Option : std::uint8_t {
@@ -24,11 +33,14 @@ struct Codec {
     kScaled = 1U << 1U,    // kOneBit: by the mean magnitude, instead of 1
     kNatural = 1U << 2U,   // kDithering: the levels are powers of two
     kL2 = 1U << 3U,        // kDithering: relative to the L2 norm, instead of the largest magnitude
+    kWrites = 1U << 4U,    // with a `part`: it is replaced, instead of read
   };
 
   Scheme scheme = Scheme::kNone;
   std::uint8_t options = 0;
-  std::uint16_t unused = 0;
+  // If set, the op sums nothing. It takes a tensor's route to read or write this part.
+  MemoryPart part = MemoryPart::kNone;
+  std::uint8_t unused = 0;
   float momentum = 0;
   double k = 0;  // values kept, or below 1 their share; or levels
   std::uint64_t seed = 0;
@@ -37,6 +49,11 @@ struct Codec {
 
   explicit operator bool() const { return scheme != Scheme::kNone; }
   bool has(Option option) const { return (options & option) != 0; }
+  bool accesses_memory() const { return part != MemoryPart::kNone; }
+  bool is_random() const { return scheme == Scheme::kRandomK || scheme == Scheme::kDithering; }
+  std::size_t partition_bytes() const {
+    return part == MemoryPart::kTurns ? sizeof(std::uint64_t) : kPartitionValues * sizeof(float);
+  }
   bool is_valid() const;
   // Of a partition's values.
   std::size_t kept(std::size_t count) const;

@@ -14,7 +14,7 @@ namespace bps {
 
 static_assert(std::endian::native == std::endian::little, "headers travel as they lie in memory");
 
-inline constexpr std::uint8_t kWireVersion = 2;
+inline constexpr std::uint8_t kWireVersion = 3;
 inline constexpr std::size_t kMaxPieceBytes = std::size_t{64} << 20U;
 inline constexpr std::size_t kMaxTextBytes = std::size_t{60} << 10U;
 

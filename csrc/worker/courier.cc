@@ -40,7 +40,7 @@ void Courier::reduce(Reducing how, std::size_t bytes, const std::byte* source,
   const auto first = static_cast<std::uint32_t>(op_.pieces.size());
   const Placement& placement = group_.placement;
   const auto pieces = op_.request.codec
-                          ? placement.deal(op_.key.name, bytes, kPartitionValues * sizeof(float))
+                          ? placement.deal(op_.key.name, bytes, op_.request.codec.partition_bytes())
                           : placement.cut(op_.key.name, bytes, group_.tree.turn());
   expect(source, bytes);
   expect(destination, bytes);

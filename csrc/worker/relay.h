@@ -15,6 +15,7 @@ class Relay final : public Reducer {
 
  private:
   void push_encoded(const Op& op, Slot&& slot, const Buffer& place);
+  void access_memory(const Op& op, Slot&& slot, const Buffer& place);
   void pass_on(const Slot& slot, const Buffer& result);
   void drop(const Slot& slot);
 

@@ -29,6 +29,9 @@ std::string fault_of_reduction(const Request& request, std::size_t members) {
                         operation > Operation::kSum || !request.keeps_shape())) {
     return "only a sum or an average of a whole tensor can be compressed like that";
   }
+  if (request.codec.part == MemoryPart::kTurns && request.bytes() % sizeof(std::uint64_t) != 0) {
+    return "a partition's count of exchanges has 8 bytes";
+  }
   if (operation <= Operation::kSum) return {};
   if (request.collective == Collective::kReducescatter) {
     return "reducescatter takes only Sum and Average";

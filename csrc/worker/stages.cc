@@ -90,6 +90,24 @@ bool reduce(Op& op, Courier& courier) {
   return true;
 }
 
+// A node's first member gives or takes its node's part of a compressor's memory, and the first
+// node's also the shards'. The others get an empty result.
+bool access_memory(Op& op, Courier& courier) {
+  if (op.stage > 0) return false;
+  const Request& request = op.request;
+  Header in_node;
+  Header among_nodes;
+  op.group->tree.address_node(in_node, false);
+  op.group->tree.address_global(among_nodes, false);
+  if (request.codec.part == MemoryPart::kShardFeedback && among_nodes.position != 0) return true;
+  const bool leads = in_node.position == 0;
+  const bool writes = request.codec.has(Codec::kWrites);
+  courier.reduce({DType::kFloat32, Reduction::kCopy, false}, request.bytes(),
+                 leads && writes ? request.input : nullptr,
+                 leads && !writes ? output_of(op, courier) : nullptr);
+  return true;
+}
+
 // Each member collects one slice of everybody's tensor, and merges those level by level. Only the
 // dot products need the whole tensor; they are summed over the members.
 bool adasum(Op& op, Courier& courier) {
@@ -157,6 +175,7 @@ void move_rows(Op& op, Courier& courier) {
 
 bool run_stage(Op& op, Courier& courier) {
   const Request& request = op.request;
+  if (request.codec.accesses_memory()) return access_memory(op, courier);
   if (request.reduces()) {
     return request.operation == Operation::kAdasum ? adasum(op, courier) : reduce(op, courier);
   }

@@ -6,7 +6,6 @@
 #include <numeric>
 
 #include "common/text.h"
-#include "wire/hash.h"
 
 namespace bps {
 namespace {
@@ -19,18 +18,6 @@ constexpr std::size_t kCacheBytes = std::size_t{1} << 20U;
 // Even an empty tensor takes some memory.
 std::size_t charge_for(const Request& request) {
   return std::max<std::size_t>(request.bytes(), 1024);
-}
-
-// A list shares one codec, but only its larger float32 tensors are compressed.
-void fit_codec(Request& request, std::size_t least_bytes) {
-  Codec& codec = request.codec;
-  if (!codec) return;
-  codec.stream = hash_text(codec.in_words(), scramble(codec.stream) + request.bytes());
-  if (request.dtype == DType::kFloat32 && request.bytes() >= least_bytes) return;
-  const bool needs_momentum = codec.momentum != 0 && request.dtype == DType::kFloat32;
-  codec = needs_momentum
-              ? Codec{.scheme = Scheme::kWhole, .momentum = codec.momentum, .stream = codec.stream}
-              : Codec{};
 }
 
 struct Current {
@@ -93,7 +80,7 @@ void Worker::submit(std::vector<Request> requests, bool wake_engine) {
     const std::scoped_lock lock(mailbox_mutex_);
     if (!refusal_.ok()) throw Error(refusal_.code, caused_by(requests.front(), refusal_).message);
     for (Request& request : requests) {
-      fit_codec(request, membership().least_compressed_bytes);
+      compressed_.admit(request, membership().least_compressed_bytes);
       if (request.objection.ok()) request.objection = fault_of(request, *group);
       Op& op = *mailbox_.emplace_back(std::make_shared<Op>(std::move(request), group));
       if (!op.request.objection.ok()) continue;

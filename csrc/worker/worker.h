@@ -5,6 +5,7 @@
 #include "sum/service.h"
 #include "transport/process.h"
 #include "worker/auditor.h"
+#include "worker/compressed_tensors.h"
 #include "worker/lookout.h"
 #include "worker/op_table.h"
 #include "worker/relay.h"
@@ -41,6 +42,7 @@ class Worker final : public Process {
   Directory& directory() { return directory_; }
   Lookout& lookout() { return lookout_; }
   void send_note(PeerId rank, std::string text);
+  const CompressedTensors& compressed() const { return compressed_; }
   SpeedLog& speed_log() { return speed_log_; }
   Gauges& gauges() { return service_.gauges(); }
   const Exposure& exposure() const { return ops_.exposure(); }
@@ -72,6 +74,7 @@ class Worker final : public Process {
   std::atomic<std::size_t> most_in_flight_ = SIZE_MAX;
   Directory directory_;
   SpeedLog speed_log_;
+  CompressedTensors compressed_;
   Service service_{mesh_};
   Sender sender_;
   Solo solo_{mesh_};

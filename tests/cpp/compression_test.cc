@@ -99,5 +99,66 @@ TEST_CASE("a compressed sum is the same on every rank of every shape") {
   }
 }
 
+// The result of one exchange of values that depend on the rank and the step.
+std::vector<std::int32_t> step_of(Cluster& cluster, const Codec& codec, std::size_t step) {
+  std::vector<Call*> calls(cluster.size);
+  for (PeerId rank = 0; rank < cluster.size; ++rank) {
+    std::vector<std::int32_t> bits;
+    for (const float value : normal_values(70000 + (step * cluster.size) + rank)) {
+      bits.push_back(std::bit_cast<std::int32_t>(value));
+    }
+    bits.resize(70000);
+    calls[rank] = &cluster.submit(rank, "x", std::move(bits), [&](Request& request) {
+      request.dtype = DType::kFloat32;
+      request.codec = codec;
+    });
+  }
+  for (Call* call : calls) call->result();
+  return calls.front()->result();
+}
+
+// Reads a part of the memory from one cluster, and writes it to the other.
+void carry(Cluster& from, Cluster& to, const CompressedTensors::Entry& tensor, MemoryPart part) {
+  const std::size_t length = part == MemoryPart::kTurns ? 4 : tensor.values;
+  std::vector<std::vector<std::int32_t>> held(from.size);
+  for (Cluster* cluster : {&from, &to}) {
+    std::vector<Call*> calls(from.size);
+    for (PeerId rank = 0; rank < from.size; ++rank) {
+      held[rank].resize(length);
+      calls[rank] = &cluster->submit(rank, tensor.name, held[rank], [&](Request& request) {
+        request.dtype = DType::kFloat32;
+        request.codec = CompressedTensors::accessor(tensor, part, cluster == &to);
+        request.output = {};
+      });
+    }
+    for (PeerId rank = 0; rank < from.size; ++rank) held[rank] = calls[rank]->result();
+  }
+}
+
+TEST_CASE("a compressor's memory goes on in a cluster that has other shards") {
+  const Codec codec{
+      .scheme = Scheme::kDithering, .options = Codec::kFeedback, .momentum = 0.5, .k = 50};
+  for (const Way way : {Way::kShm, Way::kEager}) {
+    const Shape shape{.nodes = {{0, 1}, {2}}, .weights = {1, 1, 1}};
+    Cluster first(way, shape);
+    for (std::size_t step = 0; step < 2; ++step) step_of(first, codec, step);
+    const auto tensors = first.workers[0]->compressed().used_since(0);
+    REQUIRE(tensors.size() == 1);
+    REQUIRE(tensors[0].parts.size() == 4);
+
+    Cluster second(way, {.nodes = shape.nodes, .weights = {0, 0, 0, 1, 1}});
+    for (const MemoryPart part : tensors[0].parts) carry(first, second, tensors[0], part);
+    CHECK((step_of(second, codec, 2) == step_of(first, codec, 2)));
+    // Without any one part, the next result is another.
+    Cluster empty(way, shape);
+    for (const MemoryPart lost : tensors[0].parts) {
+      for (const MemoryPart part : tensors[0].parts) {
+        carry(part == lost ? empty : first, second, tensors[0], part);
+      }
+      CHECK((step_of(second, codec, 3) != step_of(first, codec, 3)));
+    }
+  }
+}
+
 }  // namespace
 }  // namespace bps::testing

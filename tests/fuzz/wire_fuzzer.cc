@@ -118,18 +118,24 @@ std::vector<std::byte> conversation() {
       say(rank, {.kind = Kind::kPush, .flags = kSolo, .piece_bytes = 4, .contributors = 1},
           std::string(size, '@'));
     }
-    Preamble preamble{.codec = {static_cast<Scheme>(3 + rank), Codec::kFeedback, 0, 0, 2},
-                      .count = 3};
-    std::string encoded(preamble.encoded_bytes(), '\0');
-    encode(preamble, std::array{1.0F, -2.0F, 3.0F}.data(),
-           reinterpret_cast<std::byte*>(encoded.data()));
-    say(rank,
-        {.kind = Kind::kPush,
-         .encoding = 1,
-         .key = {.name = 2},
-         .piece_bytes = static_cast<std::uint32_t>(encoded.size()),
-         .contributors = 1},
-        encoded);
+    const Codec compressor{
+        .scheme = static_cast<Scheme>(3 + rank), .options = Codec::kFeedback, .k = 2};
+    const Codec accessor{.scheme = Scheme::kWhole,
+                         .options = rank == 0 ? std::uint8_t{Codec::kWrites} : std::uint8_t{0},
+                         .part = MemoryPart::kShardFeedback};
+    for (const Codec& codec : {compressor, accessor}) {
+      Preamble preamble{.codec = codec, .count = 3};
+      std::string encoded(preamble.encoded_bytes(), '\0');
+      encode(preamble, std::array{1.0F, -2.0F, 3.0F}.data(),
+             reinterpret_cast<std::byte*>(encoded.data()));
+      say(rank,
+          {.kind = Kind::kPush,
+           .encoding = 1,
+           .key = {.name = 2},
+           .piece_bytes = static_cast<std::uint32_t>(encoded.size()),
+           .contributors = 1},
+          encoded);
+    }
   }
   for (const Kind kind :
        {Kind::kSeeded, Kind::kCancel, Kind::kTraceOrder, Kind::kLeaving, Kind::kClose}) {
