@@ -1,5 +1,6 @@
 """The collectives on Python objects. They unpickle what the other ranks send."""
 
+import json
 import pickle
 from typing import Any
 
@@ -7,7 +8,7 @@ import cloudpickle
 import numpy as np
 
 from byteps_like import _job
-from byteps_like._arrays import Array, Rows, checked_name, declining
+from byteps_like._arrays import Array, Rows, begin, checked_name, declining
 from byteps_like._native import Call, Collective
 from byteps_like._process_sets import ProcessSet, engine_root, global_process_set, id_of
 
@@ -38,6 +39,16 @@ def allgather_object(
         rows = _gather(cloudpickle.dumps(obj), "every rank's object", name, process_set)
     joined: Array = rows.wait()
     return [pickle.loads(part.data) for part in np.split(joined, np.cumsum(rows.counts)[:-1])]
+
+
+def broadcast_json(value: Any, root_rank: int, name: str) -> Any:
+    """Unlike `broadcast_object`, it unpickles nothing, and works in a job of any size."""
+    is_root = _job.current().index == root_rank
+    own = np.frombuffer(json.dumps(value).encode() if is_root else b"", np.uint8)
+    root = engine_root(root_rank, global_process_set)
+    length = begin(Call(Collective.BROADCAST, root=root), name, np.array(len(own))).wait()
+    given = own if is_root else np.empty(int(length), np.uint8)
+    return json.loads(begin(Call(Collective.BROADCAST, root=root), name, given).wait().tobytes())
 
 
 def _gather(pickled: bytes, detail: str, name: str, process_set: ProcessSet) -> Rows:

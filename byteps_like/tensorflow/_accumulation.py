@@ -1,6 +1,6 @@
 """Adds up a rank's own gradients, for `backward_passes_per_step`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -14,6 +14,9 @@ from byteps_like.tensorflow._runs import now_or_in_each_run
 from byteps_like.tensorflow._variables import State, identity_of, is_overwritten
 
 Reducer = Callable[[Sequence[Tensor]], list[Tensor]]
+
+# In a backup, before a variable's key: its sum, and which rows a sparse sum is of.
+SUM_PREFIXES = _VALUES, _ROWS = "sums/", "rows/"
 
 
 class Accumulation:
@@ -64,6 +67,22 @@ class Accumulation:
             results = {index: tf.convert_to_tensor(each) for index, each in results.items()}
         return [results.get(index, own) for index, own in enumerate(gradients)]
 
+    def state(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """As `Method.state`."""
+        found = {"passes": self._counter().variable}
+        for key, variable in variables.items():
+            if (own := self._sums.get(identity_of(variable))) is not None:
+                found |= {prefix + key: each.variable for prefix, each in own.parts().items()}
+        return found
+
+    def make_state(self, dtypes: Mapping[str, str], variables: Mapping[str, Any]) -> None:
+        """As `Method.make_state`."""
+        for key, variable in variables.items():
+            if _VALUES + key in dtypes and identity_of(variable) not in self._sums:
+                kind = _SparseSum if _ROWS + key in dtypes else _Sum
+                dtype = tf.as_dtype(dtypes[_VALUES + key])
+                self._sums[identity_of(variable)] = kind(variable.shape, dtype)
+
     def _count_anew_after_a_join(self, session: Any) -> None:
         """Or the ranks would update at different step counts. What they have added up is kept."""
         old, self._era = self._era, _job.running.era() if _job.running else None
@@ -94,6 +113,9 @@ class _Sum:
     def __init__(self, shape: Any, dtype: Any) -> None:
         self._values = State(shape, dtype)
 
+    def parts(self) -> dict[str, State]:
+        return {_VALUES: self._values}
+
     def of_own_kind(self, gradient: Tensor) -> Tensor:
         return tf.convert_to_tensor(gradient)
 
@@ -113,6 +135,9 @@ class _SparseSum(_Sum):
     def __init__(self, shape: Any, dtype: Any) -> None:
         super().__init__([None, *shape[1:]], dtype)
         self._indices, self._shape = State([None], tf.int64), list(shape)
+
+    def parts(self) -> dict[str, State]:
+        return {_VALUES: self._values, _ROWS: self._indices}
 
     def of_own_kind(self, gradient: Tensor) -> Tensor:
         rows = gradient if isinstance(gradient, tf.IndexedSlices) else all_rows(gradient)

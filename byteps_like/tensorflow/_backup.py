@@ -1,44 +1,31 @@
 """The callback that saves a `fit`, stops it on a signal, and resumes it."""
 
-import contextlib
-import json
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 
 from byteps_like import _collectives, _job
 from byteps_like._arguments import whole_number
-from byteps_like._operations import Max
+from byteps_like._backups.copies import Copy, Progress
+from byteps_like._backups.store import Snapshot, Store
+from byteps_like._backups.transfer import is_root
+from byteps_like._operations import Max, Min
+from byteps_like._process_sets import global_process_set
 from byteps_like._sharding import Position
 from byteps_like._stopping import listener
 from byteps_like.errors import UsageError
-from byteps_like.tensorflow import _optimizer_state
-from byteps_like.tensorflow._attributes import layers_of
-from byteps_like.tensorflow._backup_folder import (
-    BUILDS,
-    PROGRESS,
-    WEIGHTS,
-    BackupFolder,
-    Progress,
-    own_file,
-)
+from byteps_like.tensorflow import _backup_format_1, _callback_state, _watch
 from byteps_like.tensorflow._callbacks import Broadcasting, Callback, Logs
 from byteps_like.tensorflow._dialect import Dialect
 from byteps_like.tensorflow._fit import callbacks_beside, fit_of, run_last
 from byteps_like.tensorflow._grafting import updates_of
-from byteps_like.tensorflow._keras_internals import HAS_SWAPPED
-from byteps_like.tensorflow._model_state import ModelState
-from byteps_like.tensorflow._rank_state import RankState
-from byteps_like.tensorflow._variables import assign, is_variable, value_of
-
-# Of EarlyStopping, ReduceLROnPlateau, ModelCheckpoint and SwapEMAWeights.
-_REMEMBERED = ("best", "best_epoch", "wait", "cooldown_counter", HAS_SWAPPED)
+from byteps_like.tensorflow._rank_state import RankState, warn_of_new_ranks, warn_of_unmatched
+from byteps_like.tensorflow._variables import assign, value_of
 
 
 class BackingUp(Callback):
@@ -59,9 +46,9 @@ class BackingUp(Callback):
         self.backup_dir, self.delete_checkpoint = backup_dir, delete_checkpoint
         self.save_freq = save_freq
         self._period = 0 if save_freq == "epoch" else whole_number("save_freq", save_freq, 1)
-        self._folder = BackupFolder(Path(backup_dir))
         self._epoch = self._step = self._unsaved = 0
-        self._interrupted: tuple[Progress, bytes, list[tuple[Any, Any]]] | None = None
+        self._undo_epoch_begin: Callable[[], None] | None = None
+        self._has_looked_for_strays = False
 
     def set_params(self, params: Any) -> None:
         """It runs last: the others see a fresh model begin, and have acted before a save."""
@@ -73,6 +60,7 @@ class BackingUp(Callback):
             raise UsageError("BackupAndRestore needs Keras 3; with tf_keras, use that one's own")
         listener.listen()
         self._fit, self._others = fit_of(self), callbacks_beside(self)
+        self._store = Store(self.backup_dir)
         self._unsaved, self.model._initial_epoch = 0, None
         updates = self._updates = updates_of(self.model.optimizer)
         self._keeps_pace = updates is None or updates.method.keeps_pace
@@ -86,14 +74,10 @@ class BackingUp(Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._epoch, self._step = epoch, 0
-        if self._interrupted is None:
-            return
-        # Keras has reset the metrics, and a scheduler may have changed the rate a second time.
-        (progress, own, rates), self._interrupted = self._interrupted, None
-        RankState(ModelState(self.model)).unpack(own, progress.size, ("metric",))
-        for variable, rate in rates:
-            assign(variable, rate)
-        self._step = self._fit.steps_done
+        undo, self._undo_epoch_begin = self._undo_epoch_begin, None
+        if undo is not None:
+            undo()
+            self._step = self._fit.steps_done
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._unsaved += batch + 1 - self._step
@@ -108,8 +92,8 @@ class BackingUp(Callback):
         self.model._initial_epoch = None
         listener.stop_listening()
         _job.training.backups_read.discard(os.fspath(self.backup_dir))
-        if self.delete_checkpoint and _job.current().index == 0:
-            self._folder.delete()
+        if self.delete_checkpoint:
+            self._store.delete()
 
     def _pause(self, epoch: int, step: int, is_due: bool) -> None:
         with self._dialect.as_tensorflow_errors():
@@ -118,7 +102,7 @@ class BackingUp(Callback):
                 self._save(epoch, step)
         # An elastic job goes on without the ranks that were told to stop.
         if received and (listener.received or not _job.is_elastic()):
-            if _job.current().index == 0 or _job.is_elastic():
+            if is_root() or _job.is_elastic():
                 print(
                     f"\nbyteps_like: stopped on {signal.Signals(received).name}, and saved step "
                     f"{step} of epoch {epoch + 1}; run the job again to go on",
@@ -132,19 +116,25 @@ class BackingUp(Callback):
         self._unsaved = 0
         if self._elastic_state is not None:  # `fit` may count from the last reset
             epoch = self._elastic_state.epoch
-        state = ModelState(self.model)
-        own = RankState(state).pack()
-        archives = _move([own, *[b""] * (_job.size() - 1)])
         position = self._fit.position()
-        progress = Progress(epoch, step, _job.size(), position and list(position), self._memories())
-        with self._failing_together("write", "make room there, or change backup_dir"):
-            if _job.current().index == 0:
-                with self._folder.new_copy() as copy:
-                    self.model.save_weights(copy / WEIGHTS)
-                    (copy / PROGRESS).write_bytes(progress.encode())
-                    (copy / BUILDS).write_text(json.dumps(state.builds()))
-                    for rank, archive in enumerate(archives):
-                        (copy / own_file(rank)).write_bytes(archive)
+
+        def take_snapshot() -> Snapshot:
+            state = RankState(self.model, self._others)
+            self._warn_of_strays(state)
+            stored = None if position is None else list(position)
+            progress = Progress(epoch, step, _job.size(), stored, state.model_state.builds())
+            return Snapshot(progress, state.arrays(with_metrics=step > 0), state.streams())
+
+        self._store.save(take_snapshot)
+
+    def _warn_of_strays(self, state: RankState) -> None:
+        if is_root() and not self._has_looked_for_strays and (strays := state.strays()):
+            warnings.warn(
+                f"A backup cannot hold {', '.join(strays)}, so a resumed run would differ. Make "
+                "each trained variable an attribute of the model, and use Keras's optimizers.",
+                stacklevel=1,
+            )
+        self._has_looked_for_strays = True
 
     def _restore_once(self) -> None:
         """After a reset an elastic job has something newer."""
@@ -156,82 +146,84 @@ class BackingUp(Callback):
         training.backups_read.add(folder)
 
     def _restore(self) -> None:
-        model, size, remedy = self.model, _job.size(), "remove it to begin afresh"
-        copy, record, archives = None, b"", [b""] * size
-        with self._failing_together("read", remedy):
-            if _job.current().index == 0 and (copy := self._folder.latest()):
-                record = (copy / PROGRESS).read_bytes()
-                for rank in range(min(size, Progress.decode(record).size)):
-                    archives[rank] = (copy / own_file(rank)).read_bytes()
-        if not (record := _move([record] * size)[0]):
+        if (copy := self._store.find()) is None:
             return
-        progress, own = Progress.decode(record), _move(archives)[0]
-        with self._failing_together("load", remedy):
-            self._fit.build()
-            state = ModelState(model)
-            if copy is not None:
-                _load_weights(state, copy)
-                RankState(state).unpack(own, progress.size, ("held",))
-        # Keras's file has the accumulators too, and a rank's archive only those that differ.
-        state.broadcast(0, self._dialect, spared=ModelState.local)
-        with self._failing_together("load", remedy):
-            RankState(state).unpack(own, progress.size, ("saved", "seed", "held"))
-            state.derive_constants()
+        model, progress = self.model, copy.progress
+        with self._store.failure("load", "build the model before fit").together():
+            self._build_model()
+        if copy.format == 1:
+            _backup_format_1.restore(self._store, copy, model, self._others, self._dialect)
+        else:
+            self._load(copy)
+        if is_root():
+            _callback_state.warn_of_lost_best_weights(self._others)
 
         model._initial_epoch = progress.epoch
+        if _collectives.push_pull(int(_callback_state.has_stopped(self._others)), "backup", Max):
+            model._initial_epoch = self.params["epochs"]
         if self._elastic_state is not None:
             self._elastic_state.epoch = progress.epoch
         position = None if progress.position is None else Position(*progress.position)
         self._fit.resume(progress.step, progress.size, position)
-        if progress.step:
-            rates = [vars(each).get("_learning_rate") for each in layers_of(model.optimizer)]
-            self._interrupted = progress, own, [(r, value_of(r)) for r in rates if is_variable(r)]
+        self._undo_epoch_begin = self._keeping_state() if progress.step else None
         for callback in self._others:
-            vars(callback).update(progress.callbacks.get(_key_of(callback), {}))
             if isinstance(callback, Broadcasting):
                 callback.broadcast_done = True  # it would overwrite each rank's own state
 
-    def _memories(self) -> dict[str, dict[str, Any]]:
-        return {
-            _key_of(callback): {
-                name: np.asarray(value).item()
-                for name in _REMEMBERED
-                if (value := vars(callback).get(name)) is not None and np.ndim(value) == 0
-            }
-            for callback in self._others
-            if hasattr(callback, "monitor") or hasattr(callback, HAS_SWAPPED)
-        }
-
-    @contextlib.contextmanager
-    def _failing_together(self, verb: str, remedy: str) -> Iterator[None]:
-        """It also keeps every rank here until rank 0 is done."""
-        cause, text = None, ""
+    def _build_model(self) -> None:
+        """Without its optimizer, which the backup may have for other variables, or unbuilt."""
+        attributes: Any = vars(self.model)
+        optimizer, attributes["optimizer"] = self.model.optimizer, None
         try:
-            yield
-        except Exception as error:
-            cause, text = error, f"{type(error).__name__} on rank {_job.rank()}: {error}"
-        texts = _move([text.encode(errors="replace")] * _job.size())
-        if reason := next(filter(None, texts), b"").decode():
-            folder = os.fspath(self.backup_dir)
-            raise OSError(f"cannot {verb} the backup in {folder!r} ({reason}); {remedy}") from cause
+            self._fit.build()
+        except Exception:
+            if not self.model.weights:  # or it has no `call`, and its parts are built
+                raise
+        finally:
+            attributes["optimizer"] = optimizer
 
+    def _load(self, copy: Copy) -> None:
+        progress, saved = copy.progress, self._store.load(copy)
+        state = RankState(self.model, self._others)
+        failure = self._store.failure("load", "resume with the model that wrote it")
+        with failure.together():
+            chosen, unmatched = state.prepare(progress, saved)
+        index, size = _job.current().index, _job.size()
+        if (first := _collectives.push_pull(index if unmatched else size, "backup", Min)) < size:
+            # What the backup lacks must still be the same on all ranks.
+            state.model_state.broadcast(0, self._dialect)
+            if first == index:
+                warn_of_unmatched(unmatched)
+        with failure.together():
+            state.load(chosen)
+        _watch.note_broadcast(state.model_state.listed(), global_process_set, None)
 
-def _load_weights(state: ModelState, copy: Path) -> None:
-    """Keras loads only optimizers that are built. An older backup does not say how they were."""
-    model, builds = state.model, copy / BUILDS
-    if builds.exists():
-        state.build_like(json.loads(builds.read_text()))
-    else:
-        _optimizer_state.build(model.optimizer, model.trainable_variables)
-    model.load_weights(copy / WEIGHTS)
+        streams = state.streams(each["variable"] for each in progress.compressed)
+        has_feedback = self._store.compressors.write(progress, streams, saved.own or {})
+        lost = [] if has_feedback else ["the compressors' feedback and momentum"]
+        if is_root() and (lost := lost + state.lost_at_another_size(progress, saved)):
+            warnings.warn(
+                f"The backup is of {progress.size} workers in {len(progress.nodes)} nodes, and "
+                f"this job goes on without {' and without '.join(lost)}. Resume with "
+                f"{progress.size} workers in the same nodes to go on exactly.",
+                stacklevel=1,
+            )
+        if state.model_state.local():
+            warn_of_new_ranks(progress.size)
 
+    def _keeping_state(self) -> Callable[[], None]:
+        """An epoch that was under way begins a second time, and the function undoes what that did.
 
-def _key_of(callback: Any) -> str:
-    return f"{type(callback).__name__} of {getattr(callback, 'monitor', None)}"
+        Keras resets the metrics, and a callback may change the rate or any other variable.
+        """
+        variables = RankState(self.model, self._others).variables().values()
+        values = [(each, value_of(each)) for each in variables]
+        figures = [(each, _callback_state.figures_of(each)) for each in self._others]
 
+        def undo() -> None:
+            for variable, value in values:
+                assign(variable, value)
+            for callback, own in figures:
+                vars(callback).update(own)
 
-def _move(parcels: Sequence[bytes]) -> list[bytes]:
-    """Sends one to each rank, and returns those that came from each."""
-    joined = np.frombuffer(b"".join(parcels), np.uint8)
-    received, sizes = _collectives.alltoall(joined, list(map(len, parcels)), "backup")
-    return [each.tobytes() for each in np.split(received, np.cumsum(sizes)[:-1])]
+        return undo

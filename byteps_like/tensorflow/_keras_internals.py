@@ -10,12 +10,15 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src.backend.common import global_state
+from keras.src.random import seed_generator
 from keras.src.utils import tracking
 
 from byteps_like.tensorflow._variables import backing
 
 IS_LOST_COPY = "_byteps_like_is_lost_copy"  # of a wrapped optimizer
 HAS_SWAPPED = "_ema_weights_in_model"  # of SwapEMAWeights
+CHECKPOINT_COUNTS = "_batches_seen_since_last_saving", "_last_batch_seen"  # of ModelCheckpoint
 
 
 def without_tracking() -> contextlib.AbstractContextManager[None]:
@@ -62,6 +65,13 @@ def places_built_for(optimizer: Any, variables: Mapping[str, Any]) -> list[str] 
 def accumulators_of(optimizer: Any) -> list[Any]:
     """Of `gradient_accumulation_steps`."""
     return [each for each in vars(optimizer).get("_accumulated_gradients", ()) if each is not None]
+
+
+def global_seed_state(makes: bool) -> Any:
+    """What `keras.random` draws from when it is given no seed; None until its first such draw."""
+    if makes or global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR):
+        return seed_generator.global_seed_generator().state
+    return None
 
 
 def all_layers(model: Any) -> list[Any]:

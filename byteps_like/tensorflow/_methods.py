@@ -1,6 +1,6 @@
 """How the ranks' training is combined. The default, here, is to reduce their gradients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,12 @@ class Clock:
     def advance(self) -> list[Tensor]:
         return [] if self._own is None else [self._own.write(self._own.read() + 1)]
 
+    def for_backup(self) -> Any:
+        """A variable with the count. After a restore it serves until the first update."""
+        self._own = self._own or State((), tf.int64)
+        self._own.write(self.read())
+        return self._own.variable
+
 
 @dataclass(frozen=True)
 class Step:
@@ -42,6 +48,7 @@ class Step:
 
 class Method:
     keeps_gradients = False  # then the ranks' weights differ
+    has_memory = False  # of earlier updates, on which later ones depend
     keeps_pace = True  # the ranks wait for each other at every step, or every few
     # Whether gradients may be reduced before the update, and while they carry a loss scale.
     reduces_early = True
@@ -68,6 +75,13 @@ class Method:
     def finish(self, variables: Sequence[Any]) -> list[Any]:
         """When `fit` ends. Returns what a session has to run."""
         return []
+
+    def state(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """For a backup: its own variables, by name. `variables` are the model's, by their keys."""
+        return {}
+
+    def make_state(self, dtypes: Mapping[str, str], variables: Mapping[str, Any]) -> None:
+        """For a restore: makes those that the first update would. `dtypes` has the saved names."""
 
 
 def after(dependencies: Any) -> Any:

@@ -1,7 +1,6 @@
 """Finds a model's state, and makes it the same on all ranks: for broadcasts, restores and syncs."""
 
 import hashlib
-import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
@@ -45,6 +44,7 @@ class ModelState:
             if by_identity[id(each)][0] == path
             and not isinstance(each, tf.compat.v1.train.Optimizer)
         }
+        self.v1_paths = [p for p, each in held if isinstance(each, tf.compat.v1.train.Optimizer)]
 
     def listed(self) -> list[Any]:
         """In the order that backups have."""
@@ -65,10 +65,15 @@ class ModelState:
             for path, each in self.optimizers.items()
         }
         # The search stops at a generator, whose state is a rank's own.
-        seeds = keras.random.SeedGenerator, tf.random.Generator
-        for path, value in self._held(lambda value: is_variable(value) or isinstance(value, seeds)):
+        for path, value in self._held(lambda value: is_variable(value) or _is_generator(value)):
             groups[path] = new([value] if is_variable(value) else [])
         return {path: variables for path, variables in groups.items() if variables}
+
+    def generators(self) -> dict[str, list[Any]]:
+        """By path, the states of the random generators that Keras does not list."""
+        listed = set(map(identity_of, self.model.variables))
+        states = ((path, each.state) for path, each in self._held(_is_generator))
+        return {path: [state] for path, state in states if identity_of(state) not in listed}
 
     def local(self) -> set[object]:
         """The identities of the variables that were registered as local, and of their slots."""
@@ -175,7 +180,9 @@ class ModelState:
         if is_root:
             build_own()
             plan = self.builds(), self._checksums(self.unlisted()), bool(self._settings())
-        roots_builds, roots_groups, has_settings = _broadcast_json(plan, root_rank)
+        roots_builds, roots_groups, has_settings = _objects.broadcast_json(
+            plan, root_rank, "model's plan"
+        )
         self.build_like(roots_builds)
         build_own()
         groups = self.unlisted()
@@ -219,6 +226,10 @@ def _variables_in(optimizer: Any) -> list[Any]:
     return [each for each in found if is_variable(each) and identity_of(each) not in trained]
 
 
+def _is_generator(value: Any) -> bool:
+    return isinstance(value, keras.random.SeedGenerator | tf.random.Generator)
+
+
 def _is_recurrent(layer: Any) -> bool:
     return any(isinstance(layer, package.layers.RNN) for package in packages())
 
@@ -230,12 +241,3 @@ def _shapes_of(variables: Sequence[Any]) -> list[str]:
 
 def _checksum(texts: list[str]) -> int:
     return int.from_bytes(hashlib.blake2b(repr(texts).encode(), digest_size=7).digest())
-
-
-def _broadcast_json(value: Any, root_rank: int) -> Any:
-    """Unlike `broadcast_object`, it works in a job of any size."""
-    own = np.frombuffer(json.dumps(value).encode(), np.uint8)
-    length = int(_collectives.broadcast(np.int64(len(own)), root_rank, "model's plan"))
-    return json.loads(
-        _collectives.broadcast(np.resize(own, length), root_rank, "model's plan").tobytes()
-    )

@@ -10,7 +10,7 @@ import tensorflow as tf
 from byteps_like.tensorflow._attributes import layers_of
 from byteps_like.tensorflow._kerases import is_legacy_keras_optimizer
 from byteps_like.tensorflow._legacy_optimizer import scale_state
-from byteps_like.tensorflow._variables import is_variable
+from byteps_like.tensorflow._variables import backing, is_variable
 
 _NO_SLOTS = ("_variables", "_trackables", "_dependencies")
 
@@ -42,6 +42,15 @@ def variables_of(optimizer: Any) -> list[Any]:
         *(v for _, v in sorted(inner.get("_hyper", {}).items())),
     ]
     return variables + scale_state(optimizer) + [v for v in settings if isinstance(v, tf.Variable)]
+
+
+def state_of(optimizer: Any, variables: Sequence[Any]) -> list[Any]:
+    """As `variables_of`, also for a v1 optimizer, whose own order depends on the weights' names."""
+    if not isinstance(optimizer, tf.compat.v1.train.Optimizer):
+        return variables_of(optimizer)
+    slots = slots_of(optimizer, list(map(backing, variables)))
+    known = set(map(id, slots))
+    return slots + [each for each in optimizer.variables() if id(each) not in known]
 
 
 def slots_of(optimizer: Any, variables: Sequence[Any]) -> list[Any]:

@@ -23,7 +23,7 @@ from byteps_like.tensorflow._spec import Spec
 from byteps_like.tensorflow._variables import Serials, is_variable
 from byteps_like.tensorflow.compression import Compression
 
-_streams = Serials("stream")
+streams = Serials("stream")  # by which the engine tells the variables' compressed gradients apart
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ class Reduction:
                 packed = [self._pack(values[index]) for index in dense]
             if self.codec and dense:
                 variables = [sources[index] if sources else None for index in dense]
-                streams = tuple(_streams.of(v) if is_variable(v) else 0 for v in variables)
-                spec = dataclasses.replace(spec, codec=_usable(self.codec, name), streams=streams)
+                serials = tuple(streams.of(v) if is_variable(v) else 0 for v in variables)
+                spec = dataclasses.replace(spec, codec=_usable(self.codec, name), streams=serials)
         if sparse:
             spec = dataclasses.replace(
                 spec, detail=f"{detail}, sparse at {summary(sparse)}".lstrip(", ")

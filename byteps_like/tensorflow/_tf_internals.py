@@ -1,4 +1,4 @@
-"""The private parts of TensorFlow by which graphs are followed. Checked on TensorFlow 2.22."""
+"""The private parts of TensorFlow that follow graphs and make slots. Checked on TensorFlow 2.22."""
 
 import functools
 import traceback
@@ -162,3 +162,8 @@ def with_python_function(function: Any, python_function: Any) -> Any:
 def _is_derivative(graph: Any) -> bool:
     """Under a persistent tape TensorFlow builds it by hand, with no ordering of its own."""
     return str(getattr(graph, "name", "")).startswith("__backward_")
+
+
+def make_slots(optimizer: Any, variables: list[Any]) -> None:
+    """Of a v1 optimizer, as its first update would."""
+    optimizer._create_slots(variables)

@@ -3,7 +3,7 @@
 import itertools
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import tensorflow as tf
@@ -69,6 +69,24 @@ class Updates:
     def reduces_while_scaled(self) -> bool:
         """A sum over several steps, or a compressor's memory, must not span a change of scale."""
         return self.method.reduces_early and self.passes == 1 and not self.pipeline.reduction.codec
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether later updates depend on more than the weights and the optimizer's variables."""
+        return self.passes > 1 or self._method.has_memory or bool(self.pipeline.reduction.codec)
+
+    def state(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """As `Method.state`."""
+        found = self._method.state(variables)
+        if self._make_method:
+            found["clock"] = self.clock.for_backup()
+        return found | (self._accumulation.state(variables) if self.passes > 1 else {})
+
+    def make_state(self, dtypes: Mapping[str, str], variables: Mapping[str, Any]) -> None:
+        """As `Method.make_state`."""
+        self._method.make_state(dtypes, variables)
+        if self.passes > 1:
+            self._accumulation.make_state(dtypes, variables)
 
     def is_between_updates(self) -> bool:
         """False while it holds some of the passes of an update."""

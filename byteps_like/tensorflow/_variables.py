@@ -105,11 +105,15 @@ class Serials:
             serials[self._purpose] = next(self._next)
         return serials[self._purpose]
 
+    def has(self, variable: Any) -> bool:
+        return self._purpose in notes_of(variable).serials
+
 
 class State:
     """A wrapper's own variable, at first zero. An extent that is None begins at 0, and may change.
 
-    No checkpoint, broadcast or strategy sees it, and a v1 session need not initialise it.
+    Only a backup saves it. No checkpoint, broadcast or strategy sees it, and a v1 session need not
+    initialise it.
     """
 
     _all: ClassVar[weakref.WeakSet["State"]] = weakref.WeakSet()
@@ -124,26 +128,26 @@ class State:
         self._shape, self._dtype = tf.TensorShape(shape), dtype
         with tf.init_scope():
             self._in_session = not tf.executing_eagerly()
-            self._variable = ResourceVariable(
+            self.variable = ResourceVariable(
                 self._zeros, False, [], name="byteps_like_state", shape=self._shape
             )
 
     def read(self) -> Tensor:
-        variable = self._variable
+        variable = self.variable
         if not self._in_session:
             return variable.read_value()
         return tf.cond(variable.is_initialized(), variable.read_value, self._zeros)
 
     def write(self, value: Tensor) -> Tensor:
         """Returns the value, once it is written."""
-        with tf.control_dependencies([self._variable.assign(value, read_value=False)]):
+        with tf.control_dependencies([self.variable.assign(value, read_value=False)]):
             return tf.identity(value)
 
     def clear(self, session: Any) -> None:
         if session is None and not self._in_session:
             self.write(self._zeros())
-        elif session is not None and self._in_session and self._variable.graph is session.graph:
-            session.run(self._variable.initializer)
+        elif session is not None and self._in_session and self.variable.graph is session.graph:
+            session.run(self.variable.initializer)
 
     def _zeros(self) -> Tensor:
         return tf.zeros([extent or 0 for extent in self._shape], self._dtype)

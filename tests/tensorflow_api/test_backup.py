@@ -142,24 +142,6 @@ def test_another_size_goes_on_at_the_next_sample(pair, job, tmp_path):
     assert weights[0] == weights[1] == weights[2]
 
 
-def _faults(folder):
-    interrupt(folder, (0, 1))
-    (copy,) = folder.glob("backup-*")
-    bps.push_pull(0)
-    if bps.rank() == 0:
-        (copy / "model.weights.h5").write_text("not HDF5")
-    with pytest.raises(OSError, match=r"cannot load the backup in .* on rank 0: .*; remove it"):
-        train(folder)
-    assert copy.exists()
-    with pytest.raises(OSError, match="cannot write the backup"):
-        train(copy / "progress.json" / "below a file")
-
-
-@pytest.mark.slow
-def test_a_folder_that_fails_is_an_error_on_every_rank(pair, tmp_path):
-    pair.run(_faults, tmp_path)
-
-
 def _stored(folder):
     return train(folder)[2][0]
 

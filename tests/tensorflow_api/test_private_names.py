@@ -31,6 +31,19 @@ def test_what_is_read_from_optimizers_and_layers(name):
     assert [len(keras_internals.own_weights(each)) for each in (model, *layers)] == [0, 2, 4]
 
 
+def test_what_a_backup_reads_and_makes():
+    keras.utils.set_random_seed(0)
+    assert keras_internals.global_seed_state(makes=False) is None
+    before = keras_internals.global_seed_state(makes=True).numpy()
+    keras.random.normal([1])
+    assert keras_internals.global_seed_state(makes=False).numpy().tolist() != before.tolist()
+    checkpoint = keras.callbacks.ModelCheckpoint("unused.keras")
+    assert vars(checkpoint).keys() >= set(keras_internals.CHECKPOINT_COUNTS)
+    optimizer, variable = tf.compat.v1.train.MomentumOptimizer(0.1, 0.9), tf.Variable([1.0])
+    tf_internals.make_slots(optimizer, [variable])
+    assert optimizer.get_slot(variable, "momentum").shape == [1]
+
+
 def test_accumulators_are_found():
     optimizer = keras.optimizers.SGD(gradient_accumulation_steps=2)
     optimizer.build([keras.Variable([0.0, 0.0, 0.0])])

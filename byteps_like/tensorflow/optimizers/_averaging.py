@@ -1,6 +1,6 @@
 """The methods in which ranks step on their own gradients, and exchange weights."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -16,6 +16,7 @@ from byteps_like.tensorflow._methods import Method, Step, after, followed_by, wh
 from byteps_like.tensorflow._overwriting import overwrite
 from byteps_like.tensorflow._pipeline import Pipeline
 from byteps_like.tensorflow._spec import Spec
+from byteps_like.tensorflow._tf_internals import make_slots
 from byteps_like.tensorflow._variables import (
     Serials,
     State,
@@ -28,6 +29,7 @@ from byteps_like.tensorflow._variables import (
 from byteps_like.tensorflow.optimizers._ops import defuse, fuse
 
 _published = Serials("published")
+_START = "starts/"  # in a backup, before a variable's key
 
 
 class _Averaging(Method):
@@ -91,7 +93,7 @@ class Periodic(_Averaging):
 
     def __init__(self, pipeline: Pipeline, period: int, outer: Any) -> None:
         super().__init__(pipeline)
-        self._period, self._outer = period, outer
+        self._period, self._outer, self.has_memory = period, outer, outer is not None
         self._starts: dict[object, State] = {}
         self._has_begun: State | None = None
 
@@ -108,16 +110,40 @@ class Periodic(_Averaging):
         unfinished = tf.not_equal(self.clock.read() % self._period, 0)
         return [when(unfinished, lambda: self._average(variables))]
 
-    def _begin_period(self, step: Step, phase: Tensor) -> list[Tensor]:
-        if self._outer is None:
-            return []
-        for each in step.known:
+    def state(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """The starts are in the order for which the outer optimizer is built."""
+        keys = {identity_of(each): key for key, each in variables.items()}
+        if self._has_begun is None or not keys.keys() >= self._starts.keys():
+            return {}
+        outer = _optimizer_state.state_of(self._outer, [variables[keys[e]] for e in self._starts])
+        return {
+            "has_begun": self._has_begun.variable,
+            **{_START + keys[each]: start.variable for each, start in self._starts.items()},
+            **{f"outer/{place}": each for place, each in enumerate(outer)},
+        }
+
+    def make_state(self, dtypes: Mapping[str, str], variables: Mapping[str, Any]) -> None:
+        keys = [name.removeprefix(_START) for name in dtypes if name.startswith(_START)]
+        if self._outer is not None and keys and variables.keys() >= set(keys):
+            self._make_starts(known := [variables[key] for key in keys])
+            if isinstance(self._outer, tf.compat.v1.train.Optimizer):
+                make_slots(self._outer, list(map(backing, known)))
+
+    def _make_starts(self, variables: Sequence[Any]) -> State:
+        """Returns the state that says whether the first period has begun."""
+        for each in variables:
             if identity_of(each) not in self._starts:
                 self._starts[identity_of(each)] = State(each.shape, backing(each).dtype.base_dtype)
         if not isinstance(self._outer, tf.compat.v1.train.Optimizer):
             with tf.init_scope():
-                _optimizer_state.build(self._outer, step.known)
-        has_begun = self._has_begun = self._has_begun or State((), tf.bool)
+                _optimizer_state.build(self._outer, variables)
+        self._has_begun = self._has_begun or State((), tf.bool)
+        return self._has_begun
+
+    def _begin_period(self, step: Step, phase: Tensor) -> list[Tensor]:
+        if self._outer is None:
+            return []
+        has_begun = self._make_starts(step.known)
         is_first = tf.logical_not(has_begun.read())
 
         def remember() -> list[Tensor]:

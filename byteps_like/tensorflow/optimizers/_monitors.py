@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -87,6 +87,9 @@ class NoiseScale(_Monitor):
         self._batch_size, self._alpha = batch_size, alpha
         self._smoothed = State((2,), tf.float64)
         self._has_sample = State((), tf.bool)
+
+    def state(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        return {"smoothed": self._smoothed.variable, "has_sample": self._has_sample.variable}
 
     def _measure(self, own: list[Tensor], means: list[Tensor], variables: list[Any]) -> Tensor:
         if not self.pipeline.communicates():
