@@ -126,8 +126,7 @@ def _places_of(threads: list[Thread], view: View) -> list[Place]:
         call = stack.public_call()
         text = call.text if call else "Handle.wait()" if thread.event else ""
         title = waits[0].title if waits and (call is None or call.has_own_names) else ""
-        shown = stack.text() if stack.has_program_frames or not (thread.is_native and call) else ""
-        places.append(Place(thread.name, text, title, [wait.key for wait in waits], shown))
+        places.append(Place(thread.name, text, title, [wait.key for wait in waits], stack.text()))
     return sorted(places, key=lambda place: not place.keys)[:_MOST_THREADS]
 
 

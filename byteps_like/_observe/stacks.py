@@ -1,6 +1,7 @@
 """Reads a thread's stack in the user's terms: the user's frames, and the call that they make."""
 
 import functools
+import inspect
 import sys
 import sysconfig
 import traceback
@@ -14,14 +15,14 @@ from byteps_like import _native
 _PACKAGE = f"{Path(__file__).parent.parent}/"
 _STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
 _FRAMEWORKS = ("tensorflow", "keras", "tf_keras", "numpy")
-_MOST_FRAMES, _FRAMES_OF_A_LIBRARY = 8, 3
+_MOST_FRAMES = 8
 
 # Each gives the source of a frame whose code a framework has generated, or else None.
 source_finders: list[Callable[[FrameType], traceback.FrameSummary | None]] = []
 
 
 class PublicCall(NamedTuple):
-    text: str  # such as "evaluate()"
+    text: str  # such as "evaluate()"; empty in a thread that runs none of the user's code
     has_own_names: bool  # whether the program knows its exchanges by their names
 
 
@@ -61,19 +62,22 @@ class Stack:
         return self.frames[-1]
 
     def text(self) -> str:
-        """The user's frames, as in a traceback. A stack without any shows its innermost ones."""
-        shown = [self.frames[place] for place in self._users[-_MOST_FRAMES:]]
-        summaries = map(_summary, shown or self.frames[-_FRAMES_OF_A_LIBRARY:])
-        return "".join(traceback.format_list(list(summaries))).rstrip()
+        """The user's frames, as in a traceback."""
+        shown = [_summary(self.frames[place]) for place in self._users[-_MOST_FRAMES:]]
+        return "".join(traceback.format_list(shown)).rstrip()
 
     def public_call(self) -> PublicCall | None:
         """The call into a library that the user's innermost frame makes, if that is Python."""
-        inside = self.frames[self._users[-1] + 1 :] if self._users else self.frames
-        inside = [each for each in inside if not is_standard(each)]
-        if not self._users:  # a library's thread, which has called this package
-            inside = inside[next((i for i, each in enumerate(inside) if is_ours(each)), 0) :]
+        if not self._users:
+            return PublicCall("", True)
+        inside = [each for each in self.frames[self._users[-1] + 1 :] if not is_standard(each)]
         if not inside:
             return None
+        if (
+            inside[0].f_code.co_flags & inspect.CO_GENERATOR
+            or inside[0].f_code.co_name == "__next__"
+        ):
+            return PublicCall("next()", True)  # only its exchange tells which iterator it is
         outer = next(filter(_is_public, inside), inside[0])
         text, name = _name_of(outer), outer.f_locals.get("name")
         if is_ours(outer):
