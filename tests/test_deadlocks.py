@@ -32,6 +32,8 @@ DEADLOCKED = {
 LIKELY = {
     programs.sleeping_thread: "its thread 'loader' may yet make a call",
     programs.timer: "its thread 'Thread-",
+    programs.thread_that_joins_a_timer: "its thread 'Thread-",
+    programs.alarm_that_ends_a_wait: "its handler of SIGALRM",
     programs.timed_wait: "its thread 'loader'",
     programs.queue_with_a_busy_feeder: "its thread 'loader'",
     programs.event_of_another_process: "its thread 'loader'",

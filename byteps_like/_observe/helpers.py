@@ -40,24 +40,46 @@ def is_helper(thread: threading.Thread, stack: Stack) -> bool:
     if stack.has_program_frames or thread is threading.main_thread():
         return False
     if type(thread) is threading.Timer:
-        return thread.function in (os._exit, os.abort) or (
-            not (thread.args or thread.kwargs) and _is_quiet(thread.function)
-        )
-    modules = [type(thread).__module__, *map(module_of, stack.frames)]
-    return any(f"{each}.".startswith(_QUIET_MODULES) for each in modules) or _tends_idle_pool(stack)
+        return _is_watchdog(thread)
+    return (
+        _is_quiet_module(type(thread).__module__)
+        or is_in_quiet_library(stack)
+        or _tends_idle_pool(stack)
+    )
 
 
-def handler_that_may_call() -> str:
-    """The name of a signal whose handler could make a call, or wake a thread that does."""
+def is_in_quiet_library(stack: Stack) -> bool:
+    """A thread of the program's may be waiting there for a helper, as in a logger's flush."""
+    return any(map(_is_quiet_module, map(module_of, stack.frames)))
+
+
+def handler_that_may_call(is_in_exchange: bool) -> str:
+    """The name of a signal whose handler could make a call, or wake a thread that does.
+
+    If the main thread is in an exchange, an exception from a handler only ends the job.
+    """
     for number in signal.Signals:
         handler = signal.getsignal(number)
-        if number in _UNNEEDED or not callable(handler) or _is_quiet(handler):
+        if number in _UNNEEDED or not callable(handler) or (is_in_exchange and _is_quiet(handler)):
             continue
         if number is signal.SIGALRM and signal.getitimer(signal.ITIMER_REAL)[0] == 0:
             continue
         if not str(getattr(handler, "__module__", "")).startswith("byteps_like."):
             return number.name
     return ""
+
+
+def _is_quiet_module(name: str) -> bool:
+    return f"{name}.".startswith(_QUIET_MODULES)
+
+
+def _is_watchdog(timer: threading.Timer) -> bool:
+    """Any other timer ends in the normal way, which a thread may be waiting for."""
+    function = timer.function
+    if function in (os._exit, os.abort):
+        return True
+    is_quiet = not (timer.args or timer.kwargs) and _is_quiet(function)
+    return is_quiet and not {"_exit", "abort"}.isdisjoint(function.__code__.co_names)
 
 
 def _tends_idle_pool(stack: Stack) -> bool:

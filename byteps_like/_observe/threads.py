@@ -118,7 +118,9 @@ def survey(view: View, threads: list[Thread]) -> Survey:
     # An idle tf.data has one thread that sleeps. Others tune it, and wait with a time limit.
     if State.WORKING in states or states.count(State.SLEEPING) > ("tensorflow" in sys.modules):
         return Survey("a native thread, such as a graph's or an input pipeline's, is at work")
-    if name := helpers.handler_that_may_call():
+    # Python runs no handler while its main thread is inside a framework.
+    main = threads[0]
+    if main.call is None and (name := helpers.handler_that_may_call(bool(main.event))):
         return Survey(f"its handler of {name} may yet make a call")
     found.fingerprint = view.ops_begun, [wait.key for wait in view.waits], marks, sorted(natives)
     return found
@@ -151,6 +153,8 @@ def _is_blocked(
         return True
     if is_framework(thread.stack.innermost):
         return _is_input_blocked(threads, natives)
+    if helpers.is_in_quiet_library(thread.stack):
+        return False
     # Otherwise it may wait for a native thread, rather than for one of Python's locks.
     return is_standard(thread.stack.innermost) or set(natives) <= {State.PARKED}
 

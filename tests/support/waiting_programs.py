@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import ctypes
 import multiprocessing.pool
 import os
@@ -103,9 +104,9 @@ def among_idle_helpers(rank):
     assert [pool.submit(abs, -1).result() for pool in pools] == [1, 1]
     signal.signal(signal.SIGTERM, lambda *_: bps.barrier())
     signal.signal(signal.SIGALRM, time_out)
-    signal.alarm(100)
-    watchdog = threading.Timer(100, os._exit, [1])
-    watchdog.start()
+    signal.alarm(100 * rank)
+    threading.Timer(100, os._exit, [1]).start()
+    threading.Timer(100, lambda: os._exit(1)).start()
     batches = queue.Queue(1)
     in_thread(lambda: [batches.put(each) for each in range(9)])
     bps.should_stop()
@@ -136,6 +137,31 @@ def sleeping_thread(rank):
 @scenario(**REPORTING)
 def timer(rank):
     crossed(rank, lambda call: threading.Timer(SLOW, call).start())
+
+
+@scenario(**REPORTING)
+def thread_that_joins_a_timer(rank):
+    def later(call):
+        pause = threading.Timer(SLOW, lambda: None)
+        pause.start()
+        in_thread(lambda: call(pause.join()))
+
+    crossed(rank, later)
+
+
+@scenario(**REPORTING)
+def alarm_that_ends_a_wait(rank):
+    def time_out(*_):
+        raise TimeoutError
+
+    if rank == 0:
+        waiting = in_thread(bps.push_pull, 1.0, "a")
+        signal.signal(signal.SIGALRM, time_out)
+        signal.alarm(SLOW)
+        with contextlib.suppress(TimeoutError):
+            threading.Event().wait()
+    bps.push_pull(1.0, "b")
+    bps.push_pull(1.0, "a") if rank else waiting.join()
 
 
 @scenario(**REPORTING)
