@@ -25,6 +25,7 @@ DEADLOCKED = {
     programs.beside_a_joined_rank: {0: "in join()", 1: "'one' from rank 2", 2: "from rank 1 in"},
     programs.join_against_a_process_set: {0: "rank 1 in join()", 1: "rank 0 in push_pull()"},
     programs.joins_behind_pending_calls: {0: "rank 1 in join()", 1: "rank 0 in join()"},
+    programs.against_an_iterator: {0: "in barrier()", 1: "tensor 'even_out' from rank 0 in next()"},
     programs.thousands_pending: {0: "tensor '0 2999'", 1: "tensor '1 0'"},
     programs.among_idle_helpers: {0: "'loss' from rank 1 in push_pull()", 1: "in barrier()"},
 }

@@ -108,7 +108,9 @@ def _summary(frame: FrameType) -> traceback.FrameSummary:
 
 
 def _is_public(frame: FrameType) -> bool:
-    """Decorators' wrappers are local functions."""
+    """Decorators' wrappers are local functions, and AutoGraph stands between any two calls."""
+    if ".autograph." in module_of(frame):
+        return False
     *outer, name = frame.f_code.co_qualname.split(".")
     is_special = name.startswith("__") and name.endswith("__")
     return outer[-1:] != ["<locals>"] and (is_special or not name.startswith(("_", "<")))

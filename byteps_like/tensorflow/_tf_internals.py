@@ -95,8 +95,8 @@ def source_of_converted(frame: FrameType) -> traceback.FrameSummary | None:
         if caller.f_code.co_name == "converted_call":
             origins = getattr(caller.f_locals.get("converted_f"), "ag_source_map", {})
             if (origin := origins.get(place)) is not None:
-                line = origin.loc
-                return traceback.FrameSummary(line.filename, line.lineno, origin.function_name)
+                line, name = origin.loc, origin.function_name or "<lambda>"
+                return traceback.FrameSummary(line.filename, line.lineno, name)
     return None
 
 

@@ -87,6 +87,13 @@ def joins_behind_pending_calls(rank):
 
 
 @scenario(**IN_TIME)
+def against_an_iterator(rank):
+    if rank == 0:
+        bps.barrier()  # rank 0
+    list(bps.even_out(range(30)))  # rank 1
+
+
+@scenario(**IN_TIME)
 def thousands_pending(rank):
     handles = [bps.push_pull_async(1.0, f"{rank} {i}") for i in range(3000)]
     if rank == 0:

@@ -15,6 +15,7 @@ BROADCAST = "BroadcastGlobalVariablesCallback.on_batch_begin() in fit()"
 DEADLOCKED = {
     programs.evaluation_on_one_rank: {0: "rank 1 in evaluate()", 1: f"rank 0 in {BROADCAST}"},
     programs.functions_with_opposite_orders: {0: "'a' from rank 1 in step()", 1: "'b' from rank 0"},
+    programs.graph_that_pulls_even_data: {0: "rank 1 in predict()", 1: "thread is in fit()"},
     programs.sessions: {0: "'loss' from rank 1 in run()", 1: "'accuracy' from rank 0 in run()"},
     programs.python_inside_graphs: {0: "'vote' from rank 1 in push_pull()", 1: "'more' from"},
 }
@@ -27,7 +28,7 @@ ONLY_SLOW = [
     programs.graph_that_computes,
     programs.graph_that_waits_for_a_sleeping_pipeline,
     programs.graph_that_waits_for_a_pipeline_and_then_runs_python,
-    programs.graph_that_reads_a_pipe,
+    programs.graph_that_waits_for_a_file,
     programs.graph_that_waits_for_a_generator,
     programs.graph_that_waits_for_a_queue,
     programs.graph_that_sleeps_in_python,

@@ -14,6 +14,8 @@ from tensorflow.python.data.experimental.ops import testing
 import byteps_like
 import byteps_like.horovod.tensorflow.keras as hvd
 import byteps_like.tensorflow as bps
+from byteps_like._observe.waits import read_view
+from support.processes import wait_until
 from support.scenarios import scenario
 from support.waiting_programs import REPORTING, SLOW, in_thread
 
@@ -123,19 +125,43 @@ def python_inside_graphs(rank):
 
 
 @scenario()
+def graph_that_pulls_even_data(rank):
+    data = tf.data.Dataset.from_tensors((X, X)).repeat(20)
+    if rank == 0:
+        bps.predict(model_of(), X)  # rank 0
+    model_of(tf_keras).fit(bps.even_out(data), verbose=0)  # rank 1
+
+
+@scenario()
 def unequal_steps(rank):
     x = X[: 4 + 2 * rank]
     model_of().fit(x, x, batch_size=2, verbose=0, callbacks=[bps.MetricAverageCallback()])
 
 
-def crossed(rank, slow_one, make_b=lambda x: bps.push_pull(x, name="b")):
-    """Rank 1 waits for "b" before it makes "a". Rank 0's graph makes "a" at once, and "b" late."""
+def crossed(rank, slow_one, make_b=lambda x: bps.push_pull(x, name="b"), meanwhile=lambda: None):
+    """Rank 1 waits for "b" before it makes "a". Rank 0's graph makes "a" at once, and "b" late.
+
+    TensorFlow might run the slow op first, so that waits for "go", which comes once "a" is pending.
+    """
     if rank == 1:
-        bps.push_pull(1.0, name="b")
-        bps.push_pull(1.0, name="a")
+        byteps_like.barrier()
+        for name in ("go", "b", "a"):
+            bps.push_pull(1.0, name=name)
         return
-    function = tf.function(lambda: bps.push_pull(1.0, name="a") + make_b(slow_one()))
-    assert function() == 2
+
+    def release():
+        engine = byteps_like._job.worker()
+        wait_until(lambda: "tensor 'a'" in [wait.title for wait in read_view(engine).waits])
+        byteps_like.barrier()
+        meanwhile()
+
+    def step():
+        a = bps.push_pull(1.0, name="a")
+        with tf.control_dependencies([bps.push_pull(1.0, name="go")]):
+            return a + make_b(slow_one())
+
+    in_thread(release)
+    assert tf.function(step)() == 2
 
 
 @scenario(**REPORTING)
@@ -168,13 +194,17 @@ def graph_that_waits_for_a_pipeline_and_then_runs_python(rank):
 
 
 @scenario(**REPORTING)
-def graph_that_reads_a_pipe(rank):
+def graph_that_waits_for_a_file(rank):
+    """Only the kernel shows this: the graph has no op that reads input."""
+
+    def write():
+        with tf.control_dependencies([tf.print("a line", output_stream="file://pipe")]):
+            return tf.identity(1.0)
+
     if rank == 0:
         os.mkfifo("pipe")
-        # TensorFlow opens it twice.
-        release = ": > file; ln pipe old; mv file pipe; : <> old"
-        subprocess.Popen(["sh", "-c", f"sleep {SLOW + 3}; {release}"])
-    crossed(rank, lambda: tf.cast(tf.io.read_file("pipe") == "", tf.float32))
+    read_later = ["sh", "-c", f"sleep {SLOW}; cat pipe"]
+    crossed(rank, write, meanwhile=lambda: subprocess.Popen(read_later))
 
 
 @scenario(**REPORTING)
@@ -190,9 +220,7 @@ def graph_that_waits_for_a_generator(rank):
 @scenario(**REPORTING)
 def graph_that_waits_for_a_queue(rank):
     items = tf.queue.FIFOQueue(1, tf.float32, [])
-    if rank == 0:
-        in_thread(lambda: (time.sleep(SLOW + 3), items.enqueue(1.0)))
-    crossed(rank, items.dequeue)
+    crossed(rank, items.dequeue, meanwhile=lambda: (time.sleep(SLOW), items.enqueue(1.0)))
 
 
 @scenario(**REPORTING)
