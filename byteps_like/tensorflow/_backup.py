@@ -60,13 +60,13 @@ class BackingUp(Callback):
             raise UsageError("BackupAndRestore needs Keras 3; with tf_keras, use that one's own")
         listener.listen()
         self._fit, self._others = fit_of(self), callbacks_beside(self)
-        self._store = Store(self.backup_dir)
         self._unsaved, self.model._initial_epoch = 0, None
         updates = self._updates = updates_of(self.model.optimizer)
         self._keeps_pace = updates is None or updates.method.keeps_pace
         counters = (each.state for each in self._others if hasattr(each, "counts_epochs"))
         self._elastic_state = next(counters, None)
         with self._dialect.as_tensorflow_errors():
+            self._store = Store(self.backup_dir)
             if _job.is_elastic():
                 self._restore_once()
             else:

@@ -80,8 +80,8 @@ class RankState:
         if count != len(weights):
             raise BackupError(
                 f"it has {count} weights, but the model of rank {_job.rank()} has {len(weights)}. "
-                "Resume with the same model, and if only its train_step builds some layers, build "
-                "them before fit"
+                f"{_remedy(progress.size)}. If only train_step builds some layers, build them "
+                "before fit"
             )
         state.build_like(progress.optimizers)
         for path, updates in wrappers_in(state).items():
@@ -212,17 +212,11 @@ def wrappers_in(state: ModelState) -> dict[str, Updates]:
 
 
 def check_shape(variable: Any, shape: tuple[int, ...], saved_size: int, is_own: bool) -> None:
-    if _fits(variable, shape):
-        return
-    remedy = "Resume with the same model"
-    if saved_size != _job.size():
-        remedy = f"It was written by {saved_size} workers, and "
-        remedy += "its local variables need" if is_own else "if that shape depends on it, needs"
-        remedy += f" a job of that size; resume with {saved_size} workers, not {_job.size()}"
-    raise BackupError(
-        f"{label_of(variable)} has the shape {tuple(variable.shape)} on rank {_job.rank()}, but "
-        f"{shape} in the backup. {remedy}"
-    )
+    if not _fits(variable, shape):
+        raise BackupError(
+            f"{label_of(variable)} has the shape {tuple(variable.shape)} on rank {_job.rank()}, "
+            f"but {shape} in the backup. {_remedy(saved_size, is_own)}"
+        )
 
 
 def warn_of_new_ranks(saved_size: int) -> None:
@@ -241,6 +235,15 @@ def warn_of_unmatched(keys: list[str]) -> None:
         "afresh. Resume with the same optimizers, and make the model's variables before fit.",
         stacklevel=1,
     )
+
+
+def _remedy(saved_size: int, is_own: bool = False) -> str:
+    if saved_size == _job.size():
+        return "Resume with the same model"
+    needs = f"resume with {saved_size} workers, not {_job.size()}"
+    if is_own:
+        return f"Local variables need a job of the size that wrote them: {needs}"
+    return f"Keep the same model, and if that depends on the job's size, {needs}"
 
 
 def _under(prefix: str, entries: Mapping[str, Entry]) -> dict[str, Entry]:

@@ -83,12 +83,21 @@ def scaled():
     return dense(distributed(keras.optimizers.LossScaleOptimizer(inner, 2.0**126, 3)))
 
 
+def compiled():
+    """The first step builds it."""
+    model = keras.Sequential([keras.layers.Dense(4), keras.layers.Dense(1)])
+    optimizer = distributed(SGD(0.05), compression=Compression.onebit(momentum=0.5))
+    model.compile(optimizer, "mse", jit_compile=True)
+    return model
+
+
 MODELS = {
     "own optimizers": Rivals,
     "passes": lambda: dense(distributed(backward_passes_per_step=4), run_eagerly=True),
     "sparse sums": embedding,
     "Keras's accumulation in a loss scaler": scaled,
     "bfloat16": in_bfloat16,
+    "XLA": compiled,
     "DiLoCo": diloco,
     "a v1 outer optimizer": lambda: diloco(tf.compat.v1.train.AdamOptimizer(0.1)),
     "mixing": lambda: dense(optimizers.AdaptiveSGDOptimizer(SGD(0.05, 0.9), 8)),
@@ -353,6 +362,8 @@ def _resized(folder):
     with pytest.raises(OSError, match="resume with 2 workers, not 3") as error:
         run(folder / "local", sharing)
     assert "remov" not in str(error.value)
+    with pytest.raises(OSError, match=r"it has 5 weights, .* resume with 2 workers, not 3"):
+        run(folder / "local", plain)
     for make, losses in [(accumulating, ["feedback", "accumulation"]), (diloco, ["replicas"])]:
         with said() as texts:
             assert_same_everywhere(run(folder / make.__name__, make).weights)
