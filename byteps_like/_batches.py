@@ -100,7 +100,8 @@ class Evened:
 
     def __init__(self, data: Any, remainder: str) -> None:
         self._policy = own_policy(remainder)
-        self._own = OwnData(opener_of(data), self._policy, isinstance(data, Iterator), copied)
+        begin = opener_of(data)
+        self._own = OwnData(lambda: begin, self._policy, isinstance(data, Iterator), copied)
 
     def __iter__(self) -> Iterator[Any]:
         self._policy.choose_name()

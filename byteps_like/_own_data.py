@@ -11,23 +11,28 @@ import numpy as np
 from byteps_like import _job
 from byteps_like._evening import Evening, Opener, Policy, Reader, pads_for
 
-_REMEDY = "Share the data out more evenly, or let shard_data deal its files."
+_REMEDY = "Share the data out more evenly, or give files to shard_data with read=."
 
 _serials = weakref.WeakKeyDictionary[_job.Job, Iterator[int]]()
 
 
-def own_policy(remainder: str) -> Policy:
+def own_policy(remainder: str, call: str = "even_out") -> Policy:
     serial = next(_serials.setdefault(_job.current(), itertools.count()))
-    return Policy("even_out", pads_for(remainder), serial, _REMEDY)
+    return Policy(call, pads_for(remainder), serial, _REMEDY)
 
 
 class OwnData:
     """One that `runs_once`, such as a generator, goes on where its last pass has stopped."""
 
     def __init__(
-        self, begin: Opener, policy: Policy, runs_once: bool, copy: Callable[[Any], Any]
+        self,
+        plan: Callable[[], Opener],
+        policy: Policy,
+        runs_once: bool,
+        copy: Callable[[Any], Any],
     ) -> None:
-        self._begin, self._policy, self._runs_once, self._copy = begin, policy, runs_once, copy
+        """`plan` is called for each pass, and gives what opens that one, perhaps more than once."""
+        self._plan, self._policy, self._runs_once, self._copy = plan, policy, runs_once, copy
         self._reader: Reader | None = None
 
     def evened(self) -> Iterator[Any]:
@@ -42,7 +47,7 @@ class OwnData:
             )
 
     def as_it_is(self) -> Iterator[Any]:
-        reader = self._open()
+        reader = self._open(self._plan())
         while reader.has_more():
             yield reader.waiting.popleft()
         if reader.failure is not None:
@@ -52,12 +57,13 @@ class OwnData:
         return self._evening().look()
 
     def _evening(self) -> Evening:
+        begin = self._plan()
         if self._runs_once:
-            return Evening(self._open(), self._policy)
-        return Evening(self._open(), self._policy, self._begin)
+            return Evening(self._open(begin), self._policy)
+        return Evening(self._open(begin), self._policy, begin)
 
-    def _open(self) -> Reader:
-        reader = self._reader or Reader(_lazily(self._begin), self._copy)
+    def _open(self, begin: Opener) -> Reader:
+        reader = self._reader or Reader(_lazily(begin), self._copy)
         self._reader = reader if self._runs_once else None
         return reader
 

@@ -114,6 +114,7 @@ class Sampler(Cursor):
         self.is_exact = False  # while a model is evaluated: each sample once, and no epochs
         # A pipeline may begin passes ahead of its consumer, so the two are counted apart.
         self._next, self._per_step = Position(), 0
+        self.arranged: Pass | None = None  # what the pipeline begins next, if a consumer has chosen
         if self.length() == 0:
             raise UsageError(
                 f"{samples} samples are too few for {_job.size()} ranks; give more, or pad them"
@@ -135,13 +136,18 @@ class Sampler(Cursor):
         return -(-left // size) if self.pads else left // size
 
     def begin_pass(self) -> Pass:
-        rank, size = _job.current().index, _job.size()
         if self.is_exact:
-            return Pass(None, rank, size, self.length())
+            return Pass(None, _job.current().index, _job.size(), self.length())
+        own, self.arranged = self.arranged, None
+        return own or self.next_pass()
+
+    def next_pass(self, is_uneven: bool = False) -> Pass:
+        """One that `is_uneven` pads and drops nothing."""
         self._take_over()
-        epoch, offset, _ = self._next
-        self._next = Position(epoch + 1)
-        return Pass(self.seed_for(epoch), offset + rank, size, self.length(offset))
+        (epoch, offset, _), size = self._next, _job.size()
+        self._next, first = Position(epoch + 1), offset + _job.current().index
+        length = len(range(first, self.samples, size)) if is_uneven else self.length(offset)
+        return Pass(self.seed_for(epoch), first, size, length)
 
     @property
     def position(self) -> Position:

@@ -13,8 +13,8 @@ from byteps_like.tensorflow._python_data import PythonDataset
 
 
 class EpochLength:
-    def __init__(self, model: Any, feed: Feed, data: Any) -> None:
-        self._feed, self._is_evened = feed, isinstance(data, EvenDataset)
+    def __init__(self, model: Any, feed: Feed) -> None:
+        self._feed, self._is_evened = feed, isinstance(feed.dataset, EvenDataset)
         self._is_legacy = not isinstance(model, keras.Model)
         self._at_once = feed.steps_at_once()
         self._is_counted = feed.steps() is not None

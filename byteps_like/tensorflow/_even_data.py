@@ -11,7 +11,7 @@ import tensorflow as tf
 from byteps_like import _objects
 from byteps_like._arrays import declining
 from byteps_like._dealing import Dealer
-from byteps_like._evening import Policy
+from byteps_like._evening import Opener, Policy
 from byteps_like._own_data import OwnData, opener_of, own_policy
 from byteps_like._process_sets import global_process_set
 from byteps_like.errors import UsageError
@@ -24,16 +24,27 @@ from byteps_like.tensorflow._python_data import (
     generated,
     specs_of,
 )
-from byteps_like.tensorflow._tf_data_internals import batching_of
+from byteps_like.tensorflow._tf_data_internals import batching_of, stages_of
 
 # These are applied before the evening out, which stays the last stage. So the ranks still make as
 # many steps after a `filter`, and no pipeline's thread runs ahead of its consumer in the votes.
 _KEEP_COUNT = ("map", "prefetch", "with_options")
 _BATCH = ("batch", "padded_batch")
 CHANGE_COUNT = (
-    *("filter", "flat_map", "interleave", "shuffle", "ignore_errors", "unbatch", "rebatch"),
-    *("ragged_batch", "sparse_batch", "bucket_by_sequence_length", "group_by_window"),
+    *("filter", "flat_map", "interleave", "ignore_errors", "unbatch"),
+    *("bucket_by_sequence_length", "group_by_window"),
 )
+STAGES = (
+    *_KEEP_COUNT,
+    *_BATCH,
+    *CHANGE_COUNT,
+    "shuffle",
+    "rebatch",
+    "ragged_batch",
+    "sparse_batch",
+)
+# These would act on each epoch if they were moved before a `repeat`.
+_SPAN_EPOCHS = ("skip", "enumerate", "scan", "take_while", "unique", "window", "shard")
 
 
 class Source(Protocol):
@@ -95,16 +106,26 @@ class EvenDataset(PythonDataset):
             )
         return self._transformed("cache", *args, **kwargs)
 
+    def _inputs(self) -> list[Any]:
+        return [self._own]
+
     def _transformed(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        counts_elements = self._limit is not None and method not in _KEEP_COUNT
-        if counts_elements or not tf.executing_eagerly():
+        own, limit, records = self._own, self._limit, self._records_a_step
+        is_limited = limit is not None and method not in _KEEP_COUNT
+        if not tf.executing_eagerly() or (
+            self._epochs != 1 and (is_limited or method in _SPAN_EPOCHS)
+        ):
             return getattr(super(), method)(*args, **kwargs)
-        own, records = getattr(self._own, method)(*args, **kwargs), self._records_a_step
+        if is_limited:
+            own, limit = own.take(limit), None
+        own = getattr(own, method)(*args, **kwargs)
         if method in _BATCH and records is not None:
             records *= batching_of(own)[0]
         elif method not in _KEEP_COUNT:
             records = None
-        return self._with(own=own, source=self.source.following(own), records_a_step=records)
+        return self._with(
+            own=own, source=self.source.following(own), records_a_step=records, limit=limit
+        )
 
     def _with(self, **changes: Any) -> "EvenDataset":
         parts: dict[str, Any] = {"own": self._own, "source": self.source, "dealer": self.dealer}
@@ -134,14 +155,14 @@ def _moved_ahead(method: str) -> Callable[..., Any]:
     return transform
 
 
-for _method in (*_KEEP_COUNT, *_BATCH, *CHANGE_COUNT):
+for _method in (*STAGES, *_SPAN_EPOCHS):
     setattr(EvenDataset, _method, _moved_ahead(_method))
 
 
 class _Own:
     def __init__(self, own: Any, policy: Policy, runs_once: bool) -> None:
         self.policy, self._runs_once = policy, runs_once
-        self._data = OwnData(lambda: iter(own), policy, runs_once, lambda tensors: tensors)
+        self._data = OwnData(lambda: _opener_of(own), policy, runs_once, lambda tensors: tensors)
 
     def epoch(self, own: Any, records_a_step: int | None) -> Iterator[Any]:
         return self._data.as_it_is() if self.policy.is_exact else self._data.evened()
@@ -153,11 +174,33 @@ class _Own:
         return _Own(own, self.policy, self._runs_once)
 
 
+def _opener_of(own: Any) -> Opener:
+    """For one pass. Reading it again must not take a shard inside it into its next epoch."""
+    shards = {each.sampler: each for each in stages_of(own) if hasattr(each, "sampler")}
+    passes = {
+        # Text may name files, and padding with one would repeat all its records.
+        sampler: sampler.next_pass(getattr(shard.element_spec, "dtype", None) == tf.string)
+        for sampler, shard in shards.items()
+        if not sampler.is_exact
+    }
+
+    def begin() -> Any:
+        for sampler, own_pass in passes.items():
+            sampler.arranged = own_pass
+        return iter(own)
+
+    return begin
+
+
+def even_dataset(own: Any, policy: Policy) -> EvenDataset:
+    return EvenDataset(own, _Own(own, policy, runs_once=False))
+
+
 @plain_python
-def make_even(data: Any, remainder: str) -> EvenDataset:
+def make_even(data: Any, remainder: str) -> Any:
     refuse_in_v1_graphs("even_out")
     policy = own_policy(remainder)
-    if isinstance(data, EvenDataset):
+    if isinstance(data, tf.data.Dataset) and hasattr(data, "set_epoch"):  # it is even already
         return data
     is_tensor = isinstance(data, np.ndarray) or tf.is_tensor(data)
     if is_tensor or isinstance(data, tuple | Mapping):

@@ -1,6 +1,8 @@
 """Hashes a tf.data.Dataset's elements, to check that its order and length are as assumed."""
 
 import functools
+import math
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +11,13 @@ import numpy as np
 import tensorflow as tf
 
 from byteps_like import _job
+from byteps_like._log import logger
 from byteps_like._sameness import REORDERED, Evidence, Hashes
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._graphs import Tensor, plain_python
 
 _READ_AGAIN = 64
+_SECONDS_UNTIL_NOTICE = 30
 _HASHED_AT_ONCE = 1024
 
 
@@ -72,8 +76,17 @@ def _hashes_of(data: Any) -> Hashes:
     def hashes(*element: Any) -> Tensor:
         return tf.stack(list(map(_hash_of, _columns_of(element))))
 
-    batches = data.map(plain_python(hashes)).batch(_HASHED_AT_ONCE)
-    return np.concatenate(list(batches.as_numpy_iterator()) or [np.empty((0, 1), np.int64)])
+    parts, deadline = [], time.monotonic() + _SECONDS_UNTIL_NOTICE
+    for part in data.map(plain_python(hashes)).batch(_HASHED_AT_ONCE).as_numpy_iterator():
+        parts.append(part)
+        if time.monotonic() > deadline:
+            deadline = math.inf
+            logger.warning(
+                "shard_data is still counting its data set, after %d elements. An endless one "
+                "needs even_out, and files need no counting if they are given with read=",
+                sum(map(len, parts)),
+            )
+    return np.concatenate(parts or [np.empty((0, 1), np.int64)])
 
 
 def _rows_of(data: Any) -> Iterator[Any]:

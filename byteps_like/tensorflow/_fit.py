@@ -19,6 +19,7 @@ from byteps_like.tensorflow._sharding import (
     ShardedDataset,
     check_samplers,
     cursors_in,
+    evened_if_needed,
     samplers_in,
 )
 
@@ -75,11 +76,14 @@ class Fit:
         self._cursor = self._dealer if self.shard is None else self.shard.sampler
         self._epochs: Any = known.get("epoch_iterator")  # Keras 3's
         self._legacy_epochs: Any = known.get("data_handler")  # tf_keras's
-        self._length = EpochLength(model, Feed(known), data) if known else None
         self._last_epoch = known.get("epochs", 0) - 1
         # Then one iterator runs on through the epochs.
         whole = None if self.shard is None else int(self.shard.cardinality())
         self._is_continuous = known.get("steps_per_epoch") not in (None, whole)
+        feed = Feed(known)
+        if feed.dataset is not None and self.shard is None and not self._is_continuous:
+            feed.replace(evened_if_needed(feed.dataset))
+        self._length = EpochLength(model, feed) if known else None
         self._has_begun = self._is_in_step = False
         is_shared = is_layer(model) and _job.has_peers()
         self._trainee = Trainee(model) if is_shared else None

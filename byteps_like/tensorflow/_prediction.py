@@ -14,7 +14,7 @@ from byteps_like.tensorflow._dialect import Dialect
 from byteps_like.tensorflow._even_data import EvenDataset
 from byteps_like.tensorflow._exact_pass import ExactPass, as_one_process
 from byteps_like.tensorflow._python_data import PythonDataset
-from byteps_like.tensorflow._sharding import ShardedDataset, is_batches, make_shard
+from byteps_like.tensorflow._sharding import ShardedDataset, is_batches, make_shard, samplers_in
 
 _ONLY_SO = "map, batch, padded_batch, prefetch and with_options"
 
@@ -49,7 +49,8 @@ def _sharded(data: Any, batch_size: int | None) -> Any:
         with exactly([shard.sampler]):
             shard.sampler.check(is_strict=not is_batches(data))
         return shard
-    if not isinstance(data, ShardedDataset | EvenDataset):
+    is_in_runs = isinstance(data, EvenDataset) and not samplers_in(data)
+    if not (is_in_runs or isinstance(data, ShardedDataset)):
         raise UsageError(
             f"predict takes arrays, or what shard_data gave, after no more than {_ONLY_SO}. Give "
             "this data set to shard_data, and do any other transformation before that"

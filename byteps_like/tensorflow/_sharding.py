@@ -15,11 +15,12 @@ from byteps_like import _job
 from byteps_like._arguments import whole_number
 from byteps_like._evening import Policy
 from byteps_like._nested import as_arrays, columns_of, evidence_of, map_arrays
+from byteps_like._own_data import own_policy
 from byteps_like._sameness import Evidence, hash_of
 from byteps_like._sharding import Cursor, Sampler
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._dialect import BYTEPS
-from byteps_like.tensorflow._even_data import CHANGE_COUNT, EvenDataset
+from byteps_like.tensorflow._even_data import CHANGE_COUNT, STAGES, EvenDataset, even_dataset
 from byteps_like.tensorflow._file_data import of_files
 from byteps_like.tensorflow._fingerprints import changed_length, examine
 from byteps_like.tensorflow._graphs import Tensor, plain_python
@@ -101,21 +102,57 @@ class ShardedDataset(Wrapper):
         return self._then(dataset, factor, whole=whole)
 
 
-def _checking_first(method: str) -> Callable[..., Any]:
-    """After these, nothing would tell when a loop has begun."""
+class _Reshaped(Wrapper):
+    """A shard after a stage that may leave the ranks different numbers of elements, such as one
+    that reads the files which it names. A Python loop over it is evened out."""
 
+    def __init__(self, inner: Any, policy: Policy) -> None:
+        self._policy = policy
+        super().__init__(inner)
+
+    def __iter__(self) -> Any:
+        if not (tf.executing_eagerly() and _needs_evening(self._inner)):
+            return super().__iter__()
+        check_samplers(self._inner)
+        return iter(self.evened())
+
+    def evened(self) -> EvenDataset:
+        return even_dataset(self._inner, self._policy)
+
+
+def _reshaping(method: str) -> Callable[..., Any]:
     @functools.wraps(stock := getattr(tf.data.Dataset, method))
-    def transform(data: ShardedDataset, /, *args: Any, **kwargs: Any) -> Any:
-        # A worker that joins an elastic job makes its data while the others are elsewhere.
-        if not _job.is_elastic():
-            data.sampler.check()
-        return stock(data, *args, **kwargs)
+    def transform(data: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(data, _Reshaped):
+            return _Reshaped(stock(data._inner, *args, **kwargs), data._policy)
+        return _Reshaped(stock(data, *args, **kwargs), _policy_of(data.sampler))
 
     return transform
 
 
+for _method in STAGES:
+    setattr(_Reshaped, _method, _reshaping(_method))
 for _method in CHANGE_COUNT:
-    setattr(ShardedDataset, _method, _checking_first(_method))
+    setattr(ShardedDataset, _method, _reshaping(_method))
+
+
+def evened_if_needed(data: Any) -> Any:
+    """What `fit` should take in place of a data set that may have been made from a shard."""
+    if isinstance(data, ShardedDataset | EvenDataset) or not _needs_evening(data):
+        return data
+    if isinstance(data, _Reshaped):
+        return data.evened()
+    return even_dataset(data, _policy_of(min(samplers_in(data), key=lambda each: each.pads)))
+
+
+def _needs_evening(data: Any) -> bool:
+    samplers = samplers_in(data)
+    is_in_step = _job.has_peers() and not _job.is_asynchronous()
+    return is_in_step and bool(samplers) and not any(each.is_exact for each in samplers)
+
+
+def _policy_of(sampler: Sampler) -> Policy:
+    return own_policy("pad" if sampler.pads else "drop", "shard_data")
 
 
 class _Following(OwnedIterator):

@@ -107,6 +107,29 @@ def test_fewer_files_than_ranks(job, tmp_path):
     assert job.run(_train_on_files, "keras", write(tmp_path, (96, 0)), 96, {})[0] == []
 
 
+def _shard_the_names(paths, how):
+    names = bps.shard_data(tf.data.Dataset.from_tensor_slices(paths))
+    if how == "constructor":
+        records = tf.data.TFRecordDataset(names)
+    else:
+        records = names.flat_map(tf.data.TFRecordDataset)
+    data = records.batch(4).map(parse).prefetch(2)
+    with warnings.catch_warnings(action="ignore"):
+        if how == "loop":
+            by_epoch = [[ids.numpy()[:, 0].tolist() for ids, _ in data] for _ in range(4)]
+        else:
+            by_epoch, _ = fit(tf_keras if how == "tf_keras" else keras, data, 4)
+    assert [sorted(each) for each in counts_by_epoch(by_epoch)] == [list(range(320))] * 4
+    # No file is padded, so the longer rank has the largest and at most two more.
+    assert max(map(len, by_epoch)) <= (200 + 60 + 32) / 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["flat_map", "constructor", "loop", "tf_keras"])
+def test_files_that_are_sharded_by_name_train_on_every_record_too(job, tmp_path, how):
+    job.run(_shard_the_names, write(tmp_path, (200, 20, 60, 8, 32)), how)
+
+
 def _readers(folder):
     def ids_of(files, read, remainder="pad", **options):
         data = bps.shard_data(files, 1, remainder, read=read, **options)
