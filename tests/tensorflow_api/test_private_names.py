@@ -1,12 +1,15 @@
 """The private names of TensorFlow and Keras that the package uses still mean what they did."""
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
 
 from byteps_like.tensorflow import _keras_internals as keras_internals
+from byteps_like.tensorflow import _tf_data_internals as data_internals
 from byteps_like.tensorflow import _tf_internals as tf_internals
+from byteps_like.tensorflow._fit import locals_of
 
 OPTIMIZERS = {
     "keras": (keras, keras.optimizers.Adam),
@@ -76,3 +79,40 @@ def test_every_kind_of_call_leads_to_its_graphs():
     expected = {"StatefulPartitionedCall": 1, "If": 2, "Case": 3, "While": 2, "ReduceDataset": 1}
     assert {kind: count for kind, count in counts.items() if count} == expected
     assert not tf_internals.keeps_program_order(tf.Graph())
+
+
+def test_a_data_set_shows_its_stages_and_its_batching():
+    source = tf.data.Dataset.range(10)
+    batched = data_internals.Wrapper(source).batch(4, drop_remainder=True)
+    assert list(data_internals.stages_of(batched))[-1] is source
+    assert data_internals.batching_of(batched) == (4, True)
+    assert data_internals.batching_of(source.padded_batch(3)) == (3, False)
+    assert [len(each) for each in batched] == [4, 4]
+
+
+def test_a_shuffle_ignores_the_global_seed():
+    orders = []
+    for global_seed in (1, 2):
+        tf.random.set_seed(global_seed)
+        data = data_internals.shuffled(tf.data.Dataset.range(20), 20, 7)
+        orders.append(list(data.as_numpy_iterator()))
+    assert orders[0] == orders[1] != sorted(orders[0]) == list(range(20))
+
+
+@pytest.mark.parametrize("package", [keras, tf_keras], ids=["keras", "tf_keras"])
+def test_the_feed_of_a_running_fit_is_read_and_replaced(package):
+    model, seen = package.Sequential([package.Input((1,)), package.layers.Dense(1)]), []
+    model.compile(package.optimizers.SGD(0.0), "mae", steps_per_execution=2)
+    model.set_weights([np.zeros((1, 1)), np.zeros(1)])
+
+    def batches(target):
+        return tf.data.Dataset.from_tensors(([[0.0]], [[target]])).repeat(4)
+
+    class Replacing(package.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            feed = keras_internals.Feed(locals_of("fit", model))
+            seen.extend([feed.steps(), feed.steps_at_once(), len(list(feed.dataset))])
+            feed.replace(batches(5.0))
+
+    history = model.fit(batches(1.0), callbacks=[Replacing()], verbose=0, shuffle=False)
+    assert (seen, history.history["loss"]) == ([4, 2, 4], [5.0])
