@@ -17,8 +17,10 @@ from byteps_like._observe.waits import Wait, read_view
 from byteps_like._settings import Settings
 
 _MALFORMED = KeyError, TypeError, ValueError, OverflowError, RecursionError  # from a peer's note
-# A note holds 60 KiB. A longer text goes in parts, of which all but the last end with _MORE.
-_PART_BYTES, _MORE, _MOST_BYTES = 60_000, b"\0", 1 << 24
+# A note holds 60 KiB. A longer text goes in parts, which begin with a mark. Other threads' notes
+# have none, and may come between the parts.
+_PART_BYTES, _MOST_BYTES = 60_000, 1 << 24
+_MORE, _LAST = b"+", b"."
 
 
 class Monitor:
@@ -86,20 +88,23 @@ class Monitor:
         text = json.dumps(note).encode()
         for start in range(0, len(text), _PART_BYTES):
             end = start + _PART_BYTES
-            self._engine.send_note(rank, text[start:end] + (_MORE if end < len(text) else b""))
+            self._engine.send_note(rank, (_MORE if end < len(text) else _LAST) + text[start:end])
 
     def _assemble(self, sender: int, part: bytes) -> bytes:
-        text = self._parts.pop(sender, b"") + part
-        if not text.endswith(_MORE):
+        if not part.startswith((_MORE, _LAST)):
+            return part
+        text = self._parts.pop(sender, b"") + part[1:]
+        if part.startswith(_LAST):
             return text
-        self._parts[sender] = text[:-1][:_MOST_BYTES]
+        self._parts[sender] = text[:_MOST_BYTES]
         return b""
 
     def _ask(self, keys: Sequence[str], with_places: bool, of_stall: bool = False) -> Inquiry:
+        own = self._respondent.answer(keys, with_places)  # before the others' time begins to run
         inquiry = Inquiry(next(self._questions), len(self._labels))
+        inquiry.answers[self._rank] = own
         for rank in set(range(len(self._labels))) - {self._rank}:
             self._send(rank, question=inquiry.number, keys=keys, places=with_places, stall=of_stall)
-        inquiry.answers[self._rank] = self._respondent.answer(keys, with_places)
         return inquiry
 
     def _on_note(self, sender: int, note: dict[str, Any], waits: list[Wait]) -> None:

@@ -28,6 +28,7 @@ DEADLOCKED = {
     programs.against_an_iterator: {0: "in barrier()", 1: "tensor 'even_out' from rank 0 in next()"},
     programs.thousands_pending: {0: "tensor '0 2999'", 1: "tensor '1 0'"},
     programs.among_idle_helpers: {0: "'loss' from rank 1 in push_pull()", 1: "in barrier()"},
+    programs.beside_and_inside_quiet_libraries: {0: "'loss' from rank 1", 1: "in barrier()"},
 }
 # With the reason that the stall report gives for its doubt.
 LIKELY = {
@@ -39,6 +40,8 @@ LIKELY = {
     programs.queue_with_a_busy_feeder: "its thread 'loader'",
     programs.event_of_another_process: "its thread 'loader'",
     programs.pool_with_a_task: "its thread 'Thread-",
+    programs.upload_in_a_pool: "its thread 'ThreadPoolExecutor",
+    programs.upload_in_a_thread: "its thread 'loader'",
     programs.event_loop: "its thread 'loader'",
     programs.native_thread: "a native thread",
     programs.alarm: "its handler of SIGALRM",
@@ -121,6 +124,14 @@ def test_only_two_equal_rounds_make_a_cycle_certain():
         assert certain_cycle(first, {0: stuck(a, 1, [b]), **second}) == {}
 
 
+@pytest.mark.parametrize("key", ["0/0/x/y", "1/2", "0/0/-1/0", f"0/0/{2**64}/0", 7])
+def test_an_answer_with_a_malformed_key_is_refused(key):
+    fields = stuck("0/0/1/0").encode()
+    assert Answer.decode(fields) == stuck("0/0/1/0")
+    with pytest.raises(ValueError, match=r"key|literal|shorter"):
+        Answer.decode(fields | {"awaited": [key]})
+
+
 CROSSED = "exchange(f'only {bps.rank()}')"
 
 
@@ -173,7 +184,7 @@ for note in (
     b'{{"question": 0, "stall": false, "places": true, "keys": ["0/0/-1/x", 7, "1/2"]}}',
     b'{{"question": 0, "stall": false, "places": true, "keys": ["0/0/99999999999999999999999/0"]}}',
     b'{{"number": 0, "answer": {{"places": [[1]]}}}}',
-    b'[[', b'7', b'\\xff\\0', b'null',
+    b'[[', b'7', b'\\xff\\0', b'null', b'+[', b'.]', b'.',
 ):
     engine.send_note(1 - bps.rank(), note)
 {CROSSED}

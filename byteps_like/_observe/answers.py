@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 from byteps_like import _native
 from byteps_like._log import logger
 from byteps_like._observe.threads import Survey, Thread, awaited_in, list_threads, survey
-from byteps_like._observe.waits import Kind, View, epoch_in, name_in, read_view
+from byteps_like._observe.waits import Kind, View, checked_key, epoch_in, name_in, read_view
 
 _TIME_TO_ANSWER = 1.9  # just under two of the engine's ticks
 _MOST_THREADS, _LONGEST_STACK, _LONGEST_PHRASE = 6, 4000, 600
@@ -58,9 +58,10 @@ class Answer:
             )
             for thread, call, title, keys, stack in fields["places"][:_MOST_THREADS]
         ]
-        sets = ("epochs", "pending", "awaited", "cannot_begin")
+        sets = ("pending", "awaited", "cannot_begin")
         return cls(
-            **{name: set(map(str, fields[name])) for name in sets},
+            set(map(str, fields["epochs"])),
+            **{name: set(map(checked_key, fields[name])) for name in sets},
             doubt=_phrase(fields["doubt"]),
             spell=int(fields["spell"]),
             spell_seconds=float(fields["spell_seconds"]),

@@ -8,7 +8,7 @@ import threading
 from types import FunctionType
 from typing import Any
 
-from byteps_like._observe.stacks import Stack, module_of
+from byteps_like._observe.stacks import Stack, is_public, module_of
 
 _OWN_THREADS = ("bps-monitor", "bps-reporter", "bps-timeline", "bps-scheduler")
 # Their threads only show progress, write logs or serve a notebook's front end.
@@ -43,14 +43,14 @@ def is_helper(thread: threading.Thread, stack: Stack) -> bool:
         return _is_watchdog(thread)
     return (
         _is_quiet_module(type(thread).__module__)
-        or is_in_quiet_library(stack)
+        or _runs_quiet_loop(stack)
         or _tends_idle_pool(stack)
     )
 
 
 def is_in_quiet_library(stack: Stack) -> bool:
     """A thread of the program's may be waiting there for a helper, as in a logger's flush."""
-    return any(map(_is_quiet_module, map(module_of, stack.frames)))
+    return any(map(_is_quiet_module, map(module_of, stack.in_libraries())))
 
 
 def handler_that_may_call(is_in_exchange: bool) -> str:
@@ -71,6 +71,12 @@ def handler_that_may_call(is_in_exchange: bool) -> str:
 
 def _is_quiet_module(name: str) -> bool:
     return f"{name}.".startswith(_QUIET_MODULES)
+
+
+def _runs_quiet_loop(stack: Stack) -> bool:
+    """A library starts its threads in private functions. A public one is the program's work."""
+    first = next((each for each in stack.frames if module_of(each) != "threading"), None)
+    return first is not None and _is_quiet_module(module_of(first)) and not is_public(first)
 
 
 def _is_watchdog(timer: threading.Timer) -> bool:

@@ -61,6 +61,10 @@ class Stack:
     def innermost(self) -> FrameType:
         return self.frames[-1]
 
+    def in_libraries(self) -> list[FrameType]:
+        """The frames inside the program's innermost one, or all if none is known to be its own."""
+        return self.frames[self._users[-1] + 1 :] if self.has_program_frames else self.frames
+
     def text(self) -> str:
         """The user's frames, as in a traceback."""
         shown = [_summary(self.frames[place]) for place in self._users[-_MOST_FRAMES:]]
@@ -78,7 +82,7 @@ class Stack:
             or inside[0].f_code.co_name == "__next__"
         ):
             return PublicCall("next()", True)  # only its exchange tells which iterator it is
-        outer = next(filter(_is_public, inside), inside[0])
+        outer = next(filter(is_public, inside), inside[0])
         text, name = _name_of(outer), outer.f_locals.get("name")
         if is_ours(outer):
             return PublicCall(text, isinstance(name, str) and bool(name))
@@ -107,7 +111,7 @@ def _summary(frame: FrameType) -> traceback.FrameSummary:
     return traceback.FrameSummary(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
 
 
-def _is_public(frame: FrameType) -> bool:
+def is_public(frame: FrameType) -> bool:
     """Decorators' wrappers are local functions, and AutoGraph stands between any two calls."""
     if ".autograph." in module_of(frame):
         return False
@@ -127,7 +131,7 @@ def _public_class_of(frame: FrameType) -> str:
 
 def _public_method_among(frames: Sequence[FrameType]) -> FrameType | None:
     """Such as a callback's, which `fit` calls."""
-    ours = (each for each in frames if is_ours(each) and _is_public(each))
+    ours = (each for each in frames if is_ours(each) and is_public(each))
     return next(filter(_public_class_of, ours), None)
 
 

@@ -3,11 +3,13 @@
 Whatever is not known to be blocked counts as a thread that may yet make a call.
 """
 
+import gc
 import os
 import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import NamedTuple
 
 from byteps_like import _native
@@ -67,7 +69,7 @@ def list_threads(engine: _native.Worker) -> list[Thread]:
     known = {thread.ident: thread for thread in _started_by_python()}
     waiting = {ident: (native_id, event) for ident, native_id, event in engine.waiting_threads()}
     threads = []
-    for ident, frame in sys._current_frames().items():
+    for ident, frame in _current_frames().items():
         stack, thread = Stack(frame), known.get(ident)
         if thread is not None and ident not in waiting and helpers.is_helper(thread, stack):
             continue
@@ -124,6 +126,17 @@ def survey(view: View, threads: list[Thread]) -> Survey:
         return Survey(f"its handler of {name} may yet make a call")
     found.fingerprint = view.ops_begun, [wait.key for wait in view.waits], marks, sorted(natives)
     return found
+
+
+def _current_frames() -> dict[int, FrameType]:
+    """Before Python 3.11.9, a garbage collection inside that call can freeze the interpreter."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _started_by_python() -> list[threading.Thread]:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from byteps_like import _native
 
+_KEY_BITS = 32, 32, 64, 64
+
 
 class Kind(enum.IntEnum):
     COLLECTIVE = 0
@@ -52,3 +54,11 @@ def epoch_in(key: str) -> str:
 
 def name_in(key: str) -> int:
     return int(key.split("/")[2])
+
+
+def checked_key(key: str) -> str:
+    """Raises ValueError unless a peer's key has four numbers that fit the engine's fields."""
+    numbers = map(int, str(key).split("/"))
+    if not all(0 <= each < 2**bits for each, bits in zip(numbers, _KEY_BITS, strict=True)):
+        raise ValueError(f"{key!r} is not a key")
+    return key

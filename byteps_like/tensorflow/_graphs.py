@@ -54,7 +54,8 @@ class Scope:
     actions: dict[object, Any] = field(default_factory=dict)
     anchors: dict[object, set[Any]] = field(default_factory=dict)
     actions_by_fetches: dict[tuple[Any, ...], list[Any]] = field(default_factory=dict)
-    call: FrameworkCall | None = None  # see _stalls.py
+    # See _stalls.py. By the ops that a session fetches; a function has the empty key.
+    calls: dict[tuple[Any, ...], FrameworkCall] = field(default_factory=dict)
     token: object = field(default_factory=object)  # it stands for the graph, and does not hold it
 
 

@@ -15,11 +15,11 @@ from byteps_like.tensorflow._graphs import FENCE, Key, scope_of
 from byteps_like.tensorflow._runs import needed_for
 
 # The stateful ops that wait for nothing but exchanges, Python and the processor. Any other may wait
-# for input, as those of iterators, queues and files do.
+# for input or output, as those of iterators, queues, files and summaries do.
 _SELF_CONTAINED = re.compile(
     r"BytepsLike.*|.*Variable.*|Var(Handle|IsInitialized)Op|Resource(Apply|Sparse|Scatter|Gather).*"
     r"|ResourceStridedSliceAssign|.*Random.*|.*TruncatedNormal|Multinomial|Rng.*|Assert|PrintV2"
-    r"|CheckNumerics.*|Timestamp|.*(Hash|Lookup)Table.*|TensorArray.*|Stack.*|Write.*Summary"
+    r"|CheckNumerics.*|Timestamp|.*(Hash|Lookup)Table.*|TensorArray.*|Stack.*"
     r"|XlaCallModule|(Eager)?PyFunc|StatefulPartitionedCall|If|Case|While"
 )
 _stateful: dict[str, bool] = {}  # by an op's type
@@ -34,14 +34,17 @@ def _call_in(stack: stacks.Stack) -> FrameworkCall | None:
     if _tf_internals.is_in_eager_exchange(stack.innermost):
         return FrameworkCall(is_closed=True)
     if (graph := _tf_internals.function_run_in(stack.frames)) is not None:
-        scope = scope_of(graph)
-        if scope.call is None:
-            scope.call = _call_of(graph.get_operations(), _ordering.keys_in(graph))
-        return scope.call
+        calls = scope_of(graph).calls
+        if () not in calls:
+            calls[()] = _call_of(graph.get_operations(), _ordering.keys_in(graph))
+        return calls[()]
     if (run := _tf_internals.session_run_in(stack.frames)) is not None:
-        session, ops = run[0], needed_for(run[1])
-        call = _call_of(ops, {key for op in ops for key in _ordering.keys_of(op)})
-        return call._replace(is_closed=False) if session.sess_str else call
+        session, fetches = run[0], tuple(run[1])
+        calls = scope_of(session.graph).calls  # a large graph takes seconds to go through
+        if fetches not in calls:
+            ops = needed_for(fetches)
+            calls[fetches] = _call_of(ops, {key for op in ops for key in _ordering.keys_of(op)})
+        return calls[fetches]._replace(is_closed=False) if session.sess_str else calls[fetches]
     return None
 
 
@@ -66,6 +69,8 @@ def _is_self_contained(op: Any) -> bool:
     if op.type not in _stateful:
         _stateful[op.type] = op.op_def.is_stateful
     is_remote = "/job:" in op.device and "/job:localhost" not in op.device
+    if op.type == "PrintV2" and op.get_attr("output_stream").startswith(b"file://"):
+        return False
     return not is_remote and (not _stateful[op.type] or bool(_SELF_CONTAINED.fullmatch(op.type)))
 
 

@@ -214,6 +214,38 @@ def pool_with_a_task(rank):
     crossed(rank, later)
 
 
+def in_library(module, source):
+    """The names that `source` defines, as if an installed module of that name held it."""
+    names = {"__name__": module, "time": time}
+    exec(compile(source, f"/site-packages/{module}.py", "exec"), names)
+    return names
+
+
+@scenario(**REPORTING)
+def upload_in_a_pool(rank):
+    upload = in_library("mlflow", "def _upload(seconds): time.sleep(seconds)")["_upload"]
+    pool = concurrent.futures.ThreadPoolExecutor(1)
+    crossed(rank, lambda call: in_thread(lambda: call(pool.submit(upload, SLOW).result())))
+
+
+@scenario(**REPORTING)
+def upload_in_a_thread(rank):
+    upload = in_library("mlflow", "def log_artifact(seconds): time.sleep(seconds)")["log_artifact"]
+    crossed(rank, lambda call: in_thread(lambda: call(in_thread(upload, SLOW).join())))
+
+
+@scenario(**IN_TIME)
+def beside_and_inside_quiet_libraries(rank):
+    def cell():
+        if rank == 0:
+            pool.submit(lambda: bps.push_pull(1.0, "loss")).result()  # rank 0
+        bps.barrier()  # rank 1
+
+    pool = concurrent.futures.ThreadPoolExecutor(1)
+    in_thread(in_library("mlflow", "def _loop():\n  while True: time.sleep(0.1)")["_loop"])
+    in_library("ipykernel", "def run(cell): cell()")["run"](cell)
+
+
 @scenario(**REPORTING)
 def event_loop(rank):
     def later(call):

@@ -195,8 +195,6 @@ def graph_that_waits_for_a_pipeline_and_then_runs_python(rank):
 
 @scenario(**REPORTING)
 def graph_that_waits_for_a_file(rank):
-    """Only the kernel shows this: the graph has no op that reads input."""
-
     def write():
         with tf.control_dependencies([tf.print("a line", output_stream="file://pipe")]):
             return tf.identity(1.0)
