@@ -65,6 +65,7 @@ native: .venv/installed build/release/build.ninja
 lint: .venv/test-tools
 	ruff check .
 	ruff format --check .
+	lint-imports --no-cache --no-logo
 	@clang-format --dry-run --Werror $(CXX_FILES)
 
 types: .venv/test-tools
@@ -126,7 +127,7 @@ test-python: .venv/test-tools system-packages native
 test-cluster: .venv/test-tools system-packages native
 	scripts/install-cluster-tools.sh cluster
 	python -m pip install --quiet --group cluster
-	pytest tests/cluster tests/test_ssh.py
+	pytest tests/cluster tests/launcher/test_ssh.py
 
 IN_GUEST = -p no:cacheprovider -p no:hypothesispytest --color=no --tb=short -v -s
 test-rdma: .venv/test-tools native

@@ -12,7 +12,7 @@ from benchmarks.jobs import one_host, run
 from benchmarks.measure import KIB, MIB, Lists, compare, single, size_label
 from benchmarks.report import Report
 from byteps_like import _native
-from byteps_like.launcher.models import MODELS
+from byteps_like.launcher.tools.models import MODELS
 
 STEPS = {4 * KIB: 300, 64 * KIB: 300, MIB: 100, 16 * MIB: 15, 64 * MIB: 8}
 LARGE = [MIB, 16 * MIB, 64 * MIB]

@@ -6,7 +6,7 @@ from benchmarks.measure import MIB, compare, median, single, slowest
 from benchmarks.peers import MissingPeerError
 from benchmarks.ranks.exchange import WARM_UP
 from benchmarks.report import Report
-from byteps_like.launcher.models import MODELS
+from byteps_like.launcher.tools.models import MODELS
 
 OURS = "byteps_like"
 SIZE, LABEL = 16 * MIB, "16 MiB"

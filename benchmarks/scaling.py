@@ -4,8 +4,8 @@ from benchmarks import jobs
 from benchmarks.jobs import Place, one_host
 from benchmarks.measure import MIB, compare, single
 from benchmarks.report import Report
-from byteps_like.launcher.models import MODELS
-from byteps_like.launcher.plan import predict
+from byteps_like.launcher.tools.models import MODELS
+from byteps_like.launcher.tools.plan import predict
 
 OURS = "byteps_like"
 STEPS = 10_000

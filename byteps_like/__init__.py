@@ -2,8 +2,7 @@
 
 from byteps_like import elastic
 from byteps_like._alias import alias
-from byteps_like._batches import even_out, shard_data
-from byteps_like._collectives import (
+from byteps_like._core.collectives import (
     allgather,
     alltoall,
     barrier,
@@ -17,7 +16,7 @@ from byteps_like._collectives import (
     push_pull_async,
     reducescatter,
 )
-from byteps_like._job import (
+from byteps_like._core.job import (
     cross_rank,
     cross_size,
     get_pushpull_speed,
@@ -30,18 +29,19 @@ from byteps_like._job import (
     start_timeline,
     stop_timeline,
 )
-from byteps_like._lifecycle import init, resume, shutdown, suspend
-from byteps_like._native import Handle
-from byteps_like._objects import allgather_object, broadcast_object
-from byteps_like._operations import Adasum, Average, Max, Min, Product, Sum
-from byteps_like._process_sets import (
+from byteps_like._core.lifecycle import init, resume, shutdown, suspend
+from byteps_like._core.objects import allgather_object, broadcast_object
+from byteps_like._core.operations import Adasum, Average, Max, Min, Product, Sum
+from byteps_like._core.process_sets import (
     ProcessSet,
     add_process_set,
     global_process_set,
     remove_process_set,
 )
+from byteps_like._core.stopping import should_stop
+from byteps_like._native import Handle
 from byteps_like._run import run
-from byteps_like._stopping import should_stop
+from byteps_like._training.data.batches import even_out, shard_data
 from byteps_like._version import __version__
 from byteps_like.errors import (
     DeadlineError,

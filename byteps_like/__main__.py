@@ -6,7 +6,8 @@ import runpy
 import sys
 from pathlib import Path
 
-from byteps_like import _alias, _keras_advice
+from byteps_like import _alias
+from byteps_like._keras import advice
 
 
 def main() -> None:
@@ -24,7 +25,7 @@ def main() -> None:
     os.environ.update(_alias.environment_for(options.alias, options.legacy_keras))
     for name in options.alias:
         _alias.alias(name)
-        _keras_advice.advise_at_exit()
+        advice.advise_at_exit()
     sys.argv = [str(options.script), *options.arguments]
     sys.path.insert(0, str(options.script.resolve().parent))
     runpy.run_path(str(options.script), run_name="__main__")

@@ -24,7 +24,7 @@ def run(
     raised here, with its traceback as the cause. `env` adds to the job's environment. `hosts`,
     such as "a:4,b:4", are reached through ssh, and `servers` may name hosts too.
     """
-    from byteps_like.launcher.calls import call_on_ranks
+    from byteps_like.launcher.call.caller import call_on_ranks
 
     options = [
         f"-np={whole_number('np', np, 1)}",

@@ -1,6 +1,6 @@
 """BytePS's start-up and identity functions, as the methods of one object."""
 
-from byteps_like import _job, _lifecycle
+from byteps_like._core import job as _job, lifecycle as _lifecycle
 
 __all__ = ["BytePSBasics"]
 

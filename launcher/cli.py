@@ -8,17 +8,20 @@ import textwrap
 import threading
 from collections.abc import Callable, Sequence
 
-from byteps_like import _alias, _keras_advice, _values
-from byteps_like._environment import read_settings
-from byteps_like._settings import MAX_PROCESSES, TRANSPORTS, VARIABLES
+from byteps_like import _alias
+from byteps_like._config import values
+from byteps_like._config.environment import read_settings
+from byteps_like._config.settings import MAX_PROCESSES, TRANSPORTS, VARIABLES
+from byteps_like._keras import advice
 from byteps_like._version import __version__
 from byteps_like.errors import UsageError
-from byteps_like.launcher import horovodrun, hosts
+from byteps_like.launcher import horovodrun
 from byteps_like.launcher.arguments import argument
-from byteps_like.launcher.console import Logging
-from byteps_like.launcher.elastic_job import Elasticity, run_elastic_job
-from byteps_like.launcher.jobs import Shape, run_job, run_machine
-from byteps_like.launcher.site import Wishes
+from byteps_like.launcher.start import hosts
+from byteps_like.launcher.start.console import Logging
+from byteps_like.launcher.start.site import Wishes
+from byteps_like.launcher.supervise.elastic_job import Elasticity, run_elastic_job
+from byteps_like.launcher.supervise.jobs import Shape, run_job, run_machine
 from byteps_like.server.roles import exit_code_of, serve
 
 _DESCRIPTION = """\
@@ -65,7 +68,7 @@ def _launch(arguments: Sequence[str] | None) -> int | None:
         parser.error("give the command that the workers run")
     os.environ.update(_alias.environment_for(options.alias, options.legacy_keras))
     logging = Logging(options.output_filename, options.prefix_output_with_timestamp)
-    advises = bool(options.alias) and not _keras_advice.is_legacy()
+    advises = bool(options.alias) and not advice.is_legacy()
     wishes = Wishes(command, exported, options.gpus_per_worker, logging, options.verbose, advises)
     if shape is None:
         return run_machine(wishes)
@@ -147,7 +150,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--grace-period",
-        type=argument(_values.seconds),
+        type=argument(values.seconds),
         metavar="TIME",
         help="for the workers to save after SIGTERM or SIGUSR1 (default: 7s)",
     )
@@ -205,7 +208,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _count(lowest: int) -> Callable[[str], int]:
-    return argument(_values.integer(lowest, MAX_PROCESSES))
+    return argument(values.integer(lowest, MAX_PROCESSES))
 
 
 def _environment_help() -> str:

@@ -4,17 +4,17 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from byteps_like import _values
-from byteps_like._settings import MAX_PROCESSES
+from byteps_like._config import values
+from byteps_like._config.settings import MAX_PROCESSES
 from byteps_like.launcher.arguments import argument
-from byteps_like.launcher.bench import bench
-from byteps_like.launcher.doctor import doctor
-from byteps_like.launcher.models import MODELS
-from byteps_like.launcher.plan import describe, predict
-from byteps_like.launcher.status import show_status
+from byteps_like.launcher.tools.bench import bench
+from byteps_like.launcher.tools.doctor import doctor
+from byteps_like.launcher.tools.models import MODELS
+from byteps_like.launcher.tools.plan import describe, predict
+from byteps_like.launcher.tools.status import show_status
 from byteps_like.server.roles import exit_code_of
 
-_size = argument(_values.size(4, 1 << 40))
+_size = argument(values.size(4, 1 << 40))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="bpsctl", description="Inspects jobs and hosts; measures and plans clusters."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    model = argument(_values.one_of(*MODELS))
+    model = argument(values.one_of(*MODELS))
     model_help = f"a model's gradients: {', '.join(MODELS)}"
 
     summary = "show a running job's processes, what they wait for, and the straggler"
@@ -56,13 +56,13 @@ def _parser() -> argparse.ArgumentParser:
     job = command.add_mutually_exclusive_group()
     job.add_argument(
         "--scheduler",
-        type=argument(_values.host_and_port),
+        type=argument(values.host_and_port),
         metavar="HOST:PORT",
         help="a job on other hosts; set its BYTEPS_SECRET",
     )
     job.add_argument(
         "--pid",
-        type=argument(_values.integer(1, 1 << 31)),
+        type=argument(values.integer(1, 1 << 31)),
         help="the launcher or scheduler of one of several jobs on this host",
     )
     command.add_argument("--watch", action="store_true", help="again every second")
@@ -82,10 +82,10 @@ def _parser() -> argparse.ArgumentParser:
     work.add_argument("--model", type=model, help=model_help)
     command.add_argument("--fuse", action="store_true", help="the model's bytes as one tensor")
     command.add_argument(
-        "--warm-up", type=argument(_values.integer(0, 10**6)), default=5, metavar="N"
+        "--warm-up", type=argument(values.integer(0, 10**6)), default=5, metavar="N"
     )
     command.add_argument(
-        "--steps", type=argument(_values.integer(1, 10**6)), default=10, metavar="N"
+        "--steps", type=argument(values.integer(1, 10**6)), default=10, metavar="N"
     )
 
     summary = "predict the step time of n worker machines and k spare ones"
@@ -94,19 +94,19 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument(
         "-n",
         "--nodes",
-        type=argument(_values.integer(2, MAX_PROCESSES)),
+        type=argument(values.integer(2, MAX_PROCESSES)),
         required=True,
         help="worker machines",
     )
     command.add_argument(
         "-k",
         "--spares",
-        type=argument(_values.integer(0, MAX_PROCESSES)),
+        type=argument(values.integer(0, MAX_PROCESSES)),
         default=0,
         help="spare machines",
     )
     command.add_argument(
-        "--link-speed", type=argument(_values.link_speed), required=True, help="such as 25Gbit"
+        "--link-speed", type=argument(values.link_speed), required=True, help="such as 25Gbit"
     )
     work = command.add_mutually_exclusive_group()
     work.add_argument(

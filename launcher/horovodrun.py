@@ -7,8 +7,8 @@ import shlex
 import sys
 from typing import Any
 
-from byteps_like import _values
-from byteps_like._environment import read_settings
+from byteps_like._config import values as _values
+from byteps_like._config.environment import read_settings
 from byteps_like._version import __version__
 from byteps_like.launcher.arguments import argument
 

@@ -14,14 +14,14 @@ from typing import Any
 
 import msgpack
 
-from byteps_like._environment import read_settings
-from byteps_like._stopping import WARNINGS
-from byteps_like._trust import find_scheduler
+from byteps_like._config.environment import read_settings
+from byteps_like._core.stopping import WARNINGS
+from byteps_like._network.secret import find_scheduler
 from byteps_like._version import __version__
 from byteps_like.errors import UsageError
-from byteps_like.launcher.console import Passage
-from byteps_like.launcher.group import GREETING, ProcessGroup
-from byteps_like.launcher.seat import Seat
+from byteps_like.launcher.start.console import Passage
+from byteps_like.launcher.start.group import GREETING, ProcessGroup
+from byteps_like.launcher.start.host_share import Seat
 from byteps_like.server.roles import exit_code_of
 
 _TICK = 0.05

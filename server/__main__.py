@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import sys
 
-from byteps_like._environment import read_settings
+from byteps_like._config.environment import read_settings
 from byteps_like.errors import JobError
 from byteps_like.server.hosting import run_scheduler
 from byteps_like.server.roles import exit_code_of, serve

@@ -1,8 +1,8 @@
 """The settings that all processes of a job must have alike."""
 
-from byteps_like._environment import read_settings
-from byteps_like._messages import Register
-from byteps_like._settings import VARIABLES, Settings
+from byteps_like._config.environment import read_settings
+from byteps_like._config.settings import VARIABLES, Settings
+from byteps_like._control.messages import Register
 from byteps_like._version import __version__
 from byteps_like.errors import SettingsError
 

@@ -3,7 +3,8 @@
 import time
 from collections import Counter
 
-from byteps_like._messages import (
+from byteps_like._config.settings import Settings
+from byteps_like._control.messages import (
     Done,
     Message,
     Progress,
@@ -13,7 +14,6 @@ from byteps_like._messages import (
     Report,
     Waiting,
 )
-from byteps_like._settings import Settings
 from byteps_like.errors import PeerLostError, SettingsError
 from byteps_like.server import planning
 from byteps_like.server.agreement import Agreement, Expected

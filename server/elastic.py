@@ -9,8 +9,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from byteps_like._environment import read_settings
-from byteps_like._messages import (
+from byteps_like._config.environment import read_settings
+from byteps_like._config.settings import MAX_PROCESSES, Settings
+from byteps_like._control.messages import (
     DISMISSED,
     Accepted,
     Done,
@@ -21,7 +22,6 @@ from byteps_like._messages import (
     Register,
     Waiting,
 )
-from byteps_like._settings import MAX_PROCESSES, Settings
 from byteps_like.errors import DeadlineError, JobError, SettingsError
 from byteps_like.server.agreement import Agreement
 from byteps_like.server.assembly import Assembly

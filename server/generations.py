@@ -3,8 +3,8 @@
 So a job is over only when its last generation has ended and some process has gone for good.
 """
 
-from byteps_like._messages import Done, Goodbye, Message, Refusal, Register
-from byteps_like._settings import Settings
+from byteps_like._config.settings import Settings
+from byteps_like._control.messages import Done, Goodbye, Message, Refusal, Register
 from byteps_like.errors import PeerLostError, SettingsError
 from byteps_like.server.assembly import Assembly
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from byteps_like._settings import Settings
+from byteps_like._config.settings import Settings
 from byteps_like.errors import DeadlineError, JobError, PeerLostError
 from byteps_like.server.elastic import Memberships
 from byteps_like.server.generations import Generations

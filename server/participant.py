@@ -4,8 +4,8 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from byteps_like._messages import Done, Progress, Register, Report
-from byteps_like._settings import Settings
+from byteps_like._config.settings import Settings
+from byteps_like._control.messages import Done, Progress, Register, Report
 
 MOST_THREADS = 64
 _MOST_NAMED = 8

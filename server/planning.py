@@ -3,9 +3,9 @@
 import secrets
 from collections.abc import Sequence
 
-from byteps_like._environment import read_settings
-from byteps_like._messages import Plan, Roster
-from byteps_like._shares import fill_in_speeds, group_nodes, shard_weights
+from byteps_like._config.environment import read_settings
+from byteps_like._control.messages import Plan, Roster
+from byteps_like._control.shares import fill_in_speeds, group_nodes, shard_weights
 from byteps_like.server import subnets
 from byteps_like.server.participant import Participant, label_of
 

@@ -8,13 +8,15 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from byteps_like import _native, _rendezvous
-from byteps_like._control import ControlClient, Dismissal
-from byteps_like._cores import server_threads, usable_cores
-from byteps_like._environment import read_settings
+from byteps_like import _native
+from byteps_like._config.cores import server_threads, usable_cores
+from byteps_like._config.environment import read_settings
+from byteps_like._config.other_variables import doubts
+from byteps_like._config.settings import Settings
+from byteps_like._control import rendezvous
+from byteps_like._control.client import ControlClient, Dismissal
 from byteps_like._log import logger, set_level
-from byteps_like._other_variables import doubts
-from byteps_like._settings import Settings
+from byteps_like._observe.reporter import report_status
 from byteps_like.errors import JobError, PeerLostError, SettingsError, UsageError
 from byteps_like.server.grace import stay_for_workers
 from byteps_like.server.hosting import run_scheduler
@@ -74,7 +76,7 @@ def exit_code_of(program: str, action: Callable[[], int | None]) -> int:
 def _run_server(settings: Settings) -> None:
     """Each thread is a whole engine, with its own links, memory and share, so none takes a lock."""
     count = settings.server_threads or server_threads(usable_cores())
-    endpoint = _rendezvous.scheduler_endpoint(settings)
+    endpoint = rendezvous.scheduler_endpoint(settings)
     # Only the main thread would see KeyboardInterrupt. The workers report a server's death anyway.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
@@ -84,14 +86,15 @@ def _run_server(settings: Settings) -> None:
     def run_engine(number: int) -> None:
         control = ControlClient(endpoint, settings)
         with contextlib.closing(control), contextlib.suppress(Dismissal):
-            member = _rendezvous.join(control, settings, _start_server, count)
+            member = rendezvous.join(control, settings, _start_server, count)
             while True:
+                report_status(member)
                 serving.add(number)
                 with contextlib.suppress(*[JobError] * settings.is_elastic):
                     member.finish()
                 serving.remove(number)
                 try:
-                    member = _rendezvous.join(control, settings, _start_server, count)
+                    member = rendezvous.join(control, settings, _start_server, count)
                 except PeerLostError:
                     if settings.is_elastic:
                         raise

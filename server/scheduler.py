@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 
 import zmq
 
-from byteps_like._messages import (
+from byteps_like._config.settings import Settings
+from byteps_like._control.messages import (
     MAX_REQUEST_BYTES,
     Answer,
     Message,
@@ -20,8 +21,7 @@ from byteps_like._messages import (
     decode,
     encode,
 )
-from byteps_like._settings import Settings
-from byteps_like._trust import protect_scheduler
+from byteps_like._network.secret import protect_scheduler
 from byteps_like._version import __version__
 from byteps_like.errors import SettingsError
 from byteps_like.server.elastic import Memberships

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from byteps_like._messages import report_interval
+from byteps_like._control.messages import report_interval
 from byteps_like.server.assembly import Assembly
 from byteps_like.server.participant import Participant
 

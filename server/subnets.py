@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from ipaddress import IPv4Interface, IPv4Network
 
-from byteps_like._messages import Register
+from byteps_like._control.messages import Register
 
 _Host = tuple[str, tuple[str, ...]]
 

@@ -51,7 +51,7 @@ def _time_list(system: System, lengths: list[int], steps: int) -> list[float]:
 def time_around_a_join(system: System, length: int, steps: int, signal: str) -> list[list[float]]:
     """In an elastic job: the steps' times before any server has started, and once all have."""
     import byteps_like as bps
-    from byteps_like import _job
+    from byteps_like._core import job as _job
 
     times: list[list[float]] = []
 

@@ -64,7 +64,7 @@ def time_compression(system: System, length: int, steps: int) -> dict[str, Any]:
 def count_paced_steps(system: System, pauses: list[float], seconds: float) -> float:
     """This rank's samples a second, when each of its steps also sleeps."""
     import byteps_like as bps
-    from byteps_like import _job
+    from byteps_like._core import job as _job
 
     data = _load()
     _, step = _trainer("none", seed=0, steps=10_000)

@@ -92,7 +92,7 @@ def time_weight_check(system: TensorFlowSystem, depth: int, steps: int) -> dict[
     import keras
 
     import byteps_like.keras as bps
-    from byteps_like.tensorflow import _watch
+    from byteps_like.tensorflow._train import weight_check
 
     seconds = {"check": 0.0}
 
@@ -107,7 +107,7 @@ def time_weight_check(system: TensorFlowSystem, depth: int, steps: int) -> dict[
 
     # Two runs of `fit` differ by more than all of this takes, so it is timed where it happens.
     for name in ("_count_update", "_count_step", "compare_now"):
-        setattr(_watch, name, timing(getattr(_watch, name)))
+        setattr(weight_check, name, timing(getattr(weight_check, name)))
     model, batch = dense_model(depth), 32
     model.compile(bps.DistributedOptimizer(keras.optimizers.SGD(1e-3)), "mse")
     random = np.random.default_rng(system.rank)

@@ -1,1 +1,1 @@
-"""Explains long waits: where each thread is, and whether the ranks are deadlocked."""
+"""Watches a running job: stalls, deadlocks, weights that differ, status and the timeline."""

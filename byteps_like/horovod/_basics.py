@@ -4,16 +4,16 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, Final
 
-from byteps_like import _job, _lifecycle, _operations, _process_sets
-from byteps_like._process_sets import ProcessSet
+from byteps_like._core import job as _job, lifecycle, operations, process_sets as _process_sets
+from byteps_like._core.process_sets import ProcessSet
 from byteps_like.errors import UsageError
 
-Average: Final = _operations.AVERAGE
-Sum: Final = _operations.SUM
-Adasum: Final = _operations.ADASUM
-Min: Final = _operations.MIN
-Max: Final = _operations.MAX
-Product: Final = _operations.PRODUCT
+Average: Final = operations.AVERAGE
+Sum: Final = operations.SUM
+Adasum: Final = operations.ADASUM
+Min: Final = operations.MIN
+Max: Final = operations.MAX
+Product: Final = operations.PRODUCT
 
 
 def init(
@@ -24,7 +24,7 @@ def init(
     `comm` lists the launcher's ranks that make up this rank's job, in their new order.
     `process_sets` is the same list on all of them, or "dynamic".
     """
-    _lifecycle.init(comm=comm, process_sets=process_sets)
+    lifecycle.init(comm=comm, process_sets=process_sets)
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
@@ -48,12 +48,12 @@ def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False)
 
 
 def check_num_rank_power_of_2(num_rank: int) -> bool:
-    return _operations.is_power_of_two(num_rank)
+    return operations.is_power_of_two(num_rank)
 
 
 def handle_average_backwards_compatibility(op: Any, average: bool | None) -> Any:
     """The op that a call means by its `op` and its older `average` argument."""
-    return _operations.resolve_average(op, average)
+    return operations.resolve_average(op, average)
 
 
 def _absent() -> bool:

@@ -44,7 +44,7 @@ def run(
     An elastic job returns the first `min_num_proc`.
     A worker's exception is the cause of a RuntimeError. The choice of Gloo or MPI changes nothing.
     """
-    from byteps_like.launcher.calls import call_on_ranks
+    from byteps_like.launcher.call.caller import call_on_ranks
 
     if hosts is not None and hostfile is not None:
         raise UsageError("give hosts or hostfile, not both")

@@ -7,8 +7,8 @@ from byteps_like.tensorflow.keras import *  # noqa: F403
 # isort: split
 import keras as _keras
 
-from byteps_like.tensorflow._dialect import BYTEPS
-from byteps_like.tensorflow._keras_functions import load_distributed
+from byteps_like.tensorflow._fit.keras_functions import load_distributed
+from byteps_like.tensorflow._ops.dialect import BYTEPS
 from byteps_like.tensorflow.compression import Compression
 
 

@@ -1,10 +1,10 @@
 """Push-pull for TensorFlow, with the names and the argument order of `byteps.tensorflow`."""
 
 # First, so that a missing or unsupported TensorFlow is explained.
-from byteps_like.tensorflow import _library  # noqa: F401
+from byteps_like.tensorflow._ops import library as _library  # noqa: F401
 
 # isort: split
-from byteps_like._job import (
+from byteps_like._core.job import (
     cross_rank,
     cross_size,
     get_pushpull_speed,
@@ -17,30 +17,34 @@ from byteps_like._job import (
     start_timeline,
     stop_timeline,
 )
-from byteps_like._lifecycle import init, resume, shutdown, suspend
-from byteps_like._operations import Adasum, Average, Max, Min, Product, Sum
-from byteps_like._process_sets import (
+from byteps_like._core.lifecycle import init, resume, shutdown, suspend
+from byteps_like._core.operations import Adasum, Average, Max, Min, Product, Sum
+from byteps_like._core.process_sets import (
     ProcessSet,
     add_process_set,
     global_process_set,
     remove_process_set,
 )
-from byteps_like._stopping import should_stop
-from byteps_like.tensorflow import (  # noqa: F401
-    _batch_norm,
-    _constants,
-    _derivatives,
-    _fit,
-    _plain_optimizers,
-    _runs,
-    _stalls,
-    _xla,
+from byteps_like._core.stopping import should_stop
+from byteps_like._keras import constants as _constants
+from byteps_like.tensorflow import (
     distribute,
     elastic,
     optimizers,
 )
-from byteps_like.tensorflow._data import evaluate, even_out, predict, shard_data
-from byteps_like.tensorflow._dialect import BYTEPS as _BYTEPS
+from byteps_like.tensorflow._data_api import evaluate, even_out, predict, shard_data
+from byteps_like.tensorflow._fit import running as _running
+from byteps_like.tensorflow._ops import (
+    derivatives as _derivatives,  # noqa: F401
+    run_hooks as _run_hooks,
+    stalls as _stalls,
+    xla as _xla,
+)
+from byteps_like.tensorflow._ops.dialect import BYTEPS as _BYTEPS
+from byteps_like.tensorflow._train import (
+    batch_norm as _batch_norm,
+    plain_optimizers as _plain_optimizers,
+)
 from byteps_like.tensorflow._wrappers import (
     DistributedGradientTape,
     DistributedOptimizer,
@@ -153,8 +157,8 @@ SyncBatchNormalization = _batch_norm.layer_class(_BYTEPS)
 
 _batch_norm.synchronize_stock_layers()
 _constants.read_normalization_live()
-_fit.follow_fits()
+_running.follow_fits()
 _plain_optimizers.follow_updates()
-_runs.follow_graphs()
+_run_hooks.follow_graphs()
 _stalls.explain_threads()
 _xla.guard_automatic_choice()

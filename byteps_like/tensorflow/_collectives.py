@@ -6,27 +6,26 @@ from typing import Any
 
 import tensorflow as tf
 
-from byteps_like import _job, _objects
-from byteps_like._collectives import join as join_now
+from byteps_like._core import job as _job, objects
+from byteps_like._core.collectives import join as join_now
+from byteps_like._core.operations import AVERAGE, SUM, Op, code_of, resolve_average
+from byteps_like._core.process_sets import ProcessSet, global_process_set as everyone
+from byteps_like._keras.variables import backing, is_variable
 from byteps_like._native import Collective
-from byteps_like._operations import AVERAGE, SUM, Op, code_of, resolve_average
-from byteps_like._process_sets import ProcessSet
-from byteps_like._process_sets import global_process_set as everyone
 from byteps_like.errors import UsageError
-from byteps_like.tensorflow._codecs import Codec
-from byteps_like.tensorflow._dialect import BYTEPS, Dialect, preparing, wrong_dtype
-from byteps_like.tensorflow._exchange import (
+from byteps_like.tensorflow._ops.codecs import Codec
+from byteps_like.tensorflow._ops.dialect import BYTEPS, Dialect, preparing, wrong_dtype
+from byteps_like.tensorflow._ops.exchange import (
     Query,
     exchange,
     exchange_rows,
     fence,
     query,
 )
-from byteps_like.tensorflow._graphs import Name, Tensor, exchange_name, on_device, plain_python
-from byteps_like.tensorflow._overwriting import broadcast_into
-from byteps_like.tensorflow._reductions import Reduction
-from byteps_like.tensorflow._spec import BARRIER
-from byteps_like.tensorflow._variables import backing, is_variable
+from byteps_like.tensorflow._ops.graphs import Name, Tensor, exchange_name, no_autograph, on_device
+from byteps_like.tensorflow._ops.reductions import Reduction
+from byteps_like.tensorflow._ops.spec import BARRIER
+from byteps_like.tensorflow._train.overwriting import broadcast_into
 from byteps_like.tensorflow.compression import Compression
 
 
@@ -41,7 +40,7 @@ class Collectives:
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
 
-    @plain_python
+    @no_autograph
     def allreduce(
         self,
         tensor: Tensor,
@@ -64,7 +63,7 @@ class Collectives:
         key = self._naming(compression).name(name, process_set, ignore_name_scope)
         return self._reduce([tensor], key, op, average, options, process_set, False)[0]
 
-    @plain_python
+    @no_autograph
     def grouped_allreduce(
         self,
         tensors: Sequence[Tensor],
@@ -86,7 +85,7 @@ class Collectives:
         key = self._naming(compression).name(name, process_set, ignore_name_scope)
         return self._reduce(members, key, op, average, options, process_set, True)
 
-    @plain_python
+    @no_autograph
     def allgather(
         self,
         tensor: Tensor,
@@ -98,7 +97,7 @@ class Collectives:
         key = self._dialect.name(name, process_set, ignore_name_scope)
         return self._gather([tensor], key, process_set, "")[0]
 
-    @plain_python
+    @no_autograph
     def grouped_allgather(
         self,
         tensors: Sequence[Tensor],
@@ -112,7 +111,7 @@ class Collectives:
         key = self._dialect.name(name, process_set, ignore_name_scope)
         return self._gather(members, key, process_set, _one_of(members))
 
-    @plain_python
+    @no_autograph
     def broadcast(
         self,
         tensor: Tensor,
@@ -128,7 +127,7 @@ class Collectives:
             value = tf.convert_to_tensor(tensor)
         return exchange(spec, key, [value])[0]
 
-    @plain_python
+    @no_autograph
     def broadcast_(
         self,
         variables: Iterable[Any],
@@ -142,11 +141,11 @@ class Collectives:
             dtypes = [backing(each).dtype for each in members if is_variable(each)]
             if len({dtype != dtype.base_dtype for dtype in dtypes}) > 1:
                 raise ValueError("broadcast_ takes resource variables or reference ones, not both")
-        values, updates = self.overwrite(members, root_rank, key, process_set)
+        values, updates = broadcast_into(self._dialect, members, root_rank, key, process_set)
         with tf.control_dependencies(updates):
             return [tf.identity(value) for value in values]
 
-    @plain_python
+    @no_autograph
     def alltoall(
         self,
         tensor: Tensor,
@@ -167,7 +166,7 @@ class Collectives:
         (received,), (counts,) = exchange_rows(spec, key, [value], blocks)
         return received if splits is None else (received, tf.cast(counts, tf.int32))
 
-    @plain_python
+    @no_autograph
     def reducescatter(
         self,
         tensor: Tensor,
@@ -185,7 +184,7 @@ class Collectives:
         key = self._dialect.name(name, process_set, ignore_name_scope)
         return self.scatter([tensor], key, op, options, process_set, False)[0]
 
-    @plain_python
+    @no_autograph
     def grouped_reducescatter(
         self,
         tensors: Sequence[Tensor],
@@ -202,7 +201,7 @@ class Collectives:
             list(tensors), self._dialect.name(None, process_set), op, options, process_set, True
         )
 
-    @plain_python
+    @no_autograph
     def join(self) -> Tensor:
         """Waits until every rank has called it, and returns the last that did.
 
@@ -213,39 +212,39 @@ class Collectives:
                 return _as_int32(join_now())
         return fence(self._dialect.spec(Collective.JOIN, everyone), Name(""))
 
-    @plain_python
+    @no_autograph
     def barrier(self, process_set: ProcessSet = everyone) -> Any:
         """Returns once every rank has called it. In a v1 graph, run what it returns."""
         spec = self._dialect.spec(Collective.ALLREDUCE, process_set)
         done = fence(spec, exchange_name(BARRIER, process_set))
         return None if tf.executing_eagerly() else done
 
-    @plain_python
+    @no_autograph
     def rank_op(self, name: str | None = None) -> Tensor:
         """`rank()`, read when the graph runs."""
         return query(Query.RANK, 0, self._dialect.is_horovod, name)
 
-    @plain_python
+    @no_autograph
     def local_rank_op(self, name: str | None = None) -> Tensor:
         """`local_rank()`, read when the graph runs."""
         return query(Query.LOCAL_RANK, 0, self._dialect.is_horovod, name)
 
-    @plain_python
+    @no_autograph
     def local_size_op(self, name: str | None = None) -> Tensor:
         """`local_size()`, read when the graph runs."""
         return query(Query.LOCAL_SIZE, 0, self._dialect.is_horovod, name)
 
-    @plain_python
+    @no_autograph
     def size_op(self, process_set_id: int = 0, name: str | None = None) -> Tensor:
         """A process set's size, read when the graph runs; -3 for an unknown id."""
         return query(Query.SIZE, process_set_id, self._dialect.is_horovod, name)
 
-    @plain_python
+    @no_autograph
     def process_set_included_op(self, process_set_id: int = 0, name: str | None = None) -> Tensor:
         """1 on a process set's members and 0 on the other ranks; -3 for an unknown id."""
         return query(Query.INCLUDED, process_set_id, self._dialect.is_horovod, name)
 
-    @plain_python
+    @no_autograph
     def broadcast_object(
         self,
         obj: Any,
@@ -256,7 +255,7 @@ class Collectives:
     ) -> Any:
         """Returns a copy of the root's object, at once and without a session."""
         with self._dialect.as_tensorflow_errors():
-            return _objects.broadcast_object(obj, root_rank, process_set=process_set)
+            return objects.broadcast_object(obj, root_rank, process_set=process_set)
 
     def broadcast_object_fn(
         self,
@@ -268,7 +267,7 @@ class Collectives:
         """Returns `broadcast_object` as a function of the object alone."""
         return lambda obj: self.broadcast_object(obj, root_rank, session, name, process_set)
 
-    @plain_python
+    @no_autograph
     def allgather_object(
         self,
         obj: Any,
@@ -278,13 +277,7 @@ class Collectives:
     ) -> list[Any]:
         """Returns every rank's object in rank order, at once and without a session."""
         with self._dialect.as_tensorflow_errors():
-            return _objects.allgather_object(obj, process_set=process_set)
-
-    def overwrite(
-        self, variables: Sequence[Any], root_rank: int, name: Name, process_set: ProcessSet
-    ) -> tuple[list[Tensor], list[Any]]:
-        """Returns the root's values, and the updates that assign them."""
-        return broadcast_into(self._dialect, variables, root_rank, name, process_set)
+            return objects.allgather_object(obj, process_set=process_set)
 
     def scatter(
         self,

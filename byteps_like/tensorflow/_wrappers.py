@@ -4,18 +4,18 @@ from typing import Any
 
 import tensorflow as tf
 
-from byteps_like._operations import ADASUM, Average, Op, code_of
-from byteps_like._process_sets import ProcessSet, global_process_set
+from byteps_like._core.operations import ADASUM, Average, Op, code_of
+from byteps_like._core.process_sets import ProcessSet, global_process_set
 from byteps_like.errors import UsageError
-from byteps_like.tensorflow._dialect import BYTEPS
-from byteps_like.tensorflow._graphs import plain_python
-from byteps_like.tensorflow._optimizers import distribute_optimizer
-from byteps_like.tensorflow._pipeline import Pipeline
-from byteps_like.tensorflow._tape import distribute_tape
+from byteps_like.tensorflow._ops.dialect import BYTEPS
+from byteps_like.tensorflow._ops.graphs import no_autograph
+from byteps_like.tensorflow._train.optimizers import distribute_optimizer
+from byteps_like.tensorflow._train.pipeline import Pipeline
+from byteps_like.tensorflow._train.tape import distribute_tape
 from byteps_like.tensorflow.compression import Compression
 
 
-@plain_python
+@no_autograph
 def DistributedOptimizer(
     optimizer: Any,
     name: str | None = None,
@@ -64,7 +64,7 @@ def DistributedOptimizer(
     )
 
 
-@plain_python
+@no_autograph
 def DistributedGradientTape(
     gradtape: Any,
     device_dense: str = "",

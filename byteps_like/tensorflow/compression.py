@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from byteps_like.tensorflow._codecs import Codec, Scheme, is_second
+from byteps_like.tensorflow._ops.codecs import Codec, Scheme, is_second
 
 __all__ = ["BF16Compressor", "Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
 

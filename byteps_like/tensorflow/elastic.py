@@ -6,21 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from byteps_like import _collectives, _job, _objects
-from byteps_like._elastic import ObjectState, run
-from byteps_like._process_sets import global_process_set
-from byteps_like.errors import UsageError
-from byteps_like.tensorflow import _asynchronous, _constants, _optimizer_state
-from byteps_like.tensorflow._copying import copy_of
-from byteps_like.tensorflow._dialect import BYTEPS
-from byteps_like.tensorflow._graphs import exchange_name
-from byteps_like.tensorflow._keras_internals import places_built_for
-from byteps_like.tensorflow._kerases import legacy_keras
-from byteps_like.tensorflow._model_state import ModelState
-from byteps_like.tensorflow._overwriting import broadcast_into
-from byteps_like.tensorflow._reduced import take_notes
-from byteps_like.tensorflow._variables import State as WrapperState
-from byteps_like.tensorflow._variables import (
+from byteps_like._core import collectives as _collectives, job as _job, objects as _objects
+from byteps_like._core.elastic import ObjectState, run
+from byteps_like._core.process_sets import global_process_set
+from byteps_like._keras import constants as _constants, optimizer_state as _optimizer_state
+from byteps_like._keras.internals import places_built_for
+from byteps_like._keras.variables import (
     as_variables,
     assign,
     identity_of,
@@ -28,6 +19,16 @@ from byteps_like.tensorflow._variables import (
     is_variable,
     value_of,
 )
+from byteps_like._keras.versions import legacy_keras
+from byteps_like.errors import UsageError
+from byteps_like.tensorflow._ops.dialect import BYTEPS
+from byteps_like.tensorflow._ops.graphs import exchange_name
+from byteps_like.tensorflow._ops.state import State as WrapperState
+from byteps_like.tensorflow._train import asynchronous as _asynchronous
+from byteps_like.tensorflow._train.copying import copy_of
+from byteps_like.tensorflow._train.model_state import ModelState
+from byteps_like.tensorflow._train.overwriting import broadcast_into
+from byteps_like.tensorflow._train.reduced import take_notes
 
 __all__ = ["ObjectState", "TensorFlowKerasState", "TensorFlowState", "run"]
 

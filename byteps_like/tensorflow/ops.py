@@ -6,21 +6,22 @@ from typing import Any
 
 import tensorflow as tf
 
-from byteps_like import _job
-from byteps_like._job import get_pushpull_speed, local_rank, local_size, rank, size
-from byteps_like._lifecycle import init, resume, shutdown, suspend
+from byteps_like._core import job as _job
+from byteps_like._core.job import get_pushpull_speed, local_rank, local_size, rank, size
+from byteps_like._core.lifecycle import init, resume, shutdown, suspend
+from byteps_like._core.operations import SUM, Adasum, Average, Op, Sum, code_of, resolve_average
+from byteps_like._core.process_sets import ProcessSet, global_process_set
+from byteps_like._keras.variables import as_variables, assign
 from byteps_like._native import Collective
-from byteps_like._operations import SUM, Adasum, Average, Op, Sum, code_of, resolve_average
-from byteps_like._process_sets import ProcessSet, global_process_set
 from byteps_like.errors import UsageError
-from byteps_like.tensorflow import _asynchronous
 from byteps_like.tensorflow._collectives import Collectives
-from byteps_like.tensorflow._dialect import BYTEPS, preparing
-from byteps_like.tensorflow._exchange import exchange, zeros_after
-from byteps_like.tensorflow._graphs import Name, Tensor, exchange_name, plain_python
-from byteps_like.tensorflow._reductions import Reduction
-from byteps_like.tensorflow._sessions import BroadcastHook, broadcast_globals
-from byteps_like.tensorflow._variables import as_variables, assign
+from byteps_like.tensorflow._ops.dialect import BYTEPS, preparing
+from byteps_like.tensorflow._ops.exchange import exchange, zeros_after
+from byteps_like.tensorflow._ops.graphs import Name, Tensor, exchange_name, no_autograph
+from byteps_like.tensorflow._ops.reductions import Reduction
+from byteps_like.tensorflow._train import asynchronous as _asynchronous
+from byteps_like.tensorflow._train.overwriting import broadcast_into
+from byteps_like.tensorflow._v1.broadcast import BroadcastHook, broadcast_globals
 from byteps_like.tensorflow.compression import Compression
 
 __all__ = [
@@ -93,7 +94,7 @@ class ReduceOps(enum.Enum):
     Adsum = "Adsum"  # as BytePS spells it
 
 
-@plain_python
+@no_autograph
 def push_pull(
     tensor: Tensor,
     scope: str = "",
@@ -136,13 +137,13 @@ def push_pull(
     return Reduction(BYTEPS, operation, *options, process_set, True).of_list([tensor], key)[0]
 
 
-@plain_python
+@no_autograph
 def _push_pull(tensor: Tensor, scope: str = "", name: str | None = None) -> Tensor:
     """The bare sum."""
     return push_pull(tensor, scope, op=SUM, name=name)
 
 
-@plain_python
+@no_autograph
 def broadcast(
     tensor: Tensor,
     root_rank: int,
@@ -168,7 +169,7 @@ def broadcast(
         return tf.identity(result)
 
 
-@plain_python
+@no_autograph
 def broadcast_variables(
     variables: Iterable[Any],
     root_rank: int,
@@ -181,10 +182,10 @@ def broadcast_variables(
     with preparing(key, process_set):
         _job.current()
         listed = list(variables) if _job.has_peers() else []
-    return tf.group(_collectives.overwrite(listed, root_rank, key, process_set)[1])
+    return tf.group(broadcast_into(BYTEPS, listed, root_rank, key, process_set)[1])
 
 
-@plain_python
+@no_autograph
 def settle_weights(
     variables: Iterable[Any], *, process_set: ProcessSet = global_process_set
 ) -> Any:
@@ -202,10 +203,10 @@ def settle_weights(
 
 def broadcast_global_variables(root_rank: int) -> Any:
     """Returns the op that gives every rank the root's v1 global variables."""
-    return broadcast_globals(_collectives, root_rank)
+    return broadcast_globals(BYTEPS, root_rank)
 
 
 class BroadcastGlobalVariablesHook(BroadcastHook):
     """Gives every rank the root's global variables, once the session exists."""
 
-    _collectives = _collectives
+    _dialect = BYTEPS

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import byteps_like as bps
-from byteps_like import _job
+from byteps_like._core import job as _job
 
 PRIME, SAMPLES = 2**31 - 1, 12
 

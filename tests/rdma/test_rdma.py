@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from byteps_like._ucx import wheel_library
+from byteps_like._network.ucx import wheel_library
 from rdma.worker import ELEMENTS, STEPS
 from support.bare import FOREVER, PRELUDE, BareJob
 from support.processes import BPSLAUNCH, python

@@ -3,9 +3,9 @@
 import contextlib
 import json
 
-from byteps_like._control import ControlClient
-from byteps_like._environment import read_settings
-from byteps_like._messages import Answer, Question
+from byteps_like._config.environment import read_settings
+from byteps_like._control.client import ControlClient
+from byteps_like._control.messages import Answer, Question
 from support.processes import python
 
 PRELUDE = """

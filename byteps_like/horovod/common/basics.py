@@ -1,6 +1,6 @@
 """Horovod's start-up and identity functions, as the methods of one object."""
 
-from byteps_like import _job, _lifecycle
+from byteps_like._core import job as _job, lifecycle as _lifecycle
 from byteps_like.horovod import _basics
 
 __all__ = ["HorovodBasics"]

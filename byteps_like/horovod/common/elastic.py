@@ -1,5 +1,5 @@
 """The base classes of Horovod's elastic state."""
 
-from byteps_like._elastic import ObjectState, State
+from byteps_like._core.elastic import ObjectState, State
 
 __all__ = ["ObjectState", "State"]

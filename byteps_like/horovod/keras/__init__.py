@@ -2,15 +2,16 @@
 
 from typing import Any
 
-from byteps_like._job import stop_timeline
+from byteps_like._core.job import stop_timeline
 from byteps_like.horovod._basics import start_timeline
 from byteps_like.horovod.tensorflow import keras as _shared
 
 # isort: split
 import keras as _keras
 
-from byteps_like._operations import Op
-from byteps_like._process_sets import ProcessSet
+from byteps_like._core.operations import Op
+from byteps_like._core.process_sets import ProcessSet
+from byteps_like._keras.variables import weights_of_layers
 from byteps_like.horovod._basics import Adasum
 from byteps_like.horovod.keras import callbacks, elastic
 from byteps_like.horovod.tensorflow.keras import (
@@ -42,9 +43,8 @@ from byteps_like.horovod.tensorflow.keras import (
     shutdown,
     size,
 )
-from byteps_like.tensorflow._dialect import HOROVOD
-from byteps_like.tensorflow._keras_functions import load_distributed
-from byteps_like.tensorflow._variables import weights_of_layers
+from byteps_like.tensorflow._fit.keras_functions import load_distributed
+from byteps_like.tensorflow._ops.dialect import HOROVOD
 
 __all__ = [
     "Adasum",

@@ -8,24 +8,29 @@ from byteps_like.horovod.tensorflow.mpi_ops import *  # noqa: F403
 # isort: split
 import tensorflow as tf
 
-from byteps_like._operations import Op
-from byteps_like._process_sets import ProcessSet, global_process_set
+from byteps_like._core.operations import Op
+from byteps_like._core.process_sets import ProcessSet, global_process_set
 from byteps_like.horovod._basics import Average
-from byteps_like.horovod.tensorflow import compression as _compression
-from byteps_like.horovod.tensorflow import elastic, keras, sync_batch_norm, util  # noqa: F401
-from byteps_like.horovod.tensorflow.mpi_ops import _collectives
-from byteps_like.tensorflow._dialect import HOROVOD, preparing
-from byteps_like.tensorflow._graphs import exchange_name, plain_python
-from byteps_like.tensorflow._optimizers import distribute_optimizer
-from byteps_like.tensorflow._pipeline import Pipeline
-from byteps_like.tensorflow._sessions import BroadcastHook, broadcast_globals
-from byteps_like.tensorflow._tape import distribute_tape
+from byteps_like.horovod.tensorflow import (  # noqa: F401
+    compression as _compression,
+    elastic,
+    keras,
+    sync_batch_norm,
+    util,
+)
+from byteps_like.tensorflow._ops.dialect import HOROVOD, preparing
+from byteps_like.tensorflow._ops.graphs import exchange_name, no_autograph
+from byteps_like.tensorflow._train.optimizers import distribute_optimizer
+from byteps_like.tensorflow._train.overwriting import broadcast_into
+from byteps_like.tensorflow._train.pipeline import Pipeline
+from byteps_like.tensorflow._train.tape import distribute_tape
+from byteps_like.tensorflow._v1.broadcast import BroadcastHook, broadcast_globals
 
 Compression = _compression.Compression
 SyncBatchNormalization = sync_batch_norm.SyncBatchNormalization
 
 
-@plain_python
+@no_autograph
 def broadcast_variables(
     variables: Iterable[Any],
     root_rank: int,
@@ -39,21 +44,21 @@ def broadcast_variables(
     key = exchange_name(None, process_set, eager="variables")
     with preparing(key, process_set):
         listed = list(variables)
-    return tf.group(_collectives.overwrite(listed, root_rank, key, process_set)[1])
+    return tf.group(broadcast_into(HOROVOD, listed, root_rank, key, process_set)[1])
 
 
 def broadcast_global_variables(root_rank: int) -> Any:
     """Returns the op that gives every rank the root's v1 global variables."""
-    return broadcast_globals(_collectives, root_rank)
+    return broadcast_globals(HOROVOD, root_rank)
 
 
 class BroadcastGlobalVariablesHook(BroadcastHook):
     """Gives every rank the root's global variables, once the session exists."""
 
-    _collectives = _collectives
+    _dialect = HOROVOD
 
 
-@plain_python
+@no_autograph
 def DistributedOptimizer(
     optimizer: Any,
     name: str | None = None,
@@ -89,7 +94,7 @@ def DistributedOptimizer(
     return distribute_optimizer(optimizer, pipeline, name, *passes, use_locking=use_locking)
 
 
-@plain_python
+@no_autograph
 def DistributedGradientTape(
     gradtape: Any,
     device_dense: str = "",
@@ -120,7 +125,7 @@ def DistributedGradientTape(
     return distribute_tape(gradtape, pipeline)
 
 
-@plain_python
+@no_autograph
 def PartialDistributedGradientTape(
     gradtape: Any,
     device_dense: str = "",

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from byteps_like._job import (
+from byteps_like._core.job import (
     cross_rank,
     cross_size,
     is_homogeneous,
@@ -13,9 +13,9 @@ from byteps_like._job import (
     size,
     stop_timeline,
 )
-from byteps_like._lifecycle import shutdown
-from byteps_like._operations import Op
-from byteps_like._process_sets import ProcessSet, global_process_set
+from byteps_like._core.lifecycle import shutdown
+from byteps_like._core.operations import Op
+from byteps_like._core.process_sets import ProcessSet, global_process_set
 from byteps_like.horovod._basics import (
     Adasum,
     Average,
@@ -41,8 +41,8 @@ from byteps_like.horovod._basics import (
     start_timeline,
 )
 from byteps_like.tensorflow._collectives import Collectives
-from byteps_like.tensorflow._dialect import HOROVOD
-from byteps_like.tensorflow._graphs import Tensor, plain_python
+from byteps_like.tensorflow._ops.dialect import HOROVOD
+from byteps_like.tensorflow._ops.graphs import Tensor, no_autograph
 from byteps_like.tensorflow.compression import Compression
 
 __all__ = [
@@ -123,7 +123,7 @@ broadcast_object_fn = _collectives.broadcast_object_fn
 allgather_object = _collectives.allgather_object
 
 
-@plain_python
+@no_autograph
 def _allreduce(
     tensor: Tensor,
     name: str | None = None,
@@ -144,7 +144,7 @@ def _allreduce(
     )
 
 
-@plain_python
+@no_autograph
 def _grouped_allreduce(
     tensors: Sequence[Tensor],
     name: str | None = None,
@@ -165,7 +165,7 @@ def _grouped_allreduce(
     )
 
 
-@plain_python
+@no_autograph
 def _reducescatter(
     tensor: Tensor,
     name: str | None = None,
@@ -181,7 +181,7 @@ def _reducescatter(
     )
 
 
-@plain_python
+@no_autograph
 def _grouped_reducescatter(
     tensors: Sequence[Tensor],
     name: str | None = None,

@@ -1,6 +1,8 @@
 """BytePS's distribution strategy."""
 
-from byteps_like.tensorflow.distribute.mirrored_strategy import MirroredStrategy
-from byteps_like.tensorflow.distribute.mirrored_strategy import within_rank as within_rank
+from byteps_like.tensorflow.distribute.mirrored_strategy import (
+    MirroredStrategy,
+    within_rank as within_rank,
+)
 
 __all__ = ["MirroredStrategy"]

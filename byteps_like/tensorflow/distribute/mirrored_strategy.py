@@ -7,11 +7,11 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_utils, mirrored_strategy, values
 
-from byteps_like import _job
-from byteps_like._operations import AVERAGE, SUM
-from byteps_like.tensorflow._dialect import BYTEPS
-from byteps_like.tensorflow._graphs import exchange_name
-from byteps_like.tensorflow._reductions import Reduction
+from byteps_like._core import job as _job
+from byteps_like._core.operations import AVERAGE, SUM
+from byteps_like.tensorflow._ops.dialect import BYTEPS
+from byteps_like.tensorflow._ops.graphs import exchange_name
+from byteps_like.tensorflow._ops.reductions import Reduction
 
 __all__ = ["MirroredStrategy"]
 

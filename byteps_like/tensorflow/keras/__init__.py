@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from byteps_like._job import (
+from byteps_like._core.job import (
     cross_rank,
     cross_size,
     is_initialized,
@@ -15,19 +15,20 @@ from byteps_like._job import (
     start_timeline,
     stop_timeline,
 )
-from byteps_like._lifecycle import init, shutdown
-from byteps_like._operations import Average, Op, Sum
-from byteps_like._process_sets import (
+from byteps_like._core.lifecycle import init, shutdown
+from byteps_like._core.operations import Average, Op, Sum
+from byteps_like._core.process_sets import (
     ProcessSet,
     add_process_set,
     global_process_set,
     remove_process_set,
 )
-from byteps_like._stopping import should_stop
+from byteps_like._core.stopping import should_stop
 from byteps_like.tensorflow import _wrappers, ops
-from byteps_like.tensorflow._data import evaluate, even_out, predict, shard_data
-from byteps_like.tensorflow._dialect import BYTEPS
-from byteps_like.tensorflow._keras_functions import load_distributed, of_value, run_now
+from byteps_like.tensorflow._data_api import evaluate, even_out, predict, shard_data
+from byteps_like.tensorflow._fit.keras_functions import load_distributed, of_value
+from byteps_like.tensorflow._ops.dialect import BYTEPS
+from byteps_like.tensorflow._v1.session import run_now
 from byteps_like.tensorflow.compression import Compression
 from byteps_like.tensorflow.keras import callbacks, elastic
 from byteps_like.tensorflow.ops import settle_weights

@@ -4,11 +4,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from byteps_like.tensorflow._backup import BackingUp
-from byteps_like.tensorflow._callbacks import Averaging, Broadcasting
-from byteps_like.tensorflow._dialect import BYTEPS
-from byteps_like.tensorflow._rate_callbacks import Scheduling, WarmingUp
-from byteps_like.tensorflow._step_times import StepTiming
+from byteps_like.tensorflow._fit.backup import BackingUp
+from byteps_like.tensorflow._fit.callbacks import Averaging, Broadcasting
+from byteps_like.tensorflow._fit.rate_callbacks import Scheduling, WarmingUp
+from byteps_like.tensorflow._fit.step_times import StepTiming
+from byteps_like.tensorflow._ops.dialect import BYTEPS
 
 __all__ = [
     "BackupAndRestore",

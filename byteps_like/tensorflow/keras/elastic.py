@@ -4,11 +4,11 @@ from typing import Any
 
 import keras
 
-from byteps_like import _job
 from byteps_like._arguments import whole_number
-from byteps_like._elastic import run
-from byteps_like.tensorflow._callbacks import Callback, Logs
-from byteps_like.tensorflow._fit import fit_of, run_last
+from byteps_like._core import job as _job
+from byteps_like._core.elastic import run
+from byteps_like.tensorflow._fit.callbacks import Callback, Logs
+from byteps_like.tensorflow._fit.running import fit_of, run_last
 from byteps_like.tensorflow.elastic import TensorFlowKerasState
 
 __all__ = [

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from byteps_like._arguments import share, whole_number
-from byteps_like.tensorflow._dialect import BYTEPS
-from byteps_like.tensorflow._graphs import plain_python
-from byteps_like.tensorflow._methods import Method
-from byteps_like.tensorflow._optimizers import check_optimizer, distribute_optimizer
-from byteps_like.tensorflow._pipeline import Pipeline
+from byteps_like.tensorflow._ops.dialect import BYTEPS
+from byteps_like.tensorflow._ops.graphs import no_autograph
+from byteps_like.tensorflow._train.methods import Method
+from byteps_like.tensorflow._train.optimizers import check_optimizer, distribute_optimizer
+from byteps_like.tensorflow._train.pipeline import Pipeline
 from byteps_like.tensorflow.optimizers import _averaging, _monitors
 from byteps_like.tensorflow.optimizers._ops import (
     BroadcastGlobalVariablesCallback,
@@ -60,7 +60,7 @@ __all__ = [
 ]
 
 
-@plain_python
+@no_autograph
 def SynchronousSGDOptimizer(
     optimizer: Any,
     nccl: bool = False,
@@ -75,7 +75,7 @@ def SynchronousSGDOptimizer(
     return _wrap(optimizer, _monitors.Synchronous, name, use_locking)
 
 
-@plain_python
+@no_autograph
 def SynchronousAveragingOptimizer(
     optimizer: Any,
     name: str | None = None,
@@ -88,7 +88,7 @@ def SynchronousAveragingOptimizer(
     return _wrap(optimizer, method, name, use_locking)
 
 
-@plain_python
+@no_autograph
 def PairAveragingOptimizer(
     optimizer: Any,
     fuse_requests: bool = True,
@@ -105,7 +105,7 @@ def PairAveragingOptimizer(
     return _wrap(optimizer, method, name, use_locking)
 
 
-@plain_python
+@no_autograph
 def AdaptiveSGDOptimizer(
     optimizer: Any,
     change_step: int,
@@ -126,7 +126,7 @@ def AdaptiveSGDOptimizer(
     return _wrap(optimizer, method, name, use_locking)
 
 
-@plain_python
+@no_autograph
 def LocalSGDOptimizer(
     optimizer: Any,
     period: int,
@@ -148,7 +148,7 @@ def LocalSGDOptimizer(
     return _wrap(optimizer, method, name, use_locking)
 
 
-@plain_python
+@no_autograph
 def MonitorGradientVarianceOptimizer(
     optimizer: Any,
     monitor_interval: int = 1,
@@ -166,7 +166,7 @@ def MonitorGradientVarianceOptimizer(
     return _wrap(optimizer, method, name, use_locking)
 
 
-@plain_python
+@no_autograph
 def MonitorGradientNoiseScaleOptimizer(
     optimizer: Any,
     device_batch_size: int,

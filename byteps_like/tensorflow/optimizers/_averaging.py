@@ -5,27 +5,20 @@ from typing import Any
 
 import tensorflow as tf
 
-from byteps_like._arrays import summary
+from byteps_like._core.arrays import summary
+from byteps_like._core.process_sets import global_process_set as everyone
+from byteps_like._keras import optimizer_state
+from byteps_like._keras.variables import Serials, assign, backing, identity_of, label_of, value_of
 from byteps_like._native import Collective
-from byteps_like._process_sets import global_process_set as everyone
-from byteps_like.tensorflow import _optimizer_state
-from byteps_like.tensorflow._dialect import BYTEPS
-from byteps_like.tensorflow._exchange import exchange, exchange_list
-from byteps_like.tensorflow._graphs import Name, Tensor, exchange_name
-from byteps_like.tensorflow._methods import Method, Step, after, followed_by, when
-from byteps_like.tensorflow._overwriting import overwrite
-from byteps_like.tensorflow._pipeline import Pipeline
-from byteps_like.tensorflow._spec import Spec
-from byteps_like.tensorflow._tf_internals import make_slots
-from byteps_like.tensorflow._variables import (
-    Serials,
-    State,
-    assign,
-    backing,
-    identity_of,
-    label_of,
-    value_of,
-)
+from byteps_like.tensorflow._ops.dialect import BYTEPS
+from byteps_like.tensorflow._ops.exchange import exchange, exchange_list
+from byteps_like.tensorflow._ops.graphs import Name, Tensor, exchange_name
+from byteps_like.tensorflow._ops.spec import Spec
+from byteps_like.tensorflow._ops.state import State
+from byteps_like.tensorflow._ops.tf_internals import make_slots
+from byteps_like.tensorflow._train.methods import Method, Step, after, followed_by, when
+from byteps_like.tensorflow._train.overwriting import overwrite
+from byteps_like.tensorflow._train.pipeline import Pipeline
 from byteps_like.tensorflow.optimizers._ops import defuse, fuse
 
 _published = Serials("published")
@@ -115,7 +108,7 @@ class Periodic(_Averaging):
         keys = {identity_of(each): key for key, each in variables.items()}
         if self._has_begun is None or not keys.keys() >= self._starts.keys():
             return {}
-        outer = _optimizer_state.state_of(self._outer, [variables[keys[e]] for e in self._starts])
+        outer = optimizer_state.state_of(self._outer, [variables[keys[e]] for e in self._starts])
         return {
             "has_begun": self._has_begun.variable,
             **{_START + keys[each]: start.variable for each, start in self._starts.items()},
@@ -136,7 +129,7 @@ class Periodic(_Averaging):
                 self._starts[identity_of(each)] = State(each.shape, backing(each).dtype.base_dtype)
         if not isinstance(self._outer, tf.compat.v1.train.Optimizer):
             with tf.init_scope():
-                _optimizer_state.build(self._outer, variables)
+                optimizer_state.build(self._outer, variables)
         self._has_begun = self._has_begun or State((), tf.bool)
         return self._has_begun
 
@@ -245,7 +238,7 @@ class Pairing(_Averaging):
 def _shared_state(optimizer: Any) -> list[Any]:
     if isinstance(optimizer, tf.compat.v1.train.Optimizer):
         return list(optimizer.variables())
-    return _optimizer_state.variables_of(optimizer)
+    return optimizer_state.variables_of(optimizer)
 
 
 def _from_root(variables: Sequence[Any]) -> list[Any]:

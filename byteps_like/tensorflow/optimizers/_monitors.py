@@ -8,15 +8,15 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from byteps_like._process_sets import global_process_set
-from byteps_like.tensorflow import _xla
-from byteps_like.tensorflow._exchange import live_size
-from byteps_like.tensorflow._grafting import updates_of
-from byteps_like.tensorflow._graphs import Tensor
-from byteps_like.tensorflow._kerases import packages
-from byteps_like.tensorflow._methods import Method, Step, after, followed_by, when
-from byteps_like.tensorflow._pipeline import Pipeline
-from byteps_like.tensorflow._variables import State
+from byteps_like._core.process_sets import global_process_set
+from byteps_like._keras.versions import packages
+from byteps_like.tensorflow._ops import xla
+from byteps_like.tensorflow._ops.exchange import live_size
+from byteps_like.tensorflow._ops.graphs import Tensor
+from byteps_like.tensorflow._ops.state import State
+from byteps_like.tensorflow._train.methods import Method, Step, after, followed_by, when
+from byteps_like.tensorflow._train.pipeline import Pipeline
+from byteps_like.tensorflow._train.subclassing import updates_of
 
 
 class Synchronous(Method):
@@ -49,7 +49,7 @@ class _Monitor(Synchronous):
         def record() -> list[Any]:
             own, mean = ([_dense(each[place]) for place in places] for each in (gradients, means))
             value = self._measure(own, mean, [variables[place] for place in places])
-            speaks = self._verbose and not _xla.is_compiling()  # XLA cannot print
+            speaks = self._verbose and not xla.is_compiling()  # XLA cannot print
             printed = [tf.print(self.title, value)] if speaks else []
             return [self.readings[self.key].assign(value, read_value=False), *printed]
 

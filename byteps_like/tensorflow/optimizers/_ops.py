@@ -6,20 +6,20 @@ from typing import Any
 
 import tensorflow as tf
 
-from byteps_like import _collectives, _job
-from byteps_like._arrays import summary
-from byteps_like._operations import MAX, MIN, PRODUCT, SUM
-from byteps_like._process_sets import global_process_set
+from byteps_like._core import collectives, job as _job
+from byteps_like._core.arrays import summary
+from byteps_like._core.operations import MAX, MIN, PRODUCT, SUM
+from byteps_like._core.process_sets import global_process_set
 from byteps_like.tensorflow import ops
-from byteps_like.tensorflow._callbacks import Broadcasting
-from byteps_like.tensorflow._dialect import BYTEPS, invalid_argument, preparing
-from byteps_like.tensorflow._graphs import Tensor, exchange_name, plain_python
-from byteps_like.tensorflow._reductions import Reduction
+from byteps_like.tensorflow._fit.callbacks import Broadcasting
+from byteps_like.tensorflow._ops.dialect import BYTEPS, invalid_argument, preparing
+from byteps_like.tensorflow._ops.graphs import Tensor, exchange_name, no_autograph
+from byteps_like.tensorflow._ops.reductions import Reduction
 
 _OPERATIONS = {"sum": SUM, "min": MIN, "max": MAX, "prod": PRODUCT}
 
 
-@plain_python
+@no_autograph
 def all_reduce(t: Tensor, op: str = "sum") -> Tensor:
     """The elementwise "sum", "min", "max" or "prod" over the ranks."""
     name = exchange_name(None, global_process_set)
@@ -29,7 +29,7 @@ def all_reduce(t: Tensor, op: str = "sum") -> Tensor:
     return Reduction(BYTEPS, _OPERATIONS[op], widens=True).of_list([t], name)[0]
 
 
-@plain_python
+@no_autograph
 def group_all_reduce(ts: Iterable[Tensor]) -> list[Tensor]:
     """Each tensor's sum over the ranks. None stays None, and must be on every rank."""
     given = list(ts)
@@ -46,13 +46,13 @@ def group_all_reduce(ts: Iterable[Tensor]) -> list[Tensor]:
 group_nccl_all_reduce = group_all_reduce
 
 
-@plain_python
+@no_autograph
 def broadcast(t: Tensor) -> Tensor:
     """Rank 0's value."""
     return ops.broadcast(t, 0, is_variable=False)
 
 
-@plain_python
+@no_autograph
 def broadcast_variables(variables: Iterable[Any]) -> Any:
     """Assigns rank 0's values. In a graph it returns the op that does so."""
     return ops.broadcast_variables(variables, 0)
@@ -67,7 +67,7 @@ class BroadcastGlobalVariablesCallback(Broadcasting):
         super().__init__(0)
 
 
-@plain_python
+@no_autograph
 def barrier() -> Any:
     """Ends when all ranks have reached it. In a v1 graph, run the op that it returns."""
     done = ops.barrier()
@@ -77,16 +77,16 @@ def barrier() -> Any:
 def run_barrier() -> None:
     """A barrier that runs at once, also while a graph is being built."""
     with BYTEPS.as_tensorflow_errors():
-        _collectives.barrier()
+        collectives.barrier()
 
 
-@plain_python
+@no_autograph
 def fuse(ts: Iterable[Tensor]) -> Tensor:
     """Joins tensors of one type into a vector."""
     return tf.concat([tf.reshape(tf.convert_to_tensor(each), [-1]) for each in ts], 0)
 
 
-@plain_python
+@no_autograph
 def defuse(y: Tensor, shapes: Sequence[Any]) -> list[Tensor]:
     """Cuts a vector into tensors of these shapes, which must be fully known."""
     known = list(map(tf.TensorShape, shapes))

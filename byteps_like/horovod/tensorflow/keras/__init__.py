@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from byteps_like._job import stop_timeline
+from byteps_like._core.job import stop_timeline
 from byteps_like.horovod._basics import start_timeline
 from byteps_like.horovod.tensorflow import mpi_ops
 
 # isort: split
 import tensorflow as tf
 
-from byteps_like._job import (
+from byteps_like._core.job import (
     cross_rank,
     cross_size,
     is_initialized,
@@ -18,9 +18,9 @@ from byteps_like._job import (
     rank,
     size,
 )
-from byteps_like._lifecycle import shutdown
-from byteps_like._operations import Op, code_of, resolve_average
-from byteps_like._process_sets import ProcessSet, global_process_set
+from byteps_like._core.lifecycle import shutdown
+from byteps_like._core.operations import Op, code_of, resolve_average
+from byteps_like._core.process_sets import ProcessSet, global_process_set
 from byteps_like.horovod._basics import (
     Average,
     Sum,
@@ -39,11 +39,12 @@ from byteps_like.horovod._basics import (
     rocm_built,
 )
 from byteps_like.horovod.tensorflow.keras import callbacks, elastic
-from byteps_like.tensorflow._dialect import HOROVOD
-from byteps_like.tensorflow._keras_functions import load_distributed, of_value, run_now
-from byteps_like.tensorflow._optimizers import distribute_optimizer
-from byteps_like.tensorflow._pipeline import Pipeline
-from byteps_like.tensorflow._sessions import broadcast_globals
+from byteps_like.tensorflow._fit.keras_functions import load_distributed, of_value
+from byteps_like.tensorflow._ops.dialect import HOROVOD
+from byteps_like.tensorflow._train.optimizers import distribute_optimizer
+from byteps_like.tensorflow._train.pipeline import Pipeline
+from byteps_like.tensorflow._v1.broadcast import broadcast_globals
+from byteps_like.tensorflow._v1.session import run_now
 from byteps_like.tensorflow.compression import Compression
 
 __all__ = [
@@ -153,7 +154,7 @@ def reducescatter(value: Any, name: str | None = None, op: Op = Average) -> Any:
 
 def broadcast_global_variables(root_rank: int) -> None:
     """Gives every rank the root's v1 global variables, in Keras's session."""
-    run_now(broadcast_globals(mpi_ops._collectives, root_rank))
+    run_now(broadcast_globals(HOROVOD, root_rank))
 
 
 def load_model(

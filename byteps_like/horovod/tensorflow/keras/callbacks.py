@@ -5,11 +5,11 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from byteps_like.errors import UsageError
-from byteps_like.tensorflow._backup import BackingUp
-from byteps_like.tensorflow._callbacks import Averaging, Broadcasting
-from byteps_like.tensorflow._dialect import HOROVOD
-from byteps_like.tensorflow._rate_callbacks import Scheduling, WarmingUp
-from byteps_like.tensorflow._step_times import StepTiming
+from byteps_like.tensorflow._fit.backup import BackingUp
+from byteps_like.tensorflow._fit.callbacks import Averaging, Broadcasting
+from byteps_like.tensorflow._fit.rate_callbacks import Scheduling, WarmingUp
+from byteps_like.tensorflow._fit.step_times import StepTiming
+from byteps_like.tensorflow._ops.dialect import HOROVOD
 
 __all__ = [
     "BackupAndRestore",

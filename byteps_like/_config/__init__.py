@@ -1,0 +1,1 @@
+"""The settings, and the variables of other launchers."""

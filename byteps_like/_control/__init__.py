@@ -1,0 +1,1 @@
+"""The control plane: messages to the scheduler, the rendezvous, and the shares."""

@@ -1,0 +1,165 @@
+"""Joins a job: meets the other processes through the scheduler, and starts the engine."""
+
+import contextlib
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from byteps_like import _native
+from byteps_like._config.environment import read_settings
+from byteps_like._config.settings import Settings
+from byteps_like._control import tuning
+from byteps_like._control.client import ControlClient
+from byteps_like._control.links import Links
+from byteps_like._control.messages import Done, Plan, Ready, Register, Roster
+from byteps_like._version import __version__
+from byteps_like.errors import JobError, PeerLostError, SettingsError
+
+_E = TypeVar("_E", bound=_native.Worker | _native.Server)
+_Starter = Callable[[_native.Transports, _native.Membership, _native.Layout], _E]
+
+PROCESS_NAME = "_BYTEPS_PROCESS"  # by which a launcher knows its child at the scheduler
+_PROCESS = os.environ.get(PROCESS_NAME) or secrets.token_hex(8)
+_TIME_FOR_NEWS = 1.0
+
+
+@dataclass(frozen=True)
+class Member(Generic[_E]):
+    """A process's place in a running job."""
+
+    engine: _E
+    control: ControlClient | None
+    roster: Roster
+    plan: Plan
+    agreed: Settings  # the process's own, and those of the whole job
+    # It stops whichever thread uses `control` while the job runs.
+    before_done: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    def has_news(self) -> bool:
+        """Whether the scheduler wants another membership."""
+        return self.control is not None and self.control.outdated >= self.roster.generation
+
+    def finish(self, left_at: float | None = None) -> None:
+        """Waits for the engine to close and tells the scheduler. Raises if the job failed."""
+        failure = "it was interrupted"
+        try:
+            self.engine.wait_closed()
+            failure = ""
+        except JobError as error:
+            failure = str(error)
+            raise
+        finally:
+            self.before_done.close()
+            if self.control is not None:
+                self.control.send(Done(failure, left_at or time.time()))
+
+
+def alone(settings: Settings) -> Member[_native.Worker]:
+    roster = Roster(
+        0, 1, 0, bytes(16), ["rank 0"], [""], {}, [(settings.worker_id, settings.local_rank)]
+    )
+    plan = Plan([0], [b""], [[0]], [1], [0.0], machines=[0], wishes=[""], claimed_ranks=[0])
+    membership, layout = _membership(roster, plan, settings), tuning.layout(plan, settings)
+    engine = _native.start_worker(_native.Transports(), membership, layout)
+    return Member(engine, None, roster, plan, settings)
+
+
+def join(
+    control: ControlClient,
+    settings: Settings,
+    start: _Starter[_E],
+    threads: int = 1,
+    wish: str = "",
+    commit: int = 0,
+) -> Member[_E]:
+    """Joins the job's next generation. After a failure, `control` is good only for closing."""
+    while True:
+        try:
+            return _join_once(control, settings, start, threads, wish, commit)
+        except PeerLostError:
+            # To an elastic job, a loss while a membership forms is just another loss.
+            if not settings.is_elastic or control.is_cut_off:
+                raise
+
+
+def _join_once(
+    control: ControlClient,
+    settings: Settings,
+    start: _Starter[_E],
+    threads: int,
+    wish: str,
+    commit: int,
+) -> Member[_E]:
+    control.begin_generation(settings)
+    engine = None
+    try:
+        control.await_names()
+        links, given = Links(settings), settings.public()
+        place = socket.gethostname(), os.getpid(), links.transports.open_shm()
+        register = Register(
+            __version__, *place, given, _PROCESS, threads, control.generation, commit, *links.offer
+        )
+        roster = control.ask(register, Roster)
+        settings = read_settings(given | roster.agreed)
+        settings.check_asynchronous(roster.workers, len(roster.labels) - roster.workers)
+        try:
+            report = links.open(roster, settings, wish)
+        except SettingsError:
+            _wait_for_news_of_a_death(control)
+            raise
+        plan = control.ask(report, Plan)
+        engine = start(
+            links.transports, _membership(roster, plan, settings), tuning.layout(plan, settings)
+        )
+        while not engine.wait_connected(0.1):
+            control.poll(0)
+        control.send(Ready())
+    except BaseException as error:
+        if engine is not None and plan.rdma and any(plan.ucx_addresses):
+            error.add_note("The job tried RDMA. With DMLC_ENABLE_RDMA=0 it uses TCP.")
+        reason = str(error) or type(error).__name__
+        if engine is not None:
+            engine.abort(f"could not start: {reason}")
+        control.send(Done(reason, time.time()))
+        raise
+    return Member(engine, control, roster, plan, settings)
+
+
+def scheduler_endpoint(settings: Settings) -> str:
+    return f"tcp://{settings.scheduler_host}:{settings.scheduler_port}"
+
+
+def _wait_for_news_of_a_death(control: ControlClient) -> None:
+    """A dead process is as unreachable as one on another host, but the scheduler can tell."""
+    deadline = time.monotonic() + _TIME_FOR_NEWS
+    while time.monotonic() < deadline:
+        control.poll(0.1)
+
+
+def _membership(roster: Roster, plan: Plan, settings: Settings) -> _native.Membership:
+    me = roster.index
+
+    def peer(other: int) -> tuple[str, _native.Route, bytes]:
+        label = roster.labels[other]
+        if other == me or min(me, other) >= roster.workers:  # servers do not talk to each other
+            return label, _native.Route.NONE, b""
+        if plan.hosts[other] == plan.hosts[me]:
+            return label, _native.Route.SHM, roster.shm_addresses[other].encode()
+        return label, _native.Route.UCX, plan.ucx_addresses[other]
+
+    return _native.Membership(
+        index=me,
+        token=roster.token,
+        generation=roster.generation,
+        workers=roster.workers,
+        peers=[peer(other) for other in range(len(roster.labels))],
+        timeout=settings.timeout,
+        heartbeat_timeout=settings.heartbeat_timeout,
+        asynchronous=settings.asynchronous,
+        max_staleness=settings.max_staleness,
+        least_compressed_bytes=settings.least_compressed_bytes,
+    )

@@ -1,0 +1,171 @@
+"""Where a worker finds its scheduler. Without bpslaunch or a scheduler role, rank 0 hosts one."""
+
+import hashlib
+import os
+import queue
+import secrets
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from byteps_like._config.launchers import Launch
+from byteps_like._config.pmi import Broadcast, PmiError
+from byteps_like._config.settings import Settings
+from byteps_like._control.rendezvous import scheduler_endpoint
+from byteps_like._log import logger
+from byteps_like._network import interfaces, ports as _ports
+from byteps_like._network.secret import find_scheduler
+from byteps_like.errors import DeadlineError, SettingsError
+
+# Below the ports that Linux hands out, and those of torchrun.
+_USUAL_PORTS = range(20000, 29000)
+_PORTS_TRIED = 16
+_MOST_ADDRESSES = 16
+_FIRST_NOTICE = 10.0
+_OTHER_WAY = "give every rank DMLC_PS_ROOT_URI, with rank 0's address, and DMLC_PS_ROOT_PORT"
+
+
+@dataclass(frozen=True)
+class Found:
+    endpoint: str
+    variables: dict[str, str]  # to add to the settings
+
+
+def endpoint_of(settings: Settings, jobs_left: int) -> str:
+    if settings.distributed:
+        return scheduler_endpoint(settings)
+    port = settings.scheduler_port
+    return _local_endpoint(f"port-{port}" if port else f"children-of-{os.getppid()}", jobs_left)
+
+
+def _local_endpoint(job: str, jobs_left: int) -> str:
+    return f"ipc://@byteps_like-{os.geteuid()}-{job}-{jobs_left}"
+
+
+def host_scheduler(endpoints: Sequence[str], variables: Mapping[str, str]) -> str:
+    """Returns the endpoint that it listens at."""
+    command = [sys.executable, "-P", "-m", "byteps_like.server", f"--parent={os.getpid()}"]
+    scheduler = subprocess.Popen(
+        [*command, "--meeting-points", *endpoints],
+        env={**os.environ, **variables, "OMP_NUM_THREADS": "1"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    assert scheduler.stdout is not None
+    threading.Thread(target=scheduler.wait, name="bps-scheduler", daemon=True).start()
+    with scheduler.stdout as said:
+        for line in said:
+            if line.startswith("listening at "):
+                return line.split()[-1]
+    raise SettingsError("rank 0 could not start the job's scheduler, which says why above")
+
+
+def meet(launch: Launch, settings: Settings, jobs_left: int) -> Found:
+    """For a worker of mpirun, srun or torchrun."""
+    if settings.is_elastic:
+        raise SettingsError(
+            "an elastic job cannot have its scheduler in rank 0, which may fail; start it with "
+            "`bpslaunch --min-np`, or unset BYTEPS_MIN_WORKERS"
+        )
+    digest = hashlib.blake2b(os.fsencode(f"{launch.identity} {jobs_left}"), digest_size=8)
+    if settings.distributed:
+        is_local = str(settings.scheduler_host).startswith(("127.", "localhost"))
+        listening = f"tcp://{'127.0.0.1' if is_local else '0.0.0.0'}:{settings.scheduler_port}"
+        endpoint = scheduler_endpoint(settings)
+        if not is_local:
+            _warn_if_open(settings)
+    elif launch.is_one_host:
+        listening = endpoint = _local_endpoint(digest.hexdigest(), jobs_left)
+    elif launch.broadcast is not None:
+        return _meet_by_word(launch.broadcast, settings)
+    else:
+        return _meet_by_name(str(launch.first_host), digest.hexdigest(), settings)
+    if settings.rank == 0:
+        host_scheduler([listening], settings.given)
+    return Found(endpoint, {})
+
+
+def _warn_if_open(settings: Settings) -> None:
+    if settings.rank == 0 and settings.secret is None:
+        logger.warning("anyone who can reach rank 0 can join this job; set BYTEPS_SECRET")
+
+
+def _meet_by_word(broadcast: Broadcast, settings: Settings) -> Found:
+    word = None
+    if settings.rank == 0:
+        made = "" if settings.secret else secrets.token_hex(16)
+        ports = _ports.for_schedulers(settings.ports) if settings.ports else ["*"]
+        port = _listen(settings.scheduler_port, ports, settings, settings.secret or made)
+        word = ",".join([made, str(port), *interfaces.own_addresses()[:_MOST_ADDRESSES]])
+    made, port_text, *hosts = _in_time(broadcast, word, settings.start_timeout).split(",")
+    places = [(host, int(port_text)) for host in hosts]
+    return _find(places, settings, made or settings.secret or "unset")
+
+
+def _meet_by_name(host: str, job: str, settings: Settings) -> Found:
+    """Jobs may share a port or two. With the job in its secret, each knows its own scheduler."""
+    _warn_if_open(settings)
+    secret = f"{settings.secret or ''}/{job}"
+    among = _ports.for_schedulers(settings.ports) if settings.ports else _USUAL_PORTS
+    first = int(job, 16)
+    ports = [among[(first + step) % len(among)] for step in range(min(_PORTS_TRIED, len(among)))]
+    if settings.rank == 0:
+        ports = [_listen(None, ports, settings, secret)]
+    return _find([(host, port) for port in ports], settings, secret)
+
+
+def _listen(port: int | None, others: Sequence[object], settings: Settings, secret: str) -> int:
+    endpoints = [f"tcp://0.0.0.0:{each}" for each in ([port] if port else others)]
+    variables = {**settings.given, "BYTEPS_SECRET": secret}
+    return int(host_scheduler(endpoints, variables).rpartition(":")[2])
+
+
+def _in_time(broadcast: Broadcast, word: str | None, patience: float) -> str:
+    """In a thread, since the launcher's wait knows no deadline and no Ctrl-C."""
+    outcome = queue.SimpleQueue[str | Exception]()
+
+    def run() -> None:
+        try:
+            outcome.put(broadcast(word))
+        except Exception as error:
+            outcome.put(error)
+
+    asking = threading.Thread(target=run, name="mpirun", daemon=True)
+    asking.start()
+    state, early = "some of mpirun's ranks have not called init()", min(_FIRST_NOTICE, patience / 2)
+    asking.join(early)
+    if asking.is_alive():
+        logger.warning("%s", state)
+    try:
+        heard = outcome.get(timeout=patience - early)
+    except queue.Empty:
+        raise DeadlineError(
+            f"no job after {patience:g} s (BYTEPS_START_TIMEOUT): {state}"
+        ) from None
+    if isinstance(heard, OSError | PmiError):
+        raise SettingsError(f"cannot ask mpirun where rank 0 is ({heard}); {_OTHER_WAY}")
+    if isinstance(heard, Exception):
+        raise heard
+    return heard
+
+
+def _find(places: Sequence[tuple[str, int]], settings: Settings, secret: str) -> Found:
+    hosts, ports = (", ".join(map(str, dict.fromkeys(e[i] for e in places))) for i in (0, 1))
+    state = f"rank 0's scheduler does not answer on {hosts or 'any network'}, at port {ports}"
+    keyed, timeout = replace(settings, secret=secret), settings.start_timeout
+    early = min(_FIRST_NOTICE, timeout / 2)
+    if (found := find_scheduler(places, keyed, early)) is None:
+        logger.warning("%s", state)
+        found = find_scheduler(places, keyed, timeout - early)
+    if found is None:
+        raise DeadlineError(
+            f"no job after {timeout:g} s (BYTEPS_START_TIMEOUT): {state}. If rank 0 has called "
+            f"init(), see that all have one BYTEPS_SECRET, set BYTEPS_PORT_RANGE to open ports, or "
+            f"{_OTHER_WAY}"
+        )
+    host, port = found
+    variables = {"DMLC_PS_ROOT_URI": host, "DMLC_PS_ROOT_PORT": str(port), "BYTEPS_SECRET": secret}
+    return Found(f"tcp://{host}:{port}", variables)

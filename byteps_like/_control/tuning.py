@@ -1,0 +1,94 @@
+"""Piece sizes and windows: what follows from a job's plan and its links' speeds."""
+
+import dataclasses
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+
+from byteps_like import _native
+from byteps_like._config.settings import Settings
+from byteps_like._control.messages import Plan
+from byteps_like._control.shares import as_weights, shard_weights
+
+# Large enough to hide the cost of a message, and small enough to stay in the cache between the
+# copy and the sum.
+_ONE_HOST_PIECE = 512 << 10
+# On a network a result leaves only when its piece is in from everyone, so larger pieces make the
+# pull lag further behind the push. Even a fast link's stay small, in case its speed is a lie.
+_PIECE, _FAST_PIECE, _FAST_LINK = 32 << 10, 64 << 10, 20e9
+# Each piece is a read of its own, asked for and acknowledged.
+_RDMA_PIECE = 256 << 10
+_SMALLEST_PIECE = 4 << 10
+# Twice this delays results measurably on slow links. With half, one connection that its congestion
+# control holds back can take up the whole window.
+_LEAST_WINDOW_PIECES = 16
+_MOST_WINDOW = 64 << 20
+_FIRST_WINDOW_SECONDS = 0.0005
+
+
+def placement(plan: Plan, settings: Settings) -> _native.Placement:
+    piece, speed = _piece_bytes(plan, settings), _node_speed(plan)
+
+    def piece_for(link: float) -> int:
+        """A slow link gets pieces that take it no longer than the others' take them."""
+        if settings.piece_bytes or link >= speed:
+            return piece
+        return max(int(piece * link / speed), _SMALLEST_PIECE)
+
+    pieces = map(piece_for, plan.speeds)
+    return _native.Placement(list(zip(itertools.count(), plan.weights, pieces)))
+
+
+def layout(plan: Plan, settings: Settings) -> _native.Layout:
+    least = settings.credit * _piece_bytes(plan, settings)
+    usual = _RDMA_PIECE if plan.rdma else _PIECE
+    least = least or _LEAST_WINDOW_PIECES * (settings.piece_bytes or usual)
+    most = least if settings.credit else max(least, _MOST_WINDOW)
+    first = min(max(int(_node_speed(plan) / 8 * _FIRST_WINDOW_SECONDS), least), most)
+    siblings = max(map(len, plan.nodes))  # they share their node's link
+    window = (least // siblings, first // siblings, most // siblings)
+    return _native.Layout(plan.nodes, placement(plan, settings), window, _keepers(plan, settings))
+
+
+def layout_among(members: Sequence[int], plan: Plan, settings: Settings) -> _native.Layout:
+    """For a process set, which has only its members' shards and the servers."""
+    inside = set(members)
+    nodes = [kept for node in plan.nodes if (kept := [rank for rank in node if rank in inside])]
+    servers = range(sum(map(len, plan.nodes)), len(plan.hosts))
+    if len(nodes) == 1 and len(plan.nodes) > 1:
+        # Its bytes need not leave the node.
+        nodes, servers = [[rank] for rank in nodes[0]], range(0)
+    involved = [*sorted(inside), *servers]
+    position = {index: each for each, index in enumerate(involved)}
+    shares = shard_weights(
+        [plan.machines[index] for index in involved],
+        [[position[rank] for rank in node] for node in nodes],
+        [plan.speeds[index] for index in involved],
+    )
+    weights = [shares[position[i]] if i in position else 0 for i in range(len(plan.hosts))]
+    return layout(dataclasses.replace(plan, nodes=nodes, weights=weights), settings)
+
+
+def _keepers(plan: Plan, settings: Settings) -> _native.Placement | None:
+    """Who holds the weights in asynchronous mode: the servers' machines, by their links' speeds."""
+    if not settings.asynchronous:
+        return None
+    workers = len(plan.claimed_ranks)
+    threads = Counter(plan.machines[workers:])
+    parts = [
+        (speed or 1) / threads[machine]
+        for speed, machine in zip(plan.speeds[workers:], plan.machines[workers:], strict=True)
+    ]
+    weights = [0] * workers + as_weights(parts)
+    return placement(dataclasses.replace(plan, weights=weights), settings)
+
+
+def _piece_bytes(plan: Plan, settings: Settings) -> int:
+    on_network = _FAST_PIECE if _node_speed(plan) >= _FAST_LINK else _PIECE
+    on_network = _RDMA_PIECE if plan.rdma else on_network
+    return settings.piece_bytes or (_ONE_HOST_PIECE if len(set(plan.hosts)) == 1 else on_network)
+
+
+def _node_speed(plan: Plan) -> float:
+    """That of the slowest node, which sets the pace; 0 if nobody knows."""
+    return min(plan.speeds[node[0]] for node in plan.nodes)

@@ -1,0 +1,1 @@
+"""The job, its collectives, its process sets and its elastic state."""

@@ -1,0 +1,194 @@
+"""What layers compute with, apart from their variables.
+
+Some constants are derived from weights, such as `Normalization`'s mean. Others are all that a layer
+has, such as a vocabulary in Keras 3; here those are its settings.
+"""
+
+import functools
+import gc
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.saved_model import save_context
+
+from byteps_like._core import job as _job
+from byteps_like._keras import internals
+from byteps_like._keras.variables import backing, is_local, is_variable, notes_of
+from byteps_like._keras.versions import is_stock, packages, with_each_keras
+
+Settings = dict[str, Any]
+
+_ATTRIBUTES = {
+    "Discretization": ("bin_boundaries",),
+    "Normalization": ("input_mean", "input_variance", "mean", "variance"),
+}
+
+
+def settings_of(layer: Any) -> Settings:
+    """As NumPy values; empty for most layers."""
+    state, settings = vars(layer), Settings()
+    if _is_stock_lookup(layer):
+        if layer.lookup_table.size() > 0:
+            settings = {"tokens": internals.tokens_of(layer)}
+            if "idf_weights_const" in state:
+                settings["idf_weights"] = np.asarray(layer.idf_weights_const)
+    elif not is_stock(layer.save_own_variables):
+        if not any(map(is_local, internals.own_weights(layer))):
+            layer.save_own_variables(settings)
+    elif not internals.own_weights(layer):
+        names = (name for kind in _stock_kinds(layer) for name in _ATTRIBUTES.get(kind, ()))
+        settings = {name: state[name] for name in names if state.get(name) is not None}
+    return {name: np.asarray(value) for name, value in settings.items()}
+
+
+def adopt(layer: Any, settings: Settings) -> bool:
+    """Takes another rank's settings. Returns whether they differed."""
+    if _are_equal(settings_of(layer), settings):
+        return False
+    if _is_stock_lookup(layer):
+        internals.set_tokens(layer, settings["tokens"])
+        if "idf_weights" in settings:
+            layer.idf_weights_const = tf.constant(settings["idf_weights"])
+            if not layer.weights:  # tf_keras has it among them
+                layer.idf_weights = tf.Variable(layer.idf_weights_const, trainable=False)
+        if layer.input_vocabulary is not None:  # it is what the config has
+            layer.input_vocabulary = layer.get_vocabulary()
+            layer.input_idf_weights = settings.get("idf_weights")
+    elif not is_stock(layer.save_own_variables):
+        if not any(map(is_local, internals.own_weights(layer))):
+            layer.load_own_variables(settings)
+    else:
+        for name, value in settings.items():
+            setattr(
+                layer, name, tf.constant(value) if name in ("mean", "variance") else value.tolist()
+            )
+    return True
+
+
+def derive(layers: Sequence[Any]) -> list[Any]:
+    """As loading their weights would. Returns those that a traced function now has wrong."""
+    changed = []
+    for layer in filter(_derives, layers):
+        before = dict(vars(layer))
+        internals.forget_vocabulary_size(layer)
+        if not is_stock(layer.load_own_variables):
+            layer.save_own_variables(store := Settings())
+            layer.load_own_variables({name: np.asarray(each) for name, each in store.items()})
+        if _has_finalizer(type(layer)):
+            layer.finalize_state()
+        if not (_is_read_live(layer) or _are_equal(before, vars(layer))):
+            changed.append(layer)
+    return changed
+
+
+def layers_deriving_from(weights: Sequence[Any]) -> list[Any]:
+    """A variable does not know its layer, so the first call for it searches the process."""
+    listed = [notes_of(each) for each in weights if is_variable(each)]
+    if unknown := [notes for notes in listed if notes.layers is None]:
+        for notes in unknown:
+            notes.layers = []
+        kinds = {kind for package in packages() for kind in _kinds_of(package.layers.Layer)}
+        kinds = set(filter(_may_derive, kinds))
+        new = set(unknown)
+        for layer in gc.get_referrers(*kinds):  # an instance refers to its class
+            own = internals.own_weights(layer) if type(layer) in kinds else []
+            for notes in new.intersection(map(notes_of, filter(is_variable, own))):
+                notes.layers = [*(notes.layers or ()), weakref.ref(layer)]
+    found = {id(each()): each() for notes in listed for each in notes.layers or ()}
+    return [layer for layer in found.values() if layer is not None]
+
+
+def warn_if_traced(changed: Sequence[str], variables: Sequence[Any]) -> None:
+    if changed and any(notes_of(v).is_trained_in_a_graph for v in variables if is_variable(v)):
+        warnings.warn(
+            f"The broadcast has changed the constants of {changed[0]!r}, but a tf.function that "
+            "was traced before it keeps this rank's old ones. Broadcast before the first step.",
+            stacklevel=1,
+        )
+
+
+def retrace(model: Any) -> None:
+    """`fit` looks its function up anew for each step."""
+    for layer in internals.all_layers(model):
+        for kind in ("train", "test", "predict"):
+            if getattr(layer, f"{kind}_function", None) is not None:
+                getattr(layer, f"make_{kind}_function")(force=True)
+
+
+def read_normalization_live() -> None:
+    """Programs broadcast after their first step, whose trace would keep the old mean for good."""
+    with_each_keras(_extend_normalization)
+
+
+def _extend_normalization(package: Any) -> None:
+    stock = package.layers.Normalization.call
+
+    @functools.wraps(stock)
+    def call(layer: Any, inputs: Any) -> Any:
+        is_traced = tf.inside_function() and tf.compat.v1.executing_eagerly_outside_functions()
+        wanted = is_traced and _job.has_peers() and not save_context.in_save_context()
+        if not (wanted and _is_read_live(layer) and _has_own_statistics(layer)):
+            return stock(layer, inputs)
+        twin = object.__new__(type(layer))
+        vars(twin).update(vars(layer), **_statistics_of(layer))
+        return stock(twin, inputs)
+
+    package.layers.Normalization.call = call
+
+
+def _statistics_of(layer: Any) -> dict[str, Any]:
+    variables = {"mean": layer.adapt_mean, "variance": layer.adapt_variance}
+    return {
+        name: tf.cast(tf.reshape(backing(variable), layer.mean.shape), layer.mean.dtype)
+        for name, variable in variables.items()
+    }
+
+
+def _has_own_statistics(layer: Any) -> bool:
+    """False if the program has set the mean by hand."""
+    with tf.init_scope():
+        derived = _statistics_of(layer)
+        return _are_equal(derived, {name: getattr(layer, name) for name in derived})
+
+
+def _is_read_live(layer: Any) -> bool:
+    return "Normalization" in _stock_kinds(layer) and "adapt_mean" in vars(layer)
+
+
+def _is_stock_lookup(layer: Any) -> bool:
+    return "IndexLookup" in _stock_kinds(layer)
+
+
+def _stock_kinds(layer: Any) -> list[str]:
+    return [kind.__name__ for kind in type(layer).__mro__ if is_stock(kind)]
+
+
+def _derives(layer: Any) -> bool:
+    return _may_derive(type(layer)) and bool(internals.own_weights(layer))
+
+
+def _may_derive(kind: Any) -> bool:
+    return _has_finalizer(kind) or not is_stock(kind.load_own_variables)
+
+
+def _has_finalizer(kind: Any) -> bool:
+    """In tf_keras every layer has the method."""
+    method: Callable[..., Any] | None = getattr(kind, "finalize_state", None)
+    return method is not None and method.__qualname__ != "Layer.finalize_state"
+
+
+def _kinds_of(base: type) -> Iterator[type]:
+    kinds: list[type] = type.__subclasses__(base)
+    for kind in kinds:
+        yield kind
+        yield from _kinds_of(kind)
+
+
+def _are_equal(first: Settings, second: Settings) -> bool:
+    return first.keys() == second.keys() and all(
+        first[name] is second[name] or np.array_equal(first[name], second[name]) for name in first
+    )

@@ -1,0 +1,107 @@
+"""Treats Keras's variables and TensorFlow's alike."""
+
+import itertools
+import weakref
+from collections.abc import Iterable
+from typing import Any, cast
+
+import keras
+import tensorflow as tf
+
+from byteps_like._training.notes import Notes
+from byteps_like.errors import UsageError
+
+_NOTES = "_byteps_like_notes"
+
+
+def is_variable(value: Any) -> bool:
+    return isinstance(value, tf.Variable | keras.Variable)
+
+
+def backing(variable: Any) -> Any:
+    """The tf.Variable behind a Keras variable, whose own methods may cast, and return no op."""
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def notes_of(variable: Any) -> Notes:
+    """They live on the variable: they go when it does, and two v1 graphs never share them."""
+    inner = backing(variable)
+    if (notes := vars(inner).get(_NOTES)) is None:
+        core = _core_of(inner)
+        notes = vars(core).setdefault(_NOTES, Notes(weakref.ref(core), label_of(variable)))
+        vars(inner)[_NOTES] = notes
+    return cast(Notes, notes)
+
+
+def identity_of(source: Any) -> object:
+    """A key that is the same for a variable and for whatever wraps it."""
+    return notes_of(source) if is_variable(source) else id(source)
+
+
+def is_local(variable: Any) -> bool:
+    """Whether any wrapper or callback was told that it is a rank's own."""
+    return is_variable(variable) and notes_of(variable).is_local
+
+
+def is_overwritten(variable: Any) -> bool:
+    """Keras assigns such a variable its "gradient", as it does the scales of float8 training."""
+    return bool(getattr(variable, "overwrite_with_gradient", False))
+
+
+def _core_of(variable: Any) -> Any:
+    """What tf_keras's mixed precision wraps; or for one device's copy, the mirrored variable."""
+    core = vars(variable).get("_variable", variable)
+    container = getattr(core, "_distributed_container", None)
+    return core if container is None else container()
+
+
+def label_of(source: Any) -> str:
+    """What messages call it. Eager tensors have no name."""
+    return str(getattr(source, "path", None) or getattr(source, "name", None) or "")
+
+
+def value_of(variable: Any) -> Any:
+    """Read anew, which matters in a v1 graph."""
+    return backing(variable).read_value()
+
+
+def assign(variable: Any, value: Any) -> Any:
+    inner = backing(variable)
+    return inner.assign(tf.cast(value, inner.dtype.base_dtype))
+
+
+def as_variables(given: Any, argument: str) -> list[Any]:
+    """Nothing, one variable, or an iterable of them."""
+    if given is None:
+        return []
+    listed = [given] if is_variable(given) or not isinstance(given, Iterable) else list(given)
+    if not all(map(is_variable, listed)):
+        raise UsageError(f"{argument} must be a variable or a list of variables, not {given!r}")
+    return listed
+
+
+def weights_of_layers(layers: Any) -> list[Any]:
+    """The trainable weights that one layer, or an iterable of them, has now."""
+    if layers is None:
+        return []
+    single = hasattr(layers, "trainable_weights") or not isinstance(layers, Iterable)
+    listed = [layers] if single else list(layers)
+    if not all(hasattr(layer, "trainable_weights") for layer in listed):
+        raise UsageError(f"local_layers must be a layer or a list of layers, not {layers!r}")
+    return [weight for layer in listed for weight in layer.trainable_weights]
+
+
+class Serials:
+    """Numbers variables from 1, as they are first asked about."""
+
+    def __init__(self, purpose: str) -> None:
+        self._purpose, self._next = purpose, itertools.count(1)
+
+    def of(self, variable: Any) -> int:
+        serials = notes_of(variable).serials
+        if self._purpose not in serials:
+            serials[self._purpose] = next(self._next)
+        return serials[self._purpose]
+
+    def has(self, variable: Any) -> bool:
+        return self._purpose in notes_of(variable).serials

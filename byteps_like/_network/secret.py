@@ -1,0 +1,120 @@
+"""Keeps strangers out of the control plane, with ZeroMQ's CURVE and keys made from the secret.
+
+CURVE never sends the scheduler's public key, and a client's first message is sealed for it. So only
+a process that has the secret can finish a handshake, or read the token that data links ask for.
+"""
+
+import functools
+import hashlib
+import os
+import socket
+import time
+from collections.abc import Sequence
+from urllib.parse import urlsplit
+
+import zmq
+from zmq.utils import z85
+from zmq.utils.monitor import recv_monitor_message
+
+from byteps_like._config.settings import Settings
+
+_Socket = zmq.Socket[bytes]
+_FAILURES_BEFORE_DOUBT = 3
+_RETRY_MS = 200
+_SUCCEEDED, _DROPPED = zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_DISCONNECTED
+_FAILED, _MISUNDERSTOOD = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+_GREETING_START = b"\xff"  # of ZeroMQ's wire protocol
+
+
+def protect_scheduler(listener: _Socket, settings: Settings) -> None:
+    listener.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())  # an abstract socket has no permissions
+    if settings.secret is not None:
+        listener.curve_secretkey = _scheduler_key(settings.secret)
+        listener.curve_server = True
+
+
+class Handshakes:
+    """Sets a client's keys, and finds out whether the scheduler silently refuses or drops it."""
+
+    def __init__(self, client: _Socket, endpoint: str, settings: Settings) -> None:
+        if settings.secret is not None:
+            client.curve_serverkey = zmq.curve_public(_scheduler_key(settings.secret))
+            client.curve_publickey, client.curve_secretkey = zmq.curve_keypair()
+        self._endpoint = endpoint
+        self._failures = 0
+        self._has_succeeded = self._was_dropped = False
+        events = f"inproc://events-{id(self)}"
+        client.monitor(events, _FAILED | _MISUNDERSTOOD | _SUCCEEDED | _DROPPED)
+        self._events = client.context.socket(zmq.PAIR)
+        self._events.rcvhwm = 0  # a full queue would block ZeroMQ's own thread
+        self._events.connect(events)
+
+    def are_refused(self) -> bool:
+        self._read_events()
+        if self._failures < _FAILURES_BEFORE_DOUBT:
+            return False
+        self._failures = 0
+        return self._scheduler_is_there()
+
+    def has_succeeded(self) -> bool:
+        self._read_events()
+        return self._has_succeeded
+
+    def was_dropped(self) -> bool:
+        """Whether a connection that had worked has ended."""
+        self._read_events()
+        return self._was_dropped
+
+    def _read_events(self) -> None:
+        while self._events.poll(0):
+            event = recv_monitor_message(self._events)["event"]
+            self._has_succeeded |= event == _SUCCEEDED
+            self._was_dropped |= event == _DROPPED and self._has_succeeded
+            # After a fault in the protocol ZeroMQ does not try again.
+            self._failures += {_FAILED: 1, _MISUNDERSTOOD: _FAILURES_BEFORE_DOUBT}.get(event, 0)
+
+    def _scheduler_is_there(self) -> bool:
+        """A proxy whose scheduler has yet to start also accepts connections and drops them."""
+        address = urlsplit(self._endpoint)
+        if address.scheme != "tcp":
+            return True
+        try:
+            with socket.create_connection((address.hostname, address.port or 0), 2) as probe:
+                return probe.recv(1) == _GREETING_START
+        except OSError:
+            return False
+
+
+def find_scheduler(
+    places: Sequence[tuple[str, int]], settings: Settings, patience: float
+) -> tuple[str, int] | None:
+    """The first of these hosts and ports at which a scheduler proves to have the job's secret."""
+    deadline = time.monotonic() + patience
+    context, attempts = zmq.Context(), []
+    try:
+        for host, port in places:
+            client, endpoint = context.socket(zmq.DEALER), f"tcp://{host}:{port}"
+            client.reconnect_ivl = _RETRY_MS
+            attempts.append((client, Handshakes(client, endpoint, settings)))
+            client.connect(endpoint)
+        while not any(each.has_succeeded() for _, each in attempts):
+            if time.monotonic() > deadline:
+                return None
+            time.sleep(0.01)
+        if not attempts[0][1].has_succeeded():
+            time.sleep(_RETRY_MS / 1000)  # so that the order decides, and not a race
+        return next(
+            at for at, (_, each) in zip(places, attempts, strict=True) if each.has_succeeded()
+        )
+    finally:
+        for client, _ in attempts:
+            client.disable_monitor()
+        context.destroy(linger=0)
+
+
+@functools.cache
+def _scheduler_key(secret: str) -> bytes:
+    """Slow to compute, since a secret that a person chose may be short."""
+    return z85.encode(
+        hashlib.scrypt(os.fsencode(secret), salt=b"byteps_like", n=2**13, r=8, p=1, dklen=32)
+    )

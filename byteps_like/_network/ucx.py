@@ -1,0 +1,126 @@
+"""Finds UCX and starts it with this project's defaults. The user's own UCX_* variables win."""
+
+import functools
+import importlib.util
+import itertools
+import os
+import re
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import NamedTuple
+
+from byteps_like import _native
+from byteps_like._config.settings import Settings
+from byteps_like._network import ports
+from byteps_like.errors import JobError, SettingsError
+
+RDMA_TRANSPORTS = "rc"
+_PROBE_PATIENCE = 120
+_MOST_PORTS_TRIED = 16
+
+# A frame that fits one TCP segment, headers included, is not copied to be put together.
+_HEADER_ROOM = 4 << 10
+_SEGMENT_RANGE = (256 << 10, 1 << 20)  # from a full batch
+
+# Opening UCX changes the environment, which a server's other threads and the resolver read.
+environment_lock = threading.Lock()
+
+
+def wheel_library() -> str:
+    spec = importlib.util.find_spec("libucx")
+    if spec is None or not spec.submodule_search_locations:
+        return "libucp.so.0"
+    return str(Path(spec.submodule_search_locations[0]) / "lib" / "libucp.so.0")
+
+
+def loaded_library() -> str | None:
+    """The process keeps to this one, since two cannot live together."""
+    maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
+    return next(iter(re.findall(r"(/.*/libucp\.so[.0-9]*)$", maps, re.MULTILINE)), None)
+
+
+class Offer(NamedTuple):
+    version: str
+    transports: list[str]  # such as tcp/eth0
+    failure: str
+
+
+@functools.cache
+def probe(library: str, transports: str | None = None) -> Offer:
+    """What a library offers with this UCX_TLS."""
+    command = [sys.executable, "-I", str(Path(__file__).with_name("ucx_probe.py")), library]
+    chosen = {} if transports is None else {"UCX_TLS": transports}
+    try:
+        ended = subprocess.run(
+            command,
+            env=os.environ | chosen,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_PROBE_PATIENCE,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return Offer("", [], str(error))
+    if ended.returncode != 0:
+        return Offer("", [], ended.stderr.strip().rpartition("\n")[2] or "it crashed")
+    version = "".join(re.findall(r"^version (\S+)", ended.stdout, re.MULTILINE))
+    return Offer(version, re.findall(r"resource +\d+ .* (\w+/\S+)", ended.stdout), "")
+
+
+def _defaults(settings: Settings, interface: str | None) -> dict[str, str]:
+    piece_bytes = settings.piece_bytes or 0
+    segment = str(min(max(piece_bytes, _SEGMENT_RANGE[0]), _SEGMENT_RANGE[1]) + _HEADER_ROOM)
+    variables = {
+        # Or loading UCX takes over SIGHUP and the fault signals.
+        "UCX_DEBUG_SIGNO": "0",
+        "UCX_ERROR_SIGNALS": "",
+        "UCX_VFS_ENABLE": "n",
+        "UCX_WARN_UNUSED_ENV_VARS": "n",
+        "UCX_TCP_CONN_NB": "y",  # a connect() that blocks would hold up the heartbeats
+        "UCX_TCP_TX_SEG_SIZE": segment,
+        "UCX_TCP_RX_SEG_SIZE": segment,
+        "UCX_TCP_MAX_NUM_EPS": "inf",
+        # Frames must arrive in order, and so on one lane.
+        "UCX_MAX_EAGER_RAILS": "1",
+    }
+    if interface is None:
+        variables["UCX_TLS"] = RDMA_TRANSPORTS
+    elif "UCX_TLS" not in os.environ:
+        # TCP registers no memory, so UCX need not patch mmap and malloc.
+        variables |= {"UCX_TLS": "tcp", "UCX_NET_DEVICES": interface, "UCX_MEM_EVENTS": "n"}
+    elif os.environ["UCX_TLS"] == "tcp":
+        variables["UCX_NET_DEVICES"] = interface
+    return variables
+
+
+def open_ucx(
+    transports: _native.Transports, settings: Settings, library: str, interface: str | None
+) -> bytes:
+    """Over RDMA if there is no `interface`. Returns this process's UCX address."""
+    wanted = _defaults(settings, interface)
+    if settings.ports is None or interface is None:
+        return _open(transports, library, interface is None, wanted)
+    failure = "no port is free"
+    # One at a time: given a range that is full, UCX would try for ever.
+    for port in itertools.islice(ports.free_for_ucx(settings.ports), _MOST_PORTS_TRIED):
+        try:
+            return _open(transports, library, False, wanted | {"UCX_TCP_PORT_RANGE": str(port)})
+        except JobError as error:  # as when another process was quicker
+            failure = str(error)
+    raise SettingsError(
+        f"{failure}. Each worker and server thread needs one; widen BYTEPS_PORT_RANGE"
+    )
+
+
+def _open(
+    transports: _native.Transports, library: str, rdma: bool, wanted: dict[str, str]
+) -> bytes:
+    added = {name: value for name, value in wanted.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        return transports.open_ucx(library, rdma)
+    finally:
+        for name in added:  # child processes may have other uses for UCX
+            del os.environ[name]

@@ -1,0 +1,1 @@
+"""The parts of training that are the same in all frameworks."""

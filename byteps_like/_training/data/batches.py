@@ -1,0 +1,169 @@
+"""`shard_data` and `even_out` for NumPy arrays and plain iterables."""
+
+import glob
+import itertools
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from byteps_like._arguments import whole_number
+from byteps_like._training.data.file_sharding import Dealer, Hand
+from byteps_like._training.data.files import FileSystem, listed_files
+from byteps_like._training.data.nested import as_arrays, columns_of, evidence_of, map_arrays
+from byteps_like._training.data.order_check import Evidence, hash_of
+from byteps_like._training.data.own_data import OwnData, copied, opener_of, own_policy
+from byteps_like._training.data.sharding import Sampler
+from byteps_like.errors import UsageError
+
+_LOCAL = FileSystem(glob.glob, os.path.getsize, os.path.isdir, os.walk, OSError)
+_SHUFFLED_AT_ONCE = 10_000
+
+
+class Batches:
+    """This rank's batches. Each iteration over it is an epoch."""
+
+    def __init__(self, arrays: Any, sampler: Sampler, batch_size: int) -> None:
+        self._arrays, self._sampler, self._batch_size = arrays, sampler, batch_size
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next iteration that epoch."""
+        self._sampler.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return -(-self._sampler.length() // self._batch_size)
+
+    def __iter__(self) -> Iterator[Any]:
+        sampler = self._sampler
+        sampler.follow(self._batch_size)
+        indices = sampler.begin_pass().indices(sampler.samples)
+        for first in range(0, len(indices), self._batch_size):
+            sampler.took()
+            yield map_arrays(
+                operator.itemgetter(indices[first : first + self._batch_size]), self._arrays
+            )
+        sampler.finish_epoch()
+
+
+class FileBatches:
+    """The batches of this rank's files. Each iteration over it is an epoch."""
+
+    def __init__(
+        self, files: Any, read: Callable[[str], Any], batch_size: int, **terms: Any
+    ) -> None:
+        self._read, self._batch_size = read, batch_size
+        self._dealer = Dealer(listed_files(files, _LOCAL), self._records, self._evidence, **terms)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next iteration that epoch."""
+        self._dealer.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._dealer.policy.choose_name()
+        return self._dealer.evened(self._batches, self._batch_size, copied)
+
+    def _batches(self, hand: Hand) -> Iterator[Any]:
+        records = self._records_in(hand)
+        while batch := list(itertools.islice(records, self._batch_size)):
+            yield _stacked(batch)
+
+    def _records_in(self, hand: Hand) -> Iterator[Any]:
+        for paths, seed in hand.groups():
+            files = (itertools.islice(self._records(p), hand.part, None, hand.parts) for p in paths)
+            records = itertools.chain(*files) if seed is None else _shuffled(list(files), seed)
+            for record in records:
+                hand.records += 1
+                yield record
+
+    def _records(self, path: str) -> Iterator[Any]:
+        content = self._read(path)
+        if not isinstance(content, tuple | Mapping):
+            return map(copied, content)
+        arrays, rows = as_arrays(content)
+        return (map_arrays(operator.itemgetter(row), arrays) for row in range(rows))
+
+    def _evidence(self, path: str) -> Evidence:
+        def survey() -> Any:
+            rows = [list(map(hash_of, columns_of(each))) for each in self._records(path)]
+            return np.array(rows or [[0]], np.int64)
+
+        hashes = survey()
+        evidence = Evidence(hashes, lambda: hashes, lambda: [survey().T])
+        evidence.check_second_pass(survey())
+        return evidence
+
+
+class Evened:
+    """A rank's own elements, as many as the other ranks'. Each iteration over it is an epoch."""
+
+    def __init__(self, data: Any, remainder: str) -> None:
+        self._policy = own_policy(remainder)
+        begin = opener_of(data)
+        self._own = OwnData(lambda: begin, self._policy, isinstance(data, Iterator), copied)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._policy.choose_name()
+        return self._own.evened()
+
+
+def shard_data(
+    data: Any,
+    seed: int = 0,
+    remainder: str = "pad",
+    *,
+    batch_size: int = 32,
+    shuffle: bool = True,
+    read: Callable[[str], Any] | None = None,
+) -> Any:
+    """Gives this rank its batches of an array, or of a tuple or dict of them, in a new order for
+    each epoch. Every rank gives the same arguments, and gets the same number of batches.
+
+    Samples that do not divide among the ranks are evened out with repeats, or dropped. With `read`,
+    `data` names files, and `read(path)` gives the records of one. A rank reads only its own files.
+    """
+    batch_size = whole_number("batch_size", batch_size, 1)
+    if read is not None:
+        return FileBatches(data, read, batch_size, seed=seed, remainder=remainder, shuffle=shuffle)
+    arrays, samples = as_arrays(data)
+    sampler = Sampler(samples, evidence_of(arrays, samples), seed, remainder, shuffle)
+    return Batches(arrays, sampler, batch_size)
+
+
+def even_out(
+    data: Iterable[Any] | Callable[[], Iterable[Any]], remainder: str = "pad"
+) -> Iterable[Any]:
+    """Gives all ranks the same number of steps on `data`, which is this rank's own.
+
+    Ranks that run out first repeat elements, or with "drop" all end with the first that does.
+    `data` is any iterable, or a function that returns one for each epoch. It is read a few
+    elements ahead, and never counted. Every rank takes its elements in step with the others.
+    """
+    return Evened(data, remainder)
+
+
+def _shuffled(files: list[Iterable[Any]], seed: int) -> Iterator[Any]:
+    """Takes from the files in turn, through a buffer."""
+    random, missing, buffer = np.random.RandomState(seed), object(), list[Any]()
+    in_turn = itertools.chain.from_iterable(itertools.zip_longest(*files, fillvalue=missing))
+    for record in (each for each in in_turn if each is not missing):
+        if len(buffer) < _SHUFFLED_AT_ONCE:
+            buffer.append(record)
+            continue
+        place = random.randint(len(buffer))
+        yield buffer[place]
+        buffer[place] = record
+    yield from (buffer[place] for place in random.permutation(len(buffer)))
+
+
+def _stacked(records: list[Any]) -> Any:
+    first = records[0]
+    if isinstance(first, Mapping):
+        return {key: _stacked([each[key] for each in records]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(_stacked(list(column)) for column in zip(*records, strict=True))
+    if len(shapes := set(map(np.shape, records))) > 1:
+        raise UsageError(f"records of the shapes {sorted(shapes)} make no batch; pad them in read")
+    # NumPy's own type for bytes would cut zeros off their ends.
+    return np.array(records, object if isinstance(first, bytes) else None)

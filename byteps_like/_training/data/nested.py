@@ -1,0 +1,61 @@
+"""Tuples and dicts of arrays, as a model's inputs and targets come."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from byteps_like._training.data.order_check import Evidence, hashes_of
+from byteps_like.errors import UsageError
+
+_GLANCED_AT = 256
+
+
+def as_arrays(data: Any) -> tuple[Any, int]:
+    """The same structure, with NumPy arrays; and their length."""
+    lengths = set[int]()
+
+    def convert(each: Any) -> Any:
+        array = np.asarray(each)  # a memory map stays one
+        if array.ndim == 0:
+            raise TypeError(
+                f"cannot shard a {type(each).__name__}; give arrays, a data set, or files with "
+                "read=. For data that is a rank's own already, use even_out"
+            )
+        lengths.add(len(array))
+        return array
+
+    arrays = map_arrays(convert, data)
+    if len(lengths) != 1:
+        raise UsageError(f"the arrays must have one length, not {sorted(lengths) or 'none'}")
+    return arrays, lengths.pop()
+
+
+def map_arrays(function: Callable[[Any], Any], data: Any) -> Any:
+    """A list of arrays stands for several inputs, as in Keras. Any other list is an array."""
+    if isinstance(data, Mapping):
+        return {key: map_arrays(function, each) for key, each in data.items()}
+    is_list = isinstance(data, list) and data and all(hasattr(x, "__array__") for x in data)
+    if isinstance(data, tuple) or (is_list and np.ndim(data[0]) > 0):
+        return tuple(map_arrays(function, each) for each in data)
+    return function(data)
+
+
+def columns_of(data: Any) -> list[Any]:
+    """The arrays, in an order that does not depend on how a dict was filled."""
+    if isinstance(data, Mapping):
+        return [each for key in sorted(data, key=repr) for each in columns_of(data[key])]
+    if isinstance(data, tuple):
+        return [each for part in data for each in columns_of(part)]
+    return [data]
+
+
+def evidence_of(arrays: Any, samples: int) -> Evidence:
+    """Only a few rows are read unless the ranks differ in those, so a memory map stays on disk."""
+    columns = columns_of(arrays)
+    few = np.linspace(0, samples - 1, min(samples, _GLANCED_AT), dtype=int).tolist()
+
+    def survey() -> Any:
+        return hashes_of(columns, range(samples))
+
+    return Evidence(hashes_of(columns, few), survey, lambda: [survey().T])

@@ -1,0 +1,1 @@
+"""Sharded and evened data as a `tf.data.Dataset`."""

@@ -1,0 +1,148 @@
+"""`shard_data` for files, as a tf.data pipeline."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from byteps_like._training.data.file_sharding import GROUP, Dealer, Hand
+from byteps_like._training.data.files import FileSystem, listed_files
+from byteps_like._training.data.nested import as_arrays
+from byteps_like._training.data.order_check import Evidence
+from byteps_like.errors import UsageError
+from byteps_like.tensorflow._data.even_data import EvenDataset, Source, refuse_in_v1_graphs
+from byteps_like.tensorflow._data.fingerprints import examine
+from byteps_like.tensorflow._data.python_data import as_element, generated, in_windows, specs_of
+from byteps_like.tensorflow._data.tf_data_internals import shuffled
+from byteps_like.tensorflow._ops.graphs import Tensor, no_autograph
+
+_gfile = tf.io.gfile
+_ANYWHERE = FileSystem(
+    _gfile.glob, lambda path: _gfile.stat(path).length, _gfile.isdir, _gfile.walk, tf.errors.OpError
+)
+_COUNTED_AT_ONCE = 64
+_RECORDS_THAT_TELL_THE_SHAPE = 16
+
+
+def of_files(files: Any, read: Any, buffer_size: int, **terms: Any) -> EvenDataset:
+    refuse_in_v1_graphs("shard_data with read=")
+    if not callable(read):
+        raise TypeError(f"read must be a function of a file's name, not a {type(read).__name__}")
+    if isinstance(files, tf.data.Dataset):
+        files = sorted(files.as_numpy_iterator())  # list_files shuffles, on each rank differently
+    source = _Files(files.numpy() if tf.is_tensor(files) else files, read, terms)
+    return EvenDataset(source.records(buffer_size), source, source.dealer)
+
+
+class _Files:
+    def __init__(self, files: Any, read: Callable[[str], Any], terms: dict[str, Any]) -> None:
+        self._read = read
+        self._spec: Any = None
+        listed = listed_files(files, _ANYWHERE)
+        self.dealer = Dealer(listed, lambda p: iter(self._open(p)), self._examine, **terms)
+        self.policy = self.dealer.policy
+        self._hand = Hand([], None)  # the one that the pipeline reads next
+        self._hands = weakref.WeakValueDictionary[int, Hand]()  # those being read, by their id
+        self._spec = self._first_spec()
+
+    def epoch(self, own: Any, records_a_step: int | None) -> Iterator[Any]:
+        def read(hand: Hand) -> Iterator[Any]:
+            self._hand = hand  # the pipeline has taken it by the time that an element comes
+            yield from own
+
+        if self.policy.is_exact:
+            return self.dealer.as_it_is(read)
+        return self.dealer.evened(read, records_a_step)
+
+    def look(self, own: Any) -> Any:
+        self._hand = Hand(self.dealer.first_paths(), None)
+        return next(iter(own))
+
+    def following(self, own: Any) -> Source:
+        return self
+
+    def records(self, buffer_size: int) -> Any:
+        def count(hand: Any, records: Any) -> None:
+            if (own := self._hands.get(int(hand))) is not None:
+                own.records += int(records)
+
+        def read_group(files: Any, plan: Tensor) -> Any:
+            # tf.data's optimizer crashes on a count that is a later output of tf.unstack.
+            hand, seed, shuffles, part, parts = (plan[place] for place in range(5))
+            at_once, buffer = (tf.where(shuffles > 0, np.int64(n), 1) for n in (GROUP, buffer_size))
+            mixed = files.interleave(no_autograph(lambda file: file.shard(parts, part)), at_once)
+
+            def counted(records: Tensor) -> Any:
+                return tf.numpy_function(count, [hand, records], [])
+
+            return in_windows(shuffled(mixed, buffer, seed), _COUNTED_AT_ONCE, counted)
+
+        signature = (
+            tf.data.DatasetSpec(tf.data.DatasetSpec(self._spec)),
+            tf.TensorSpec([5], tf.int64),
+        )
+        groups = tf.data.Dataset.from_generator(self._groups, output_signature=signature)
+        return groups.flat_map(no_autograph(read_group))
+
+    def _groups(self) -> Iterator[Any]:
+        hand = self._hands[id(self._hand)] = self._hand
+        for paths, seed in hand.groups():
+            files = list(map(self._open, paths))  # they stay alive here while they are read
+            plan = [id(hand), seed or 0, seed is not None, hand.part, hand.parts]
+            yield _dataset_of(files), np.array(plan, np.int64)
+
+    def _first_spec(self) -> Any:
+        for path in self.dealer.first_paths():
+            content = self._content(path)
+            if isinstance(content, tf.data.Dataset):
+                return content.element_spec
+            if firsts := list(
+                map(as_element, itertools.islice(content, _RECORDS_THAT_TELL_THE_SHAPE))
+            ):
+                return specs_of(firsts, is_batch=False)
+        raise UsageError("read gives no record for any of the files")
+
+    def _content(self, path: str) -> Any:
+        """A data set, or an iterable of records."""
+        content = self._read(path)
+        if isinstance(content, tuple | Mapping | np.ndarray):
+            arrays = as_arrays(content)[0]
+            dtypes = specs_of([arrays])
+            typed = tf.nest.map_structure(
+                lambda a, spec: tf.constant(a, spec.dtype), arrays, dtypes
+            )
+            return tf.data.Dataset.from_tensor_slices(typed)
+        return content
+
+    def _open(self, path: str) -> Any:
+        content = self._content(path)
+        if not isinstance(content, tf.data.Dataset):
+            if self._spec is None:
+                return content
+            unread = [content]
+
+            def begin() -> Iterator[Any]:
+                return map(as_element, unread.pop() if unread else self._content(path))
+
+            return generated(begin, self._spec)
+        if self._spec is not None and not tf.data.DatasetSpec(self._spec).is_compatible_with(
+            content
+        ):
+            raise UsageError(
+                f"the records of {path!r} are {content.element_spec}, but another file's are "
+                f"{self._spec}; have read give all the same types and shapes"
+            )
+        return content
+
+    def _examine(self, path: str) -> Evidence:
+        return examine(lambda: self._open(path)).evidence
+
+
+def _dataset_of(datasets: list[Any]) -> Any:
+    joined = tf.data.Dataset.from_tensors(datasets[0])
+    for each in datasets[1:]:
+        joined = joined.concatenate(tf.data.Dataset.from_tensors(each))
+    return joined

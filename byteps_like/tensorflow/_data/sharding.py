@@ -1,0 +1,336 @@
+"""`shard_data` as a tf.data pipeline."""
+
+import contextlib
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from byteps_like._arguments import whole_number
+from byteps_like._core import job as _job
+from byteps_like._keras.versions import legacy_keras
+from byteps_like._training.data.equal_steps import Policy
+from byteps_like._training.data.nested import as_arrays, columns_of, evidence_of, map_arrays
+from byteps_like._training.data.order_check import Evidence, hash_of
+from byteps_like._training.data.own_data import own_policy
+from byteps_like._training.data.sharding import Cursor, Sampler
+from byteps_like.errors import UsageError
+from byteps_like.tensorflow._data.even_data import CHANGE_COUNT, STAGES, EvenDataset, even_dataset
+from byteps_like.tensorflow._data.file_data import of_files
+from byteps_like.tensorflow._data.fingerprints import changed_length, examine
+from byteps_like.tensorflow._data.python_data import in_windows, loader, specs_of
+from byteps_like.tensorflow._data.tf_data_internals import (
+    OwnedIterator,
+    Wrapper,
+    batching_of,
+    shuffled,
+    stages_of,
+)
+from byteps_like.tensorflow._ops.dialect import BYTEPS
+from byteps_like.tensorflow._ops.graphs import Tensor, no_autograph
+
+_Sample = Callable[[int, Evidence], Sampler]
+
+_KERAS_BATCH_SIZE = 32
+
+
+class ShardedDataset(Wrapper):
+    """A rank's share. It knows its length and its progress, also after the methods below."""
+
+    def __init__(self, inner: Any, sampler: Sampler, step: int, **shape: bool) -> None:
+        self.sampler = sampler
+        self.step = step  # samples in an element
+        self._shape = shape  # `whole` if a short last batch is dropped, `endless` if it repeats
+        super().__init__(inner)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next iteration that epoch. `fit` does this by itself."""
+        self.sampler.set_epoch(epoch)
+
+    def steps(self, offset: int = 0) -> int:
+        """In an epoch, from there on."""
+        whole, rest = divmod(self.sampler.length(offset), self.step)
+        return whole + (rest > 0 and not self._shape.get("whole"))
+
+    def count_steps(self, steps: int, runs_on: bool = False) -> None:
+        """`runs_on` if the consumer will not say when an epoch has ended."""
+        self.sampler.took(steps)
+        if (runs_on or self._shape.get("endless")) and self.steps(
+            self.sampler.position.offset
+        ) == 0:
+            self.sampler.finish_epoch()
+
+    def cardinality(self) -> Tensor:
+        """Only Python knows it, so that a resumed epoch may be shorter."""
+        endless = self._shape.get("endless")
+        return tf.constant(tf.data.INFINITE_CARDINALITY if endless else self.steps(), tf.int64)
+
+    def __iter__(self) -> Any:
+        return _Following(self) if tf.executing_eagerly() else super().__iter__()
+
+    def map(self, *args: Any, **kwargs: Any) -> Any:
+        return self._then(super().map(*args, **kwargs))
+
+    def prefetch(self, *args: Any, **kwargs: Any) -> Any:
+        return self._then(super().prefetch(*args, **kwargs))
+
+    def with_options(self, *args: Any, **kwargs: Any) -> Any:
+        return self._then(super().with_options(*args, **kwargs))
+
+    def batch(self, *args: Any, **kwargs: Any) -> Any:
+        return self._batched(super().batch(*args, **kwargs))
+
+    def padded_batch(self, *args: Any, **kwargs: Any) -> Any:
+        return self._batched(super().padded_batch(*args, **kwargs))
+
+    def repeat(self, count: Any = None, name: str | None = None) -> Any:
+        repeated = super().repeat(count, name)
+        return self._then(repeated, endless=True) if count is None else repeated
+
+    def _then(self, dataset: Any, factor: int = 1, **shape: bool) -> Any:
+        return ShardedDataset(dataset, self.sampler, self.step * factor, **self._shape | shape)
+
+    def _batched(self, dataset: Any) -> Any:
+        if self._shape or not tf.executing_eagerly():
+            return dataset  # its batches may span epochs
+        factor, whole = batching_of(dataset)
+        return self._then(dataset, factor, whole=whole)
+
+
+class _Reshaped(Wrapper):
+    """A shard after a stage that may leave the ranks different numbers of elements, such as one
+    that reads the files which it names. A Python loop over it is evened out."""
+
+    def __init__(self, inner: Any, policy: Policy) -> None:
+        self._policy = policy
+        super().__init__(inner)
+
+    def __iter__(self) -> Any:
+        if not (tf.executing_eagerly() and _needs_evening(self._inner)):
+            return super().__iter__()
+        check_samplers(self._inner)
+        return iter(self.evened())
+
+    def evened(self) -> EvenDataset:
+        return even_dataset(self._inner, self._policy)
+
+
+def _reshaping(method: str) -> Callable[..., Any]:
+    @functools.wraps(stock := getattr(tf.data.Dataset, method))
+    def transform(data: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(data, _Reshaped):
+            return _Reshaped(stock(data._inner, *args, **kwargs), data._policy)
+        return _Reshaped(stock(data, *args, **kwargs), _policy_of(data.sampler))
+
+    return transform
+
+
+for _method in STAGES:
+    setattr(_Reshaped, _method, _reshaping(_method))
+for _method in CHANGE_COUNT:
+    setattr(ShardedDataset, _method, _reshaping(_method))
+
+
+def evened_if_needed(data: Any) -> Any:
+    """What `fit` should take in place of a data set that may have been made from a shard."""
+    if isinstance(data, ShardedDataset | EvenDataset) or not _needs_evening(data):
+        return data
+    if isinstance(data, _Reshaped):
+        return data.evened()
+    return even_dataset(data, _policy_of(min(samplers_in(data), key=lambda each: each.pads)))
+
+
+def _needs_evening(data: Any) -> bool:
+    samplers = samplers_in(data)
+    is_in_step = _job.has_peers() and not _job.is_asynchronous()
+    return is_in_step and bool(samplers) and not any(each.is_exact for each in samplers)
+
+
+def _policy_of(sampler: Sampler) -> Policy:
+    return own_policy("pad" if sampler.pads else "drop", "shard_data")
+
+
+class _Following(OwnedIterator):
+    """Tells the sampler what a Python loop has had. Keras takes its batches in another way."""
+
+    def __init__(self, dataset: ShardedDataset) -> None:
+        super().__init__(dataset)
+        self._followed, self._has_begun, self._has_ended = dataset, False, False
+
+    def __next__(self) -> Any:
+        dataset, sampler = self._followed, self._followed.sampler
+        if sampler.is_exact or self._has_ended or not tf.executing_eagerly():
+            with self._explaining_length():
+                return super().__next__()
+        if not self._has_begun:
+            self._has_begun = True
+            sampler.follow(dataset.step)
+        try:
+            with self._explaining_length():
+                element = super().__next__()
+        except StopIteration:
+            self._has_ended = True
+            sampler.finish_epoch()
+            raise
+        dataset.count_steps(1)
+        return element
+
+    def get_next_as_optional(self) -> Any:
+        with self._explaining_length():
+            return super().get_next_as_optional()
+
+    @contextlib.contextmanager
+    def _explaining_length(self) -> Iterator[None]:
+        """`assert_cardinality` speaks of a test data set."""
+        try:
+            yield
+        except tf.errors.FailedPreconditionError as error:
+            found = re.search(r"was expected to contain \d+ \w+ but contained (\D*\d+)", str(error))
+            if found is None:
+                raise
+            raise UsageError(changed_length(self._followed.sampler.samples, found[1])) from None
+
+
+@no_autograph
+def make_shard(
+    data: Any, read: Any, batch_size: int | None, buffer_size: int, **terms: Any
+) -> ShardedDataset | EvenDataset:
+    """The `terms` are the seed, the remainder, and whether to shuffle."""
+    if batch_size is not None:
+        batch_size = whole_number("batch_size", batch_size, 1)
+    buffer_size = whole_number("buffer_size", buffer_size, 1)
+    sample = functools.partial(Sampler, **terms)
+    if read is not None:
+        records = of_files(data, read, buffer_size, **terms)
+        return records if batch_size is None else records.batch(batch_size)
+    if isinstance(data, tf.data.Dataset):
+        shard = _of_dataset(data, sample, buffer_size)
+        return shard if batch_size is None else shard.batch(batch_size)
+    if is_batches(data):
+        if batch_size is not None:
+            raise UsageError("a PyDataset makes its own batches; drop batch_size")
+        return _of_batches(data, sample)
+    return _of_arrays(data, sample, batch_size or _KERAS_BATCH_SIZE)
+
+
+def is_batches(data: Any) -> bool:
+    legacy = legacy_keras()
+    kinds = keras.utils.PyDataset, *([legacy.utils.Sequence] if legacy else [])
+    return isinstance(data, kinds)
+
+
+def samplers_in(data: Any) -> set[Sampler]:
+    return {each.sampler for each in stages_of(data) if isinstance(each, ShardedDataset)}
+
+
+def cursors_in(data: Any) -> set[Cursor]:
+    dealers = (each.dealer for each in stages_of(data) if isinstance(each, EvenDataset))
+    return {*samplers_in(data), *filter(None, dealers)}
+
+
+def sources_in(data: Any) -> list[Sampler | Policy]:
+    """All that pads or drops."""
+    evened = [each.source.policy for each in stages_of(data) if isinstance(each, EvenDataset)]
+    return [*samplers_in(data), *evened]
+
+
+def check_samplers(data: Any) -> None:
+    """Every rank calls this. A set has no order that the ranks share, so the stages give it."""
+    with BYTEPS.as_tensorflow_errors():
+        for stage in stages_of(data):
+            if isinstance(stage, ShardedDataset):
+                stage.sampler.check()
+
+
+def _for_each_pass(begin: Callable[[], Any], expand: Callable[[Tensor], Any]) -> Any:
+    """`begin` is called when an iteration takes its first element, and gives an int64 vector."""
+
+    def body(_: Tensor) -> Any:
+        return expand(tf.ensure_shape(tf.numpy_function(begin, [], tf.int64), [None]))
+
+    return tf.data.Dataset.range(1).flat_map(no_autograph(body))
+
+
+def _of_arrays(data: Any, sample: _Sample, batch_size: int) -> ShardedDataset:
+    arrays, samples = as_arrays(data)
+    sampler, flat = sample(samples, evidence_of(arrays, samples)), tf.nest.flatten(arrays)
+    specs = specs_of([map_arrays(lambda each: each[:1], arrays)])
+    rows = _for_each_pass(
+        lambda: sampler.begin_pass().indices(samples),
+        lambda indices: tf.data.Dataset.from_tensor_slices(indices).batch(batch_size),
+    )
+    # Only a batch at a time is copied, so the arrays may be larger than memory.
+    batches = rows.map(loader(lambda places: [each[places] for each in flat], specs))
+    return ShardedDataset(batches.prefetch(2), sampler, batch_size)
+
+
+def _of_batches(data: Any, sample: _Sample) -> ShardedDataset:
+    """The items are whole batches. The data set's own epoch hooks are not called: one that shuffled
+    its samples would do so differently on each rank."""
+
+    def length() -> Any:
+        return data.num_batches if isinstance(data, keras.utils.PyDataset) else len(data)
+
+    if (count := length()) is None:
+        raise UsageError("an endless PyDataset has no epochs to share out; give it a length")
+
+    def item(index: Any) -> Any:
+        batch = data[int(index)]
+        return map_arrays(np.asarray, tuple(batch) if isinstance(batch, list) else batch)
+
+    def rows() -> Iterator[Any]:
+        for index in range(count):
+            yield [list(map(hash_of, np.atleast_1d(each))) for each in columns_of(item(index))]
+
+    def begin() -> Any:
+        if length() != count:
+            raise UsageError(changed_length(count, length()))
+        return sampler.begin_pass().indices(count)
+
+    few = [item(index) for index in sorted({0, count // 2, count - 1}) if count]
+    hashes = np.array([list(map(hash_of, columns_of(each))) for each in few], np.int64)
+    sampler = sample(count, Evidence(hashes, lambda: hashes, rows))
+    indices = _for_each_pass(begin, tf.data.Dataset.from_tensor_slices)
+    threads = max(getattr(data, "_workers", 1), 1)
+    load = loader(lambda index: tf.nest.flatten(item(index)), specs_of(few))
+    batches = indices.map(load, threads, True)
+    return ShardedDataset(batches.prefetch(getattr(data, "_max_queue_size", 2)), sampler, 1)
+
+
+def _of_dataset(data: Any, sample: _Sample, buffer_size: int) -> ShardedDataset:
+    if sources_in(data):
+        raise UsageError("this data set is sharded already")
+    if int(data.cardinality()) == tf.data.INFINITE_CARDINALITY:
+        raise UsageError(
+            "an endless data set has no epochs to share out; repeat() after shard_data"
+        )
+    examined = examine(lambda: data)
+    sampler = sample(count := examined.count, examined.evidence)
+    numbered = data.apply(tf.data.experimental.assert_cardinality(count)).enumerate()
+
+    def begin() -> Any:
+        own = sampler.begin_pass()
+        # A buffer of one keeps the order.
+        buffer = 1 if own.seed is None else min(buffer_size, count)
+        unpadded = min(own.length, len(range(own.first, count, own.stride)))
+        repeated = (own.first + own.stride * unpadded) % count
+        # Its last window is short, so the source is read to its end before that is handed out.
+        window = next(size for size in itertools.count(8) if unpadded % size or not unpadded)
+        shares = own.first, own.stride, unpadded, repeated, own.length - unpadded
+        return np.array([own.seed or 0, buffer, window, *shares], np.int64)
+
+    def expand(plan: Tensor) -> Any:
+        # tf.data's optimizer crashes on a count that is a later output of an op, as of tf.unstack.
+        seed, buffer, window, first, stride, length, repeated, padding = (plan[n] for n in range(8))
+        order = shuffled(numbered, buffer, seed)
+        own = order.skip(first).shard(stride, 0).enumerate()
+        own = in_windows(own.filter(no_autograph(lambda place, _: place < length)), window)
+        padded = own.concatenate(order.skip(repeated).take(padding).enumerate())
+        return padded.map(no_autograph(lambda _, pair: examined.checked(*pair)))
+
+    return ShardedDataset(_for_each_pass(begin, expand), sampler, 1)

@@ -1,0 +1,1 @@
+"""Keras's `fit`, `evaluate` and `predict` on several ranks, and their callbacks."""

@@ -1,0 +1,63 @@
+"""Compares a model's weights during and after `fit`, and brings it up to date after `join`."""
+
+import weakref
+from typing import Any
+
+import tensorflow as tf
+
+from byteps_like._core import job as _job, objects
+from byteps_like._core.arrays import summary
+from byteps_like._core.process_sets import global_process_set
+from byteps_like._keras.variables import is_local, notes_of
+from byteps_like.tensorflow._ops.dialect import BYTEPS
+from byteps_like.tensorflow._ops.run_hooks import Action
+from byteps_like.tensorflow._train import weight_check
+from byteps_like.tensorflow._train.model_state import ModelState
+from byteps_like.tensorflow._v1.session import current_session
+
+
+class Trainee:
+    """The model of one `fit`."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = weakref.ref(model)
+        self._has_stepped = False
+        self._count_step: Action | None = None
+        self._final_digests: list[str] | None = None
+        _job.current().trainee = self
+
+    def begin_step(self) -> None:
+        """A step of the program's own may use no optimizer at all."""
+        if self._count_step is None and self._has_stepped:  # by now the model is built
+            self._count_step = weight_check.step_counter(self._weights())
+        self._has_stepped = True
+        if self._count_step is not None and tf.executing_eagerly():
+            self._count_step(None)
+
+    def end_fit(self) -> None:
+        if _job.running is None:  # a callback has ended the job
+            return
+        session = None if tf.executing_eagerly() else current_session()
+        self._final_digests = weight_check.compare_now(
+            self._weights(), "at the end of fit", session
+        )
+
+    def can_catch_up(self) -> bool:
+        """Not if the ranks differ on purpose, nor if the program has loaded other weights since."""
+        weights = [each for each in self._weights() if not is_local(each)]
+        sets = {notes_of(each).shared_among for each in weights}
+        if sets != {global_process_set} or not tf.executing_eagerly():
+            return False
+        return self._final_digests in (None, weight_check.shared_digests(weights, None))
+
+    def catch_up(self, last: int) -> None:
+        """The rank that joined `last` has seen every update."""
+        model, weights = self._model(), self._weights()
+        own = weight_check.kind_of(weights), summary(weight_check.shared_digests(weights, None))
+        kinds, digests = zip(*objects.allgather_object(own, "join"), strict=True)
+        if len(set(kinds)) == 1 and len(set(digests)) > 1:
+            ModelState(model).broadcast(last, BYTEPS)
+
+    def _weights(self) -> list[Any]:
+        model = self._model()
+        return [] if model is None else list(model.trainable_weights)

@@ -1,0 +1,74 @@
+"""How many steps are left in an epoch of `fit`, also where Keras does not know."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from byteps_like._core import job as _job
+from byteps_like._keras.internals import Feed
+from byteps_like.tensorflow._data.even_data import EvenDataset
+from byteps_like.tensorflow._data.python_data import PythonDataset
+
+
+class EpochLength:
+    def __init__(self, model: Any, feed: Feed) -> None:
+        self._feed, self._is_evened = feed, isinstance(feed.dataset, EvenDataset)
+        self._is_legacy = not isinstance(model, keras.Model)
+        self._at_once = feed.steps_at_once()
+        self._is_counted = feed.steps() is not None
+        self._peeking: _Peeking | None = None
+        # Under tf_keras a step that finds no data still advances the optimizer's count, and evened
+        # data would have one in every epoch. Keras 3 needs the look only for the vote on stopping.
+        needs_look = (
+            self._is_evened if self._is_legacy else not self._is_evened and _job.has_peers()
+        )
+        if needs_look and not self._is_counted and self._at_once == 1 and feed.dataset is not None:
+            self._peeking = _Peeking(feed.dataset)
+            feed.replace(self._peeking)
+
+    def begin_epoch(self) -> None:
+        if self._is_evened:
+            self._feed.forget_length()
+
+    @property
+    def is_told(self) -> bool:
+        """Of several steps at once on data of unknown length, nothing tells how many were made."""
+        return self._at_once == 1 or self._is_counted or self._is_evened
+
+    def steps_left(self, done: int, is_stopping: bool) -> int | None:
+        """As far as the other ranks need to know. None if that is unknown, and below 0 if the last
+        run of several steps was cut short."""
+        steps = self._feed.steps()
+        if self._peeking is not None:
+            has_ended = is_stopping or done == steps or not self._peeking.has_more()
+            if has_ended and self._is_legacy:
+                self._feed.end_after(done)
+            if not self._is_evened:
+                return 0 if has_ended else None
+        if self._is_evened:
+            return 0  # all ranks end it together
+        if steps is None:
+            return None
+        # Keras 3 counts a short run in full.
+        return -1 if self._is_legacy and done % self._at_once else steps - done
+
+
+class _Peeking(PythonDataset):
+    """The elements of another data set. It can tell whether its latest iteration has more."""
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+        self._rest: Iterator[Any] = iter(())
+        self._next: list[Any] = []
+        super().__init__(self._elements, data.element_spec)
+
+    def has_more(self) -> bool:
+        self._next = self._next or list(itertools.islice(self._rest, 1))
+        return bool(self._next)
+
+    def _elements(self) -> Iterator[Any]:
+        """It opens the data now, in the caller's thread."""
+        self._rest, self._next = iter(self._data), []
+        return (self._next.pop() for _ in iter(self.has_more, False))

@@ -1,0 +1,86 @@
+"""A pass of `evaluate` or `predict`, in which each sample counts once, on one rank.
+
+A layer that exchanges needs every rank in every step. So a rank that has run out of batches stands
+in with one that it has had, or has borrowed, and whose result is left out.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from byteps_like._core import job as _job
+from byteps_like._core.process_sets import global_process_set, rounds_by_set
+from byteps_like._keras.internals import one_step_at_a_time
+from byteps_like._keras.variables import assign, is_local, is_variable, value_of
+from byteps_like._training.data.equal_steps import Evening, Policy, Reader
+from byteps_like._training.data.sharding import exactly
+from byteps_like.tensorflow._data.sharding import check_samplers, sources_in
+from byteps_like.tensorflow._ops.dialect import Dialect
+from byteps_like.tensorflow._ops.graphs import exchange_name
+from byteps_like.tensorflow._train.overwriting import overwrite
+
+
+class ExactPass:
+    def __init__(
+        self,
+        call: str,
+        batches: Iterator[Any],
+        dialect: Dialect,
+        ignoring: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    ) -> None:
+        """The steps that stand in run inside `ignoring()`."""
+        # A vote that began during a step would be taken for one of the model's exchanges.
+        policy = Policy(call, pads=True, identity="", remedy=None, awaits_votes=True)
+        policy.choose_name()
+        self._reader, self._dialect = Reader(batches), dialect
+        self._evening = Evening(self._reader, policy)
+        self.batches = self._batches(ignoring)
+
+    @property
+    def own_steps(self) -> int:
+        return self._evening.own_steps
+
+    def finish(self) -> None:
+        """If a callback has stopped the pass early, the other ranks still await its votes."""
+        self._reader.has_ended = True
+        with self._dialect.as_tensorflow_errors():
+            for _ in self.batches:
+                pass
+
+    def _batches(self, ignoring: Callable[[], Any]) -> Iterator[Any]:
+        exchanges, has_run = False, False
+        with contextlib.ExitStack() as standing_in:
+            for batch in self._evening.elements():
+                is_own = self._evening.steps == self.own_steps
+                if self._evening.steps == self.own_steps + 1:
+                    standing_in.enter_context(ignoring())
+                if is_own or exchanges or not has_run:
+                    before = rounds_by_set()
+                    yield batch
+                    exchanges, has_run = exchanges or rounds_by_set() != before, True
+
+
+@contextlib.contextmanager
+def as_one_process(model: Any, data: Any, dialect: Dialect) -> Iterator[None]:
+    """Without padding, and with rank 0's batch statistics, which are those that get saved."""
+    differing = [
+        each for each in model.non_trainable_weights if is_variable(each) and not is_local(each)
+    ]
+    with keeping(differing):
+        name = exchange_name("statistics", global_process_set)
+        overwrite(dialect, differing, 0, name, global_process_set)
+        # Ranks that put different numbers of steps into one run could not pair their exchanges.
+        with exactly(sources_in(data)), one_step_at_a_time(model):
+            check_samplers(data)
+            yield
+
+
+@contextlib.contextmanager
+def keeping(variables: list[Any]) -> Iterator[None]:
+    values, job = list(map(value_of, variables)), _job.running
+    try:
+        yield
+    finally:
+        # In a later membership, they have been restored already.
+        for variable, value in zip(variables, values, strict=True) if _job.running is job else ():
+            assign(variable, value)

@@ -1,0 +1,122 @@
+"""Predictions for all ranks' samples, put back in the input's order."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from byteps_like._core import job as _job, objects
+from byteps_like._training.data.sharding import exactly
+from byteps_like.errors import UsageError
+from byteps_like.tensorflow._data.even_data import EvenDataset
+from byteps_like.tensorflow._data.python_data import PythonDataset
+from byteps_like.tensorflow._data.sharding import (
+    ShardedDataset,
+    is_batches,
+    make_shard,
+    samplers_in,
+)
+from byteps_like.tensorflow._fit.exact_pass import ExactPass, as_one_process
+from byteps_like.tensorflow._ops.dialect import Dialect
+
+_ONLY_SO = "map, batch, padded_batch, prefetch and with_options"
+
+
+def predict(model: Any, data: Any, dialect: Dialect, options: dict[str, Any]) -> Any:
+    options = dict(options)
+    if options.pop("steps", None) is not None:
+        raise UsageError("predict goes through all of the data; drop steps, and give it less data")
+    with dialect.as_tensorflow_errors():
+        data = _sharded(data, options.pop("batch_size", None))
+    with as_one_process(model, data, dialect), _counting_rows(model) as rows:
+        exact = ExactPass("predict", iter(data), dialect)
+        batches = PythonDataset(lambda: exact.batches, data.element_spec)
+        outputs = model.predict(batches, **{"verbose": 0, **options})
+        exact.finish()
+    flat = tf.nest.flatten(outputs)
+    own = np.array(rows[: exact.own_steps], np.int64).reshape(-1, len(flat)).T
+    joined = []
+    for output, lengths in zip(flat, own, strict=True):
+        with dialect.as_tensorflow_errors():
+            gathered = objects.allgather_object((output[: lengths.sum()], lengths), "predict")
+        parts, all_lengths = zip(*gathered, strict=True)
+        joined.append(_in_order(parts, all_lengths, data))
+    return tf.nest.pack_sequence_as(outputs, joined)
+
+
+def _sharded(data: Any, batch_size: int | None) -> Any:
+    if not isinstance(data, tf.data.Dataset):
+        terms = {"seed": 0, "remainder": "pad", "shuffle": False}
+        # The arrays are all inputs, whereas a PyDataset's items may have targets too.
+        shard: Any = make_shard(data if is_batches(data) else (data,), None, batch_size, 1, **terms)
+        with exactly([shard.sampler]):
+            shard.sampler.check(is_strict=not is_batches(data))
+        return shard
+    is_in_runs = isinstance(data, EvenDataset) and not samplers_in(data)
+    if not (is_in_runs or isinstance(data, ShardedDataset)):
+        raise UsageError(
+            f"predict takes arrays, or what shard_data gave, after no more than {_ONLY_SO}. Give "
+            "this data set to shard_data, and do any other transformation before that"
+        )
+    if batch_size is not None:
+        raise UsageError("this data set makes its own batches; drop batch_size")
+    if int(data.cardinality()) == tf.data.INFINITE_CARDINALITY:
+        raise UsageError("predict cannot go through an endless data set; drop repeat()")
+    return data
+
+
+@contextlib.contextmanager
+def _counting_rows(model: Any) -> Iterator[list[list[int]]]:
+    """By step and output. What Keras shows its callbacks has lost the outputs' shapes."""
+    model.make_predict_function()
+    rows, step = list[list[int]](), model.predict_function
+
+    def counting(data: Any) -> Any:
+        outputs = step(data)
+        rows.append(list(map(_rows_in, tf.nest.flatten(outputs))))
+        return outputs
+
+    model.predict_function = counting
+    try:
+        yield rows
+    finally:
+        model.predict_function = step
+
+
+def _rows_in(output: Any) -> int:
+    return int(output.nrows() if isinstance(output, tf.RaggedTensor) else len(output))
+
+
+def _in_order(parts: tuple[Any, ...], lengths: tuple[Any, ...], data: Any) -> Any:
+    """By rank: its rows of one output, and how many each of its steps gave."""
+    joined = _joined([part for part in parts if _rows_in(part)] or list(parts))
+    if isinstance(data, EvenDataset):  # the ranks have taken runs, in order
+        return joined
+    # They have taken turns: with the samples of a batch, or else with whole elements.
+    turns = lengths if data.step == 1 else [np.ones(each.sum(), np.int64) for each in lengths]
+    if (found := sum(map(len, turns))) != data.sampler.samples:
+        raise UsageError(
+            f"predict got {found} rows for {data.sampler.samples} samples, and cannot put them in "
+            "order. Batch without drop_remainder, and have the model give one row for each sample"
+        )
+    places = [np.repeat(r + _job.size() * np.arange(len(own)), own) for r, own in enumerate(turns)]
+    order = np.argsort(np.concatenate(places), kind="stable")
+    return joined[order] if isinstance(joined, np.ndarray) else tf.gather(joined, order)
+
+
+def _joined(parts: list[Any]) -> Any:
+    """As in Keras, outputs whose shapes differ become ragged."""
+    is_dense = [isinstance(each, np.ndarray) for each in parts]
+    if all(is_dense) and len({each.shape[1:] for each in parts}) == 1:
+        return np.concatenate(parts)
+    shapes = np.array([[-1 if n is None else n for n in each.shape[1:]] for each in parts])
+    depth = int(np.flatnonzero(((shapes != shapes[0]) | (shapes < 0)).any(axis=0))[-1]) + 1
+    return tf.concat(
+        [
+            tf.RaggedTensor.from_tensor(part, ragged_rank=depth) if dense else part
+            for part, dense in zip(parts, is_dense, strict=True)
+        ],
+        0,
+    )

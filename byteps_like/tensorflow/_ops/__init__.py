@@ -1,0 +1,1 @@
+"""The collectives as TensorFlow ops, eagerly, in graphs and under XLA."""

@@ -1,0 +1,104 @@
+"""Where BytePS and Horovod behave differently, and how a call that is wrong gets refused."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from byteps_like._core import arrays, job as _job, process_sets
+from byteps_like._core.process_sets import ProcessSet
+from byteps_like._native import Collective
+from byteps_like.errors import DeadlineError, JobError, MismatchError, UsageError
+from byteps_like.tensorflow._ops.graphs import Name, exchange_name
+from byteps_like.tensorflow._ops.spec import Spec
+
+# TensorFlow keeps a kernel for each label that an eager op has ever had.
+_MOST_EAGER_LABELS = 256
+_eager_labels: set[str] = set()
+
+
+class InvalidValueError(tf.errors.InvalidArgumentError, ValueError):
+    """A wrong process set or root. Horovod's programs catch either of the two classes."""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    is_horovod: bool
+
+    def name(
+        self, name: str | None, process_set: ProcessSet, ignore_name_scope: bool = False
+    ) -> Name:
+        """Name scopes never count, since Keras numbers them by what else a process has built."""
+        text = arrays.checked_name(name)
+        if ignore_name_scope:
+            text = text.rpartition("/")[2]
+        if not (self.is_horovod and tf.executing_eagerly()):
+            return exchange_name(text, process_set)
+        # Horovod pairs eager calls by their order alone.
+        if len(_eager_labels) < _MOST_EAGER_LABELS:
+            _eager_labels.add(text)
+        return Name("", label=text if text in _eager_labels else "")
+
+    def spec(self, collective: Collective, process_set: ProcessSet, **fields: Any) -> Spec:
+        with self._as_invalid_argument():
+            number = process_sets.id_of(process_set)
+            if "root" in fields:
+                fields["root"] = process_sets.engine_root(fields["root"], process_set)
+        return Spec(collective, process_set=number, for_horovod=self.is_horovod, **fields)
+
+    @contextlib.contextmanager
+    def as_tensorflow_errors(self) -> Iterator[None]:
+        """For what goes through the NumPy API: raises what an op would."""
+        errors = tf.errors
+        if not _job.is_initialized():
+            system, module = ("Horovod", "hvd") if self.is_horovod else ("BytePS", "bps")
+            message = f"{system} has not been initialized; use {module}.init()."
+            raise errors.FailedPreconditionError(None, None, message)
+        try:
+            with self._as_invalid_argument():
+                yield
+        except MismatchError as error:
+            raise errors.FailedPreconditionError(None, None, str(error)) from None
+        except JobError as error:
+            if self.is_horovod:
+                message = f"Horovod has been shut down: {error}"
+                raise errors.UnknownError(None, None, message) from None
+            late = isinstance(error, DeadlineError)
+            kind = errors.DeadlineExceededError if late else errors.InternalError
+            raise kind(None, None, str(error)) from None
+
+    @contextlib.contextmanager
+    def _as_invalid_argument(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            if self.is_horovod:
+                raise InvalidValueError(None, None, str(error)) from None
+            raise
+
+
+BYTEPS, HOROVOD = Dialect(is_horovod=False), Dialect(is_horovod=True)
+
+invalid_argument = functools.partial(tf.errors.InvalidArgumentError, None, None)
+
+
+def wrong_dtype(message: str) -> Exception:
+    """As TensorFlow itself reports one."""
+    error: Exception = invalid_argument(message) if tf.executing_eagerly() else TypeError(message)
+    return error
+
+
+@contextlib.contextmanager
+def preparing(name: Name, process_set: ProcessSet) -> Iterator[None]:
+    """An eager call that cannot be prepared still uses up its round, and fails on all ranks."""
+    try:
+        yield
+    except Exception as error:
+        if tf.executing_eagerly():
+            # If the others' call is a list, its failure ends the epoch, and with it any call that
+            # this rank would have begun meanwhile.
+            arrays.decline(name.text, process_set, error, waits=True)
+        raise

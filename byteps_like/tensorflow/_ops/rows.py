@@ -1,0 +1,34 @@
+"""Arithmetic on gradients that may be `tf.IndexedSlices`."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from byteps_like.tensorflow._ops.graphs import Tensor, on_host
+
+
+def divided(gradient: Tensor, divisor: Any) -> Tensor:
+    """A sparse gradient stays sparse."""
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(gradient.values / divisor, gradient.indices, gradient.dense_shape)
+    return gradient / divisor
+
+
+def merged(rows: Any) -> Any:
+    """With each row once. On the host, since a GPU would add in another order on each rank."""
+    with on_host():
+        indices, places = tf.unique(rows.indices)
+        values = tf.math.unsorted_segment_sum(rows.values, places, tf.size(indices))
+    return tf.IndexedSlices(values, indices, rows.dense_shape)
+
+
+def all_rows(dense: Tensor) -> Any:
+    shape = tf.shape(dense)
+    return tf.IndexedSlices(dense, tf.range(shape[0]), shape)
+
+
+def touched_rows(dense: Tensor) -> Any:
+    """Those that are not all zeros."""
+    is_touched = tf.reduce_any(tf.not_equal(dense, 0), tf.range(1, tf.rank(dense)))
+    indices = tf.reshape(tf.where(is_touched), [-1])
+    return tf.IndexedSlices(tf.gather(dense, indices), indices, tf.shape(dense, tf.int64))

@@ -1,0 +1,181 @@
+"""Makes the new and the legacy optimizers of tf_keras, Keras 2, reduce their gradients."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from byteps_like._keras.variables import is_local
+from byteps_like._keras.versions import is_legacy_keras_optimizer, legacy_keras
+from byteps_like.tensorflow._ops.graphs import Tensor, no_autograph, passing_on
+from byteps_like.tensorflow._train.reduced import note_reduced, take_notes
+from byteps_like.tensorflow._train.subclassing import (
+    Distributed,
+    Pairs,
+    Variables,
+    graft,
+    tape_gradients,
+)
+from byteps_like.tensorflow._train.updates import Updates
+from byteps_like.tensorflow.distribute import within_rank
+
+_Base: Any = object  # the stock class follows these in the order of lookup
+
+
+def distribute_in_place(optimizer: Any, updates: Updates) -> None:
+    if _is_scaler(optimizer):
+        distribute_in_place(optimizer.inner_optimizer, updates)
+        mixin = _Outer if _is_new(optimizer) else _OldOuter
+    else:
+        mixin = _New if _is_new(optimizer) else _Old
+    graft(optimizer, mixin, updates, distribute_in_place)
+
+
+def forget_scaler(optimizer: Any) -> None:
+    """Removes from a copy what a loss scaler around the original has left in that."""
+    if not vars(optimizer).pop("_is_wrapped_by_loss_scale_optimizer", False):
+        return
+    names = optimizer._self_unconditional_dependency_names
+    for name in ("loss_scale", "base_optimizer"):
+        names.pop(name, None)
+    tracked = optimizer._self_unconditional_checkpoint_dependencies
+    tracked[:] = [each for each in tracked if each.name in names]
+
+
+def is_finalized_by_fit(optimizer: Any) -> bool:
+    return not is_legacy_keras_optimizer(optimizer) or _is_new(optimizer)
+
+
+def _is_scaler(optimizer: Any) -> bool:
+    return isinstance(optimizer, legacy_keras().mixed_precision.LossScaleOptimizer)
+
+
+def _is_new(optimizer: Any) -> bool:
+    return isinstance(optimizer, legacy_keras().optimizers.Optimizer)
+
+
+class _Outer(Distributed, _Base):
+    def _reduced(self, pairs: Pairs, tape: Any) -> Pairs:
+        gradients, variables = _unzipped(pairs)
+        reduced = self._updates.after_computing(gradients, variables, tape)
+        return list(zip(reduced, variables, strict=True))
+
+    def _prepared(self, pairs: Any) -> Pairs:
+        gradients, variables = _unzipped(pairs)
+        self._updates.clock.variable = self.iterations
+        reduced = self._updates.before_applying(gradients, variables)
+        return list(zip(reduced, variables, strict=True))
+
+    def _aggregate(self, pairs: Any, stock: Any) -> Any:
+        """A loss scaler gets here before its check, and so all ranks check the same numbers."""
+        pairs, updates = self._prepared(pairs), self._updates
+        all_own = updates.method.keeps_gradients
+        local = [g for g, v in pairs if g is not None and (all_own or is_local(v))]
+        may_differ = updates.pipeline.has_local() or local
+        if may_differ and vars(self).get("_is_wrapped_by_loss_scale_optimizer"):
+            finite = [tf.reduce_all(tf.math.is_finite(getattr(g, "values", g))) for g in local]
+            overflows = updates.method.any_rank(tf.logical_not(tf.reduce_all([True, *finite])))
+            pairs[0] = (_spoilt_if(overflows, pairs[0][0]), pairs[0][1])
+        with within_rank():
+            return stock(pairs)
+
+    def _apply(self, stock: Any, pairs: Any, aggregates: bool) -> Any:
+        """`stock` takes the pairs alone."""
+        pairs = self._prepared(pairs) if aggregates else list(pairs)
+        gradients, variables = _unzipped(pairs)
+        self._updates.clock.variable = self.iterations
+
+        def apply() -> Any:
+            # For the stock hook, also where there is no gradient.
+            given = [True if each is None else each for each in gradients]
+            note_reduced(given, variables, by=self._updates)
+            try:
+                return stock(pairs)
+            finally:
+                take_notes(variables)
+
+        take_notes(variables)
+        return self._updates.update(
+            gradients, variables, apply, lambda: self.iterations.assign_add(1)
+        )
+
+
+class _New(_Outer):
+    @no_autograph
+    def finalize_variable_values(self, var_list: Any) -> None:
+        """`fit` ends with this."""
+        self._updates.finalize(self, var_list, super().finalize_variable_values)
+
+    @no_autograph
+    def compute_gradients(self, loss: Any, var_list: Any, tape: Any = None) -> Pairs:
+        return self._reduced(super().compute_gradients(loss, var_list, tape), tape)
+
+    @no_autograph
+    def _compute_gradients(
+        self, loss: Any, var_list: Any, grad_loss: Any = None, tape: Any = None
+    ) -> Pairs:
+        return self._reduced(
+            tape_gradients(loss, var_list, grad_loss, tape, lambda same: same), tape
+        )
+
+    @no_autograph
+    def get_gradients(self, loss: Any, params: Any) -> list[Tensor]:
+        variables = tf.nest.flatten(params)
+        return self._updates.after_computing(tf.gradients(loss, variables), variables)
+
+    @no_autograph
+    def aggregate_gradients(self, grads_and_vars: Any) -> Any:
+        return self._aggregate(grads_and_vars, super().aggregate_gradients)
+
+    @passing_on
+    def apply_gradients(self, convert: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+        """A subclass's method may take fewer arguments, so it gets those that were given."""
+        skips = args[1] if len(args) > 1 else kwargs.get("skip_gradients_aggregation")
+        aggregates = not skips and kwargs.get("experimental_aggregate_gradients", True)
+        stock = convert(super().apply_gradients)
+        return self._apply(lambda pairs: stock(pairs, *args, **kwargs), grads_and_vars, aggregates)
+
+
+class _OldOuter(_Outer):
+    @property
+    def variables(self) -> Variables:
+        return Variables(super().variables())
+
+
+class _Old(_OldOuter):
+    @no_autograph
+    def compute_gradients(self, loss: Any, var_list: Any, tape: Any = None) -> Pairs:
+        return self._compute_gradients(loss, var_list, tape=tape)
+
+    @no_autograph
+    def _compute_gradients(
+        self, loss: Any, var_list: Any, grad_loss: Any = None, tape: Any = None
+    ) -> Pairs:
+        return self._reduced(super()._compute_gradients(loss, var_list, grad_loss, tape), tape)
+
+    @no_autograph
+    def get_gradients(self, loss: Any, params: Any) -> list[Tensor]:
+        own = super().get_gradients(loss, params)
+        with own[0].graph.as_default():
+            return self._updates.after_computing(own, tf.nest.flatten(params))
+
+    @no_autograph
+    def _aggregate_gradients(self, grads_and_vars: Any) -> Any:
+        return self._aggregate(grads_and_vars, super()._aggregate_gradients)
+
+    @passing_on
+    def apply_gradients(self, convert: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+        aggregates = kwargs.get("experimental_aggregate_gradients", len(args) < 2 or args[1])
+        stock = convert(super().apply_gradients)
+        return self._apply(lambda pairs: stock(pairs, *args, **kwargs), grads_and_vars, aggregates)
+
+
+def _spoilt_if(condition: Tensor, gradient: Tensor) -> Tensor:
+    if isinstance(gradient, tf.IndexedSlices):
+        values = _spoilt_if(condition, gradient.values)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return tf.where(condition, tf.constant(float("nan"), gradient.dtype), gradient)
+
+
+def _unzipped(pairs: Any) -> tuple[list[Tensor], list[Any]]:
+    listed = list(pairs)
+    return [gradient for gradient, _ in listed], [variable for _, variable in listed]

@@ -1,0 +1,124 @@
+"""What all wrapped Keras optimizers have in common."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from byteps_like._core.process_sets import ProcessSet
+from byteps_like._keras.attributes import layers_of
+from byteps_like._keras.internals import IS_LOST_COPY
+from byteps_like._keras.variables import backing
+from byteps_like.tensorflow._ops.graphs import Tensor, no_autograph
+from byteps_like.tensorflow._train.updates import Updates
+
+Pairs = list[tuple[Tensor, Any]]
+
+
+class Distributed:
+    """A mixin for the optimizer that the user holds, which may pass the work on to an inner one."""
+
+    _updates: Updates
+
+    @property
+    def process_set(self) -> ProcessSet:
+        return self._updates.pipeline.reduction.process_set
+
+    @property
+    def scale_local_gradients(self) -> bool:
+        return self._updates.pipeline.scale_local_gradients
+
+    @no_autograph
+    def register_local_var(self, var: Any) -> None:
+        """Its gradient stays on this rank."""
+        self._updates.pipeline.register_local(var)
+
+
+class _Grafted:
+    """What every class that `graft` makes has."""
+
+    _updates: Updates
+    _distribute: Callable[[Any, Updates], None]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Only a clone, such as from `from_config`, gets here. It must not share any state."""
+        grafted = type(self)
+        _set_class(self, self.__class__)
+        type(self).__init__(self, *args, **kwargs)
+        grafted._distribute(self, grafted._updates.for_clone())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Like a saved optimizer, a pickled or copied one is of the stock class."""
+        return self._as_stock().__reduce_ex__(protocol)
+
+    def __copy__(self) -> Any:
+        return _as_lost(copy.copy(self._as_stock()))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return _as_lost(copy.deepcopy(self._as_stock(), memo))
+
+    def _as_stock(self) -> Any:
+        stock = object.__new__(self.__class__)
+        vars(stock).update(vars(self))
+        return stock
+
+
+class Variables(list[Any]):
+    """Keras made this a list; older programs call it."""
+
+    def __call__(self) -> list[Any]:
+        return list(self)
+
+
+def graft(
+    optimizer: Any, mixin: type, updates: Updates, distribute: Callable[[Any, Updates], None]
+) -> None:
+    """Makes the optimizer an instance of a new subclass of its own class.
+
+    `__class__`, by which Keras saves it, stays the stock class, so a saved model loads anywhere.
+    `distribute` is what wraps a clone.
+    """
+    if updates.optimizer is None:
+        updates.optimizer = optimizer
+    stock = optimizer.__class__
+    members = {
+        "__module__": stock.__module__,
+        "__class__": property(lambda _: stock),
+        "_updates": updates,
+        "_distribute": staticmethod(distribute),
+    }
+    _set_class(optimizer, type(stock)(stock.__name__, (_Grafted, mixin, stock), members))
+    vars(optimizer).update(updates.readings)  # past Keras, which would save them
+
+
+def tape_gradients(
+    loss: Any, var_list: Any, grad_loss: Any, tape: Any, scale: Callable[[Tensor], Tensor]
+) -> Pairs:
+    """A rank's own gradients, from the arguments of Keras 2's `compute_gradients`."""
+    if tape is None and not callable(loss):
+        raise ValueError("give the tape that recorded the loss, or the loss as a function")
+    tape = tf.GradientTape() if tape is None else tape
+    with tape:
+        if callable(loss):
+            if not callable(var_list):
+                tape.watch(tf.nest.map_structure(backing, var_list))
+            loss = loss()
+        loss = scale(loss)
+    variables = tf.nest.flatten(var_list() if callable(var_list) else var_list)
+    return list(zip(tape.gradient(loss, variables, grad_loss), variables, strict=True))
+
+
+def updates_of(optimizer: Any) -> Updates | None:
+    """None unless it is wrapped, perhaps inside a loss scaler."""
+    wrapped = (each for each in layers_of(optimizer) if isinstance(each, Distributed))
+    return next((each._updates for each in wrapped), None)
+
+
+def _set_class(optimizer: Any, kind: type) -> None:
+    vars(object)["__class__"].__set__(optimizer, kind)
+
+
+def _as_lost(optimizer: Any) -> Any:
+    vars(optimizer)[IS_LOST_COPY] = True
+    return optimizer

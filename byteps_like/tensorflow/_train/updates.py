@@ -1,0 +1,266 @@
+"""What every wrapped optimizer does around an update: accumulate, and reduce exactly once."""
+
+import itertools
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import tensorflow as tf
+
+from byteps_like._arguments import whole_number
+from byteps_like._core import job as _job
+from byteps_like._core.operations import SUM
+from byteps_like._keras.internals import rate_of
+from byteps_like._keras.variables import identity_of, is_local, label_of, notes_of
+from byteps_like._keras.versions import is_schedule
+from byteps_like._training.notes import Origin
+from byteps_like.errors import UsageError
+from byteps_like.tensorflow._ops.graphs import Tensor
+from byteps_like.tensorflow._train import weight_check
+from byteps_like.tensorflow._train.accumulation import Accumulation, Reducer
+from byteps_like.tensorflow._train.asynchronous import Asynchronous
+from byteps_like.tensorflow._train.methods import Method, Step, after, done, followed_by
+from byteps_like.tensorflow._train.pipeline import Pipeline
+from byteps_like.tensorflow._train.reduced import BY_TAPE, may_be_reduced, note_reduced, take_notes
+from byteps_like.tensorflow._train.tape import is_distributed
+from byteps_like.tensorflow.distribute import within_rank
+
+_Gradients = Sequence[Tensor]
+
+_wrapped = itertools.count()
+
+
+class Updates:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        passes: int = 1,
+        average_passes: bool = False,
+        make_method: Callable[[Pipeline], Method] | None = None,
+        name: str = "",
+    ) -> None:
+        self.pipeline = pipeline
+        self.passes = whole_number("backward_passes_per_step", passes, 1)
+        self._average_passes, self._make_method = average_passes, make_method
+        self._accumulation = Accumulation(pipeline, self.passes, average_passes)
+        self.optimizer: Any = None  # the one that updates, inside any loss scaler
+        self._method = (make_method or Method)(pipeline)
+        self._name, self._wrapped_as = name, next(_wrapped)
+        self.clock, self.readings = self._method.clock, self._method.readings
+        title = name or (f"optimizer {self._wrapped_as}" if self._wrapped_as else "")
+        pipeline.origin = Origin(threading.current_thread(), title)
+        self.applying: set[int] = set()  # the threads that are inside the optimizer's own `apply`
+        self._has_seen_rate = self._has_doubted_a_sum = False
+
+    def for_clone(self) -> Self:
+        """With the same options, and none of the state."""
+        options = self.passes, self._average_passes, self._make_method, self._name
+        return type(self)(self.pipeline.copy(), *options)
+
+    @property
+    def method(self) -> Method:
+        """An optimizer may be wrapped before `init` has told the job's mode."""
+        if self._make_method or not (_job.is_asynchronous() and self.pipeline.communicates()):
+            return self._method
+        return Asynchronous(self.pipeline, self._name, self._wrapped_as)
+
+    @property
+    def reduces_while_scaled(self) -> bool:
+        """A sum over several steps, or a compressor's memory, must not span a change of scale."""
+        return self.method.reduces_early and self.passes == 1 and not self.pipeline.reduction.codec
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether later updates depend on more than the weights and the optimizer's variables."""
+        return self.passes > 1 or self._method.has_memory or bool(self.pipeline.reduction.codec)
+
+    def state(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """As `Method.state`."""
+        found = self._method.state(variables)
+        if self._make_method:
+            found["clock"] = self.clock.for_backup()
+        return found | (self._accumulation.state(variables) if self.passes > 1 else {})
+
+    def make_state(self, dtypes: Mapping[str, str], variables: Mapping[str, Any]) -> None:
+        """As `Method.make_state`."""
+        self._method.make_state(dtypes, variables)
+        if self.passes > 1:
+            self._accumulation.make_state(dtypes, variables)
+
+    def is_between_updates(self) -> bool:
+        """False while it holds some of the passes of an update."""
+        return self.passes == 1 or int(self._accumulation.count()) == 0
+
+    def finish(self, variables: Sequence[Any]) -> list[Any]:
+        """When `fit` ends. Returns what a session has to run."""
+        shares = _job.has_peers() and self.pipeline.communicates()
+        return self.method.finish(self._shared(variables)) if shares else []
+
+    def finalize(
+        self, optimizer: Any, variables: Sequence[Any], stock: Callable[[Any], Any]
+    ) -> None:
+        """Around Keras's `finalize_variable_values`, which a loss scaler only passes on."""
+        if optimizer is self.optimizer:
+            self.finish(variables)
+        stock(variables)
+        if optimizer is self.optimizer and optimizer.use_ema:
+            self.finish(variables)  # each rank has just taken its own moving average
+
+    def after_computing(
+        self, gradients: _Gradients, variables: Sequence[Any], tape: Any = None
+    ) -> list[Tensor]:
+        """For `compute_gradients`. Between two updates it returns zeros."""
+        if not self.method.reduces_early:
+            return list(gradients)
+        reduce = self.reducer(
+            variables, [BY_TAPE if is_distributed(tape) else None] * len(variables)
+        )
+        results = self._accumulated(gradients, variables, reduce, counts=True)
+        note_reduced(results, variables, by=self)
+        return results
+
+    def before_applying(
+        self, gradients: _Gradients, variables: Sequence[Any], known: Sequence[Any] | None = None
+    ) -> list[Tensor]:
+        """Does whatever has not been done to the gradients since the last update."""
+        notes = self.take_notes(gradients, variables)
+        pending = [index for index, note in enumerate(notes) if note is not self]
+        results = list(gradients)
+        if pending:
+            own = [variables[index] for index in pending]
+            reduce = self.reducer(own, [notes[index] for index in pending], known)
+            counts = len(pending) == len(notes)  # or `after_computing` has counted this pass
+            summed = self._accumulated([results[i] for i in pending], own, reduce, counts)
+            for index, gradient in zip(pending, summed, strict=True):
+                results[index] = gradient
+        return results
+
+    def before_overwriting(self, gradients: _Gradients, variables: Sequence[Any]) -> list[Tensor]:
+        if not self.method.shares_overwrites:
+            return list(gradients)
+        return self.pipeline.share_overwrites(gradients, variables)
+
+    def take_notes(self, gradients: _Gradients, variables: Sequence[Any]) -> list[object]:
+        """What has reduced each gradient already, or None. A second mean would do no harm."""
+        sums = self.pipeline.reduction.operation == SUM and not self._has_doubted_a_sum
+        doubts = list(map(may_be_reduced, gradients, variables)) if sums else []
+        notes = take_notes(variables, gradients)
+        doubted = [
+            v
+            for v, doubt, note in zip(variables, doubts, notes, strict=False)
+            if doubt and not note
+        ]
+        if doubted and self.pipeline.communicates():
+            self._has_doubted_a_sum = True
+            warnings.warn(
+                f"The gradient of {label_of(doubted[0])!r} may have been reduced in another "
+                "tf.function or before the last update, and this optimizer, with op=Sum, adds it "
+                "up over the ranks again. Apply a reduced gradient with a plain optimizer.",
+                stacklevel=1,
+            )
+        return notes
+
+    def reducer(
+        self, variables: Sequence[Any], notes: Sequence[object], known: Sequence[Any] | None = None
+    ) -> Reducer:
+        """Reduces the gradients that have no note.
+
+        Keras drops the Nones early. Ranks can compare theirs by the places among `known`.
+        """
+        everything = variables if known is None else known
+        places: Sequence[int] = range(len(variables))
+        if known is not None:
+            place_of = {identity_of(variable): place for place, variable in enumerate(known)}
+            places = [place_of[identity_of(variable)] for variable in variables]
+        wanted = {
+            index: places[index]
+            for index, (note, variable) in enumerate(zip(notes, variables, strict=True))
+            # A tape in another graph has scaled such a gradient.
+            if note is None
+            and (not notes_of(variable).is_local_to_a_tape or self.pipeline.is_local(variable))
+        }
+
+        def reduce(gradients: _Gradients) -> list[Tensor]:
+            by_place = {place: gradients[index] for index, place in wanted.items()}
+            if len(wanted) < len(notes) and all(gradient is None for gradient in by_place.values()):
+                return list(gradients)
+            listed = [by_place.get(place) for place in range(len(everything))]
+            reduced = self.method.reduce(listed, everything)
+            if not self.method.keeps_gradients:
+                among = self.pipeline.shares_among()
+                weight_check.note_wrapped([variables[index] for index in wanted], among, reduced)
+            return [reduced[wanted[i]] if i in wanted else own for i, own in enumerate(gradients)]
+
+        return reduce
+
+    def update(
+        self,
+        gradients: _Gradients,
+        variables: Sequence[Any],
+        apply: Callable[[], Any],
+        skip: Callable[[], Any] = tf.no_op,
+        known: Sequence[Any] | None = None,
+    ) -> Any:
+        """Calls `apply`, or between two updates `skip`. `known` is as for `reducer`."""
+        method = self.method
+        if method.keeps_gradients and tf.distribute.has_strategy():
+            raise UsageError("ranks that exchange weights cannot use a tf.distribute strategy")
+        trained = [v for g, v in zip(gradients, variables, strict=True) if g is not None]
+        everything = self._shared(variables if known is None else known)
+
+        def take_step() -> Any:
+            step = Step(self.optimizer, gradients, self._shared(trained), everything, apply)
+            result = method.update(step)
+            with after(result):
+                return followed_by(result, self.clock.advance())
+
+        def take_step_if_due() -> Any:
+            if self.passes == 1:
+                return take_step()
+            self._explain_schedule()
+            # In a v1 graph only the gradients tell that this pass has been counted.
+            with tf.control_dependencies([each for each in gradients if each is not None]):
+                is_due = tf.equal(self._accumulation.count(), 0)
+            return tf.cond(is_due, lambda: done(take_step()), lambda: done(skip()))
+
+        def update_and_note() -> Any:
+            with within_rank():
+                result = take_step_if_due()
+            if method.keeps_gradients:
+                weight_check.note_wrapped(everything, None, result)
+            else:
+                weight_check.note_given(trained, self.pipeline.shares_among(), result)
+            return result
+
+        return weight_check.counting_update(variables, update_and_note)
+
+    def _shared(self, variables: Sequence[Any]) -> list[Any]:
+        return [each for each in variables if not is_local(each)]
+
+    def _accumulated(
+        self, gradients: _Gradients, variables: Sequence[Any], reduce: Reducer, counts: bool
+    ) -> list[Tensor]:
+        if self.passes == 1:
+            return reduce(gradients)
+        shared = self.before_overwriting(gradients, variables)
+        return self._accumulation.add(shared, variables, reduce, counts)
+
+    def _explain_schedule(self) -> None:
+        if self._has_seen_rate:
+            return
+        self._has_seen_rate = True
+        if _follows_steps(rate_of(self.optimizer)):
+            warnings.warn(
+                f"With backward_passes_per_step={self.passes} the learning rate's schedule counts "
+                f"batches, not updates, so it advances by {self.passes} steps with each update. "
+                "Give its lengths in batches.",
+                stacklevel=1,
+            )
+
+
+def _follows_steps(rate: Any) -> bool:
+    """In a v1 graph a schedule is a tensor that is computed, and not fed."""
+    if tf.is_symbolic_tensor(rate):
+        return rate.op.type not in ("Const", "Placeholder", "PlaceholderWithDefault")
+    return is_schedule(rate)

@@ -1,0 +1,1 @@
+"""Sessions and optimizers of `tf.compat.v1`."""

@@ -1,0 +1,1 @@
+"""Starts processes on their hosts, and shows their output."""

@@ -1,0 +1,221 @@
+"""A group of child processes that cannot outlive this one."""
+
+import contextlib
+import os
+import selectors
+import signal
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from byteps_like.errors import UsageError
+from byteps_like.launcher.start.console import Passage
+
+# From the far end of ssh. Until then a login script might print anything, or eat the input.
+GREETING = b"\0byteps_like awaits its order\0"
+# It leads the process group, and kills it when its input ends: so also when the launcher is
+# killed with SIGKILL, and also the children's children. The last line that it read lists the groups
+# that children may have made for themselves, as `timeout` does.
+_GUARDING = """trap '' HUP INT QUIT TERM USR1
+others=; while read -r line; do others=$line; done; kill -s KILL -- $others 0 2> /dev/null"""
+_LAST_OUTPUT_TIME = 2.0
+_KEPT_OUTPUT = 1 << 16  # enough for a traceback through Keras
+
+
+@dataclass
+class Child:
+    rank: int | None  # None for a server, or for an elastic worker
+    label: str
+    process: subprocess.Popen[bytes]
+    host: str | None = None  # if the process is ssh
+    order: bytes = b""  # until the far end has greeted
+    before_greeting: bytes = b""
+    name: str = ""  # under which the scheduler knows it
+    started_at: float = field(default_factory=time.monotonic)
+    exited_at: float | None = None
+    last_output: dict[int, bytes] = field(default_factory=dict)  # of stdout and of stderr
+
+    @property
+    def running(self) -> bool:
+        return self.exited_at is None
+
+    @property
+    def is_logging_in(self) -> bool:
+        return bool(self.order)
+
+    @property
+    def exit_code(self) -> int:
+        code = self.process.returncode
+        return code if code >= 0 else 128 - code
+
+
+def _guardian() -> subprocess.Popen[bytes]:
+    return subprocess.Popen(["/bin/sh", "-c", _GUARDING], stdin=subprocess.PIPE, process_group=0)
+
+
+class ProcessGroup:
+    def __init__(self, console: Passage) -> None:
+        self.children: list[Child] = []
+        self._console = console
+        self._pipes = selectors.DefaultSelector()
+        self._guardian = _guardian()
+        self._guardian_of_ssh: subprocess.Popen[bytes] | None = None  # no signal goes its way
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.signal(signal.SIGKILL)
+        self._guardian.communicate()
+        # A grandchild that left the group may hold a pipe open for ever, and so may ssh.
+        deadline = time.monotonic() + _LAST_OUTPUT_TIME
+        while self._pipes.get_map() and time.monotonic() < deadline:
+            self.attend(0.1)
+        if self._guardian_of_ssh is not None:
+            self._guardian_of_ssh.communicate()
+        for child in self.children:
+            child.process.kill()
+            child.process.wait()
+        for key in list(self._pipes.get_map().values()):
+            self._close(key)
+        self._pipes.close()
+
+    def start(
+        self, rank: int | None, name: str, command: Sequence[str], environment: Mapping[str, str]
+    ) -> Child:
+        # Reading the terminal from outside its foreground group would stop the process.
+        source = None if rank == 0 and not os.isatty(0) else subprocess.DEVNULL
+        return self._start(rank, name, command, environment, source, self._guardian)
+
+    def start_remotely(
+        self, rank: int | None, name: str, ssh: Sequence[str], host: str, order: bytes
+    ) -> Child:
+        """See `remote` for what passes through ssh."""
+        self._guardian_of_ssh = self._guardian_of_ssh or _guardian()
+        child = self._start(rank, name, ssh, os.environ, subprocess.PIPE, self._guardian_of_ssh)
+        child.host, child.order = host, order
+        return child
+
+    def _start(
+        self,
+        rank: int | None,
+        name: str,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        source: int | None,
+        guardian: subprocess.Popen[bytes],
+    ) -> Child:
+        streams = [self._console.stream(name, target) for target in (1, 2)]
+        try:
+            process = subprocess.Popen(
+                command,
+                env=environment,
+                stdin=source,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                process_group=guardian.pid,
+            )
+        except OSError as error:
+            hint = _hint(command[0])
+            raise UsageError(f"cannot run {command[0]!r}: {error.strerror}{hint}") from error
+        child = Child(rank, name, process)
+        self.children.append(child)
+        self._brief_guardian()
+        for pipe, stream in zip((process.stdout, process.stderr), streams, strict=True):
+            assert pipe is not None
+            self._pipes.register(pipe, selectors.EVENT_READ, (pipe, stream, child))
+        return child
+
+    def kill(self, child: Child, inner_pid: int | None = None) -> None:
+        """`inner_pid` is the worker's own, if the child is only a shell around it."""
+        with contextlib.suppress(ProcessLookupError):
+            if inner_pid and child.host is None and os.getpgid(inner_pid) == self._guardian.pid:
+                os.kill(inner_pid, signal.SIGKILL)
+        child.process.kill()
+
+    def attend(self, seconds: float) -> list[Child]:
+        """Passes output on, waiting at most `seconds` for some. Returns who has just exited."""
+        for key, _ in self._pipes.select(seconds):
+            pipe, stream, child = key.data
+            if not (data := os.read(key.fd, 1 << 16)):
+                self._close(key)
+            elif child.is_logging_in and pipe is child.process.stdout:
+                self._console.feed(stream, _without_greeting(child, data))
+            else:
+                self._console.feed(stream, data)
+                earlier = child.last_output.get(stream.target, b"")
+                child.last_output[stream.target] = (earlier + data)[-_KEPT_OUTPUT:]
+        exited = [
+            each for each in self.children if each.running and each.process.poll() is not None
+        ]
+        for child in exited:
+            child.exited_at = time.monotonic()
+            if child.process.stdin:
+                child.process.stdin.close()
+        if exited:
+            self._brief_guardian()
+        return exited
+
+    def drain(self) -> None:
+        """Passes on the output that is waiting, as after a child's exit."""
+        deadline = time.monotonic() + _LAST_OUTPUT_TIME
+        while self._pipes.select(0) and time.monotonic() < deadline:
+            self.attend(0)
+
+    def _brief_guardian(self) -> None:
+        """Only of those that run, since the number of any other may go to a stranger."""
+        own = [each.process for each in self.children if each.host is None]
+        groups = [f"-{each.pid}" for each in own if each.returncode is None]
+        _tell(self._guardian, f"{' '.join(groups)}\n".encode())
+
+    def has_writers(self) -> bool:
+        """Whether a child, or a process that it has left behind, still has its output open."""
+        return bool(self._pipes.get_map())
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._guardian.pid, number)
+        for child in self.children:
+            if child.is_logging_in:
+                child.process.kill()
+            elif child.host is not None:
+                _tell(child.process, bytes([number]))  # as msgpack has it
+            elif child.process.poll() is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(child.process.pid, number)  # if it has made a group of its own
+
+    def _close(self, key: selectors.SelectorKey) -> None:
+        pipe, stream, child = key.data
+        if pipe is child.process.stdout:
+            self._console.feed(stream, child.before_greeting)
+        self._console.finish(stream)
+        self._pipes.unregister(pipe)
+        pipe.close()
+
+
+def _without_greeting(child: Child, data: bytes) -> bytes:
+    """Answers it with the order. Returns the output that can be passed on."""
+    before, greeting, after = (child.before_greeting + data).partition(GREETING)
+    if not greeting:
+        child.before_greeting = before[-len(GREETING) :]
+        return before[: -len(GREETING)]
+    order, child.order, child.before_greeting = child.order, b"", b""
+    _tell(child.process, order)
+    return before + after
+
+
+def _tell(process: subprocess.Popen[bytes], data: bytes) -> None:
+    if process.stdin and not process.stdin.closed:
+        with contextlib.suppress(BrokenPipeError):
+            while data:
+                data = data[os.write(process.stdin.fileno(), data) :]
+
+
+def _hint(program: str) -> str:
+    if program.endswith(".py") and " " not in program:
+        return f"; did you mean `python {program}`?"
+    if "=" in program and program.partition("=")[0].isidentifier():
+        return "; no shell runs the command, so set variables with -x NAME=VALUE"
+    return "; give a command's words as separate arguments" if " " in program else ""

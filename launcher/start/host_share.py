@@ -1,0 +1,56 @@
+"""A process's part of its host's cores and GPUs. It is worked out on that host."""
+
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from byteps_like._config.cores import server_threads, thread_settings, usable_cores
+from byteps_like.errors import UsageError
+
+_PATIENCE = 120
+
+
+@dataclass(frozen=True)
+class Seat:
+    among: int  # workers on the host; for a server, all processes there
+    index: int | None  # None for a server
+    gpus: int | None = None
+
+    def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
+        own = {"PYTHONUNBUFFERED": "1"}
+        if self.index is None:
+            name, threads = (
+                "BYTEPS_SERVER_ENGINE_THREAD",
+                server_threads(usable_cores() // self.among),
+            )
+            # A server never uses NumPy's threads.
+            return own | {
+                name: environment.get(name, "").strip() or str(threads),
+                "OMP_NUM_THREADS": "1",
+            }
+        if self.gpus is not None:
+            visible = visible_gpus(environment)
+            if len(visible) < self.among * self.gpus:
+                raise UsageError(
+                    f"{self.among} workers with --gpus-per-worker {self.gpus} need "
+                    f"{self.among * self.gpus} GPUs, but this host shows {len(visible)}; see "
+                    "CUDA_VISIBLE_DEVICES and `nvidia-smi -L`"
+                )
+            own["CUDA_VISIBLE_DEVICES"] = ",".join(visible[self.index * self.gpus :][: self.gpus])
+        return own | thread_settings(usable_cores(), self.among, self.index, environment)
+
+
+def visible_gpus(environment: Mapping[str, str]) -> list[str]:
+    if (listed := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
+        names = [name.strip() for name in listed.split(",")]
+        # CUDA stops at the first that is not valid, which is how -1 hides them all.
+        return names[: next((i for i, name in enumerate(names) if name[:1] in "-"), None)]
+    # By UUID, since CUDA and nvidia-smi may number them differently.
+    command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    try:
+        said = subprocess.run(
+            command, env=environment, capture_output=True, text=True, timeout=_PATIENCE
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    return [word for word in said.split() if word.startswith("GPU-")]

@@ -1,0 +1,118 @@
+"""Starts a job's processes on their hosts: here directly, and elsewhere through ssh."""
+
+import functools
+import os
+import shlex
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from byteps_like._config.settings import Settings
+from byteps_like._network import interfaces
+from byteps_like.errors import SettingsError
+from byteps_like.launcher import remote
+from byteps_like.launcher.start.console import Console, Logging
+from byteps_like.launcher.start.group import Child, ProcessGroup
+from byteps_like.launcher.start.host_share import Seat
+from byteps_like.launcher.start.hosts import without_user
+
+HERE = "localhost"
+# -P: a folder called byteps_like in the working directory must not shadow the package.
+_PYTHON = [sys.executable, "-P", "-m"]
+_FORWARDED = (
+    *("BYTEPS_", "_BYTEPS_", "DMLC_", "HOROVOD_", "KERAS_", "TF_", "XLA_", "UCX_"),
+    *("OMP_", "MKL_", "PYTHON", "LC_"),
+)
+_FORWARDED_NAMES = ("PATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "LANG")
+_NEEDED_TO_START = ("PYTHONPATH", "LD_LIBRARY_PATH")
+# From ten unfinished logins on, an sshd drops new ones at random.
+_MOST_LOGINS = 8
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """How the workers are run, wherever that is."""
+
+    command: Sequence[str]
+    exported: Sequence[str] = ()  # names of variables
+    gpus_per_worker: int | None = None
+    logging: Logging = field(default_factory=Logging)
+    is_verbose: bool = False
+    may_need_legacy_keras: bool = False  # an aliased script that runs with Keras 3
+
+
+@functools.cache
+def is_here(host: str) -> bool:
+    return host == HERE or ("@" not in host and interfaces.is_this_host(host))
+
+
+def address_towards(hosts: Iterable[str]) -> str:
+    """This host's, as those would reach it. It is loopback only if all of them are listed so."""
+    for host in hosts:
+        own = "127." if host == HERE else interfaces.address_towards(without_user(host))
+        if own is None:  # an alias that only ssh knows
+            return next(iter(interfaces.own_addresses()), "127.0.0.1")
+        if not own.startswith("127."):
+            return own
+    return "127.0.0.1"
+
+
+class Site:
+    def __init__(
+        self, group: ProcessGroup, console: Console, wishes: Wishes, own: Settings
+    ) -> None:
+        self.group, self.console = group, console
+        self.may_need_legacy_keras = wishes.may_need_legacy_keras
+        self._wishes, self._settings = wishes, own
+
+    def start_worker(
+        self, host: str, place: tuple[int, int], name: str, rank: int | None, job: Mapping[str, str]
+    ) -> Child:
+        """`place` is the number of workers on the host, and this one's index among them."""
+        seat = Seat(*place, self._wishes.gpus_per_worker)
+        child = self._start(host, seat, rank, name, self._wishes.command, job)
+        child.label = f"worker {name}" if rank is None else f"rank {rank}"
+        return child
+
+    def start_server(self, host: str, among: int, number: int, job: Mapping[str, str]) -> Child:
+        command, own = [*_PYTHON, "byteps_like.server"], {**job, "DMLC_ROLE": "server"}
+        return self._start(host, Seat(among, None), None, f"server {number}", command, own)
+
+    def is_busy(self, host: str) -> bool:
+        return sum(each.host == host for each in self._logins()) >= _MOST_LOGINS
+
+    def end_stuck_logins(self) -> None:
+        for each in self._logins():
+            if time.monotonic() - each.started_at > self._settings.start_timeout:
+                each.process.kill()
+
+    def _logins(self) -> list[Child]:
+        return [each for each in self.group.children if each.running and each.is_logging_in]
+
+    def _start(
+        self,
+        host: str,
+        seat: Seat,
+        rank: int | None,
+        name: str,
+        command: Sequence[str],
+        job: Mapping[str, str],
+    ) -> Child:
+        if self._wishes.is_verbose:
+            self.console.say(f"starting [{name}] on {host}: {shlex.join(command)}")
+        if is_here(host):
+            return self.group.start(rank, name, command, {**job, **seat.variables(job)})
+        named = (*_FORWARDED_NAMES, *self._wishes.exported)
+        forwarded = {k: v for k, v in job.items() if k.startswith(_FORWARDED) or k in named}
+        addresses = [address_towards([host]), *interfaces.own_addresses()]
+        order = remote.order(command, forwarded, seat, addresses)
+        return self.group.start_remotely(rank, name, self._ssh_command(host), host, order)
+
+    def _ssh_command(self, host: str) -> list[str]:
+        try:
+            ssh = shlex.split(self._settings.ssh)
+        except ValueError as error:
+            raise SettingsError(f"BYTEPS_SSH is not a command line: {error}") from error
+        paths = [f"{name}={os.environ[name]}" for name in _NEEDED_TO_START if name in os.environ]
+        return [*ssh, host, shlex.join(["exec", "env", *paths, *_PYTHON, remote.__name__])]

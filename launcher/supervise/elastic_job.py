@@ -1,0 +1,105 @@
+"""What `bpslaunch --min-np` starts."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from byteps_like._config.environment import read_settings
+from byteps_like.errors import UsageError
+from byteps_like.launcher.start.discovery import Discovery
+from byteps_like.launcher.start.group import Child
+from byteps_like.launcher.start.hosts import Hosts, fill
+from byteps_like.launcher.start.site import HERE, Site, Wishes, is_here
+from byteps_like.launcher.supervise import jobs
+from byteps_like.launcher.supervise.elastic import ElasticSupervisor, Slot
+from byteps_like.server.elastic import Memberships
+
+
+@dataclass(frozen=True)
+class Elasticity:
+    least: int | None
+    most: int | None
+    script: str | None
+    slots_per_host: int
+    max_restarts: int
+
+
+def run_elastic_job(shape: jobs.Shape, wishes: Wishes, elasticity: Elasticity) -> int:
+    workers = shape.workers
+    least, most = elasticity.least or workers, elasticity.most
+    if not least <= workers <= (most or workers):
+        raise UsageError(f"-np must lie between --min-np and --max-np, but is {workers}")
+    with contextlib.ExitStack() as stack:
+        listing: Discovery | Hosts = shape.hosts or {HERE: workers}
+        if elasticity.script is None:
+            fill(_listed(listing), workers)  # or it would wait for slots that never come
+        else:
+            listing = stack.enter_context(Discovery(elasticity.script, elasticity.slots_per_host))
+        job = jobs.whole_job(shape, list(_listed(listing))) | {"BYTEPS_MIN_WORKERS": str(least)}
+        job |= {"HOROVOD_ELASTIC": "1"} | ({"BYTEPS_MAX_WORKERS": str(most)} if most else {})
+        settings, notices = read_settings(job), list[str]()
+        scheduler = stack.enter_context(
+            jobs.hosted_scheduler(job, Memberships(settings, notices.append))
+        )
+        site = stack.enter_context(jobs.site_of(wishes, settings))
+        # Discovered hosts may go, so servers that were only counted stay with the launcher.
+        servers = shape.server_hosts(settings.servers, list(shape.hosts or [HERE]))
+        slots = _Slots(site, job, listing, servers, notices)
+        return ElasticSupervisor(
+            site, scheduler, settings, slots.list, slots.start, elasticity.max_restarts
+        ).run()
+
+
+def _listed(listing: Discovery | Hosts) -> Hosts:
+    return listing.hosts if isinstance(listing, Discovery) else listing
+
+
+class _Slots:
+    """Which there are, and how to start a process in each."""
+
+    def __init__(
+        self,
+        site: Site,
+        job: dict[str, str],
+        listing: Discovery | Hosts,
+        servers: Sequence[str],
+        notices: list[str],  # the scheduler's thread adds to them
+    ) -> None:
+        self._site, self._job, self._listing = site, job, listing
+        self._servers, self._notices = servers, notices
+        self._numbers: dict[str, int] = {}  # by host
+        self._complaints = set[str]()
+
+    def list(self) -> Sequence[Slot]:
+        """The usable ones. It also passes on what there is to say."""
+        while self._notices:
+            self._site.console.say(self._notices.pop(0))
+        listed = _listed(self._listing)
+        beyond = set[str]()
+        if isinstance(self._listing, Discovery):
+            is_closed = self._job["DMLC_PS_ROOT_URI"] == "127.0.0.1"
+            beyond = {host for host in listed if is_closed and not is_here(host)}
+            complaints = {self._listing.complaint} | {
+                f"cannot use {host}: the job began on loopback. List this host by its network name"
+                for host in beyond
+            }
+            for complaint in filter(None, complaints - self._complaints):
+                self._site.console.say(complaint)
+            self._complaints = complaints
+        workers = [
+            Slot(h, n) for h, slots in listed.items() if h not in beyond for n in range(slots)
+        ]
+        return workers + [Slot(host, n, is_server=True) for n, host in enumerate(self._servers)]
+
+    def start(self, slot: Slot, own: dict[str, str]) -> Child:
+        workers = _listed(self._listing).get(slot.host, 0)
+        if slot.is_server:
+            among = workers + self._servers.count(slot.host)
+            return self._site.start_server(slot.host, among, slot.number, self._job | own)
+        number = self._numbers.setdefault(slot.host, len(self._numbers))
+        own = own | {"DMLC_WORKER_ID": str(number), "BYTEPS_LOCAL_RANK": str(slot.number)}
+        # Ranks change, so a worker goes by its slot.
+        is_plain = not isinstance(self._listing, Discovery) and [*self._listing] == [HERE]
+        name = str(slot.number) if is_plain else f"{slot.host}:{slot.number}"
+        place = max(workers, slot.number + 1), slot.number
+        return self._site.start_worker(slot.host, place, name, None, self._job | own)

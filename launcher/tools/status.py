@@ -1,0 +1,113 @@
+"""`bpsctl status`: asks a job's scheduler, and prints its answer."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from byteps_like._config.environment import read_settings
+from byteps_like._control.client import ControlClient
+from byteps_like._control.messages import Answer, Question
+from byteps_like.errors import JobError, PeerLostError, UsageError
+from byteps_like.server.local_status import local_jobs, read_local_status
+from byteps_like.server.status import Status
+
+_COLUMNS = ("process", "host", "pid", "state", "transport", "MB/s", "behind", "waits for")
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+_WATCH_INTERVAL = 1.0
+
+
+def show_status(scheduler: str | None, pid: int | None, watch: bool, as_json: bool) -> None:
+    with _source(scheduler, pid) as ask, contextlib.suppress(BrokenPipeError):
+        status = ask()
+        while True:
+            clear = _CLEAR_SCREEN if watch and not as_json and sys.stdout.isatty() else ""
+            print(clear + (json.dumps(status) if as_json else describe(status)), flush=True)
+            if not watch:
+                return
+            time.sleep(_WATCH_INTERVAL)
+            try:
+                status = ask()
+            except PeerLostError:
+                print("bpsctl: the job's scheduler has gone", file=sys.stderr)
+                return
+
+
+def describe(status: Status) -> str:
+    rows = [_COLUMNS, *map(_row, status["processes"])]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    straggler = status["straggler"]
+    if status["state"] == "starting":
+        lines.append(f"The job is starting, and waits for {status['missing']}.")
+    elif status["state"] == "ended":
+        lines.append("Every rank has shut down.")
+    elif straggler is None:
+        lines.append("No rank is a straggler.")
+    else:
+        lag = _duration(straggler["seconds"])
+        lines.append(f"Rank {straggler['rank']} is the straggler, by {lag}.")
+    return "\n".join(lines)
+
+
+def _row(process: Status) -> tuple[str, ...]:
+    wait, behind = process["waits_for"], process["seconds_behind"]
+    waits_for = ""
+    if wait is not None:
+        ranks = ", ".join(map(str, wait["ranks"]))
+        whom = f" from rank{'s' * (len(wait['ranks']) > 1)} {ranks}" if ranks else ""
+        waits_for = f"{wait['tensor']}{whom}, for {_duration(wait['seconds'])}"
+    return (
+        f"{'rank' if process['role'] == 'worker' else 'server'} {process['index']}",
+        process["host"],
+        str(process["pid"]),
+        process["state"],
+        process["transport"],
+        f"{process['bytes_per_second'] / 1e6:.1f}",
+        "" if behind is None else _duration(behind),
+        waits_for,
+    )
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds:.1f} s"
+
+
+@contextlib.contextmanager
+def _source(scheduler: str | None, pid: int | None) -> Iterator[Callable[[], Status]]:
+    if scheduler is None:
+        name = _local_job(pid)
+        yield lambda: _ask_locally(name)
+        return
+    own = {"BYTEPS_SECRET": os.environ.get("BYTEPS_SECRET", ""), "BYTEPS_START_TIMEOUT": "10"}
+    control = ControlClient(f"tcp://{scheduler}", read_settings(own))
+
+    def ask() -> Status:
+        return dict(json.loads(control.ask(Question(), Answer).status))
+
+    try:
+        yield ask
+    finally:
+        control.close()
+
+
+def _local_job(pid: int | None) -> str:
+    jobs = local_jobs()
+    chosen = [name for name, own in jobs.items() if pid in (None, own)]
+    if len(chosen) == 1:
+        return chosen[0]
+    if jobs:
+        listed = ", ".join(map(str, sorted(jobs.values())))
+        raise UsageError(f"choose one of your jobs on this host with --pid: {listed}")
+    raise JobError(
+        "none of your jobs has its scheduler on this host; for one elsewhere, give --scheduler"
+    )
+
+
+def _ask_locally(name: str) -> Status:
+    try:
+        return dict(json.loads(read_local_status(name)))
+    except (OSError, ValueError) as error:
+        raise PeerLostError(f"the job's scheduler does not answer: {error}") from error

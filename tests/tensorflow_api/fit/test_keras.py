@@ -1,0 +1,388 @@
+"""The callbacks, `load_model`, batch normalisation, the strategy and XLA, under both Kerases."""
+
+import pickle
+import sys
+import warnings
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+
+import byteps_like.horovod.keras as hvd
+import byteps_like.horovod.tensorflow as hvd_tensorflow
+import byteps_like.keras as bpk
+import byteps_like.tensorflow as bps
+from support.jobs import on_every_rank
+from support.processes import ROOT, python, wait_until
+from support.tiers import quick_only, slow
+from tensorflow_api.train.test_wrappers import is_equal_everywhere, own_data
+
+FAMILIES = {
+    "keras": (keras, keras.optimizers),
+    "tf_keras": (tf_keras, tf_keras.optimizers),
+    "legacy": (tf_keras, tf_keras.optimizers.legacy),
+}
+
+
+@pytest.fixture
+def job(pair):
+    return pair
+
+
+def in_every_family(body):
+    @pytest.mark.parametrize("family", quick_only(["keras", "legacy"], FAMILIES))
+    def test(pair, family):
+        pair.run(lambda: body(*FAMILIES[family]))
+
+    return test
+
+
+def network(package, *middle):
+    return package.Sequential([package.Input((2,)), *middle, package.layers.Dense(1)])
+
+
+def fit(model, *callbacks, epochs=1):
+    return model.fit(*own_data(), 4, epochs, 0, list(callbacks), shuffle=False).history
+
+
+@in_every_family
+def test_local_variables_and_their_slots_are_not_broadcast(package, optimizers):
+    def build():
+        local = package.layers.Dense(2 + hvd.rank()), package.layers.Dense(2)
+        model = network(package, *local)
+        model.compile(hvd.PartialDistributedOptimizer(optimizers.Adam(), local_layers=local), "mse")
+        return model, [weight for layer in local for weight in layer.weights]
+
+    model, local = build()
+    fit(model, hvd.callbacks.BroadcastGlobalVariablesCallback(0, local_variables=local))
+    assert is_equal_everywhere(model.layers[-1].weights)
+    assert not is_equal_everywhere(local[-1:])
+    with pytest.raises(ValueError, match="local_variables must be"):
+        hvd.callbacks.BroadcastGlobalVariablesCallback(0, local_variables=model)
+
+
+@in_every_family
+def test_the_rate_callbacks(package, optimizers):
+    def rates(*callbacks):
+        model, seen = network(package), []
+        model.compile(hvd.DistributedOptimizer(optimizers.SGD(0.5)), "mse")
+        note = lambda *_, **__: seen.append(float(model.optimizer.learning_rate.numpy()))  # noqa: E731
+        watcher = package.callbacks.LambdaCallback(on_train_batch_end=note)
+        assert fit(model, *callbacks, watcher, epochs=4)["lr"] == seen[1::2]
+        return seen
+
+    warm = [0.1 * (1 + batch / 4) / 2 for batch in range(1, 5)]
+    assert rates(
+        hvd.callbacks.LearningRateWarmupCallback(0.1, 2),
+        hvd.callbacks.LearningRateScheduleCallback(0.1, 0.5, start_epoch=2),
+    ) == pytest.approx([*warm, 0.1, 0.1, 0.05, 0.05])
+    with pytest.warns(DeprecationWarning, match="initial_lr"):
+        constant = bpk.callbacks.LearningRateScheduleCallback(0.1, 2, 3, staircase=False)
+    assert rates(
+        bpk.callbacks.LearningRateWarmupCallback(2, initial_lr=0.1),
+        constant,
+        bpk.callbacks.LearningRateScheduleCallback(lambda e: e, 3, None, False, initial_lr=0.01),
+    ) == pytest.approx([*warm, 0.05, 0.05, 0.03, 0.035])
+    with pytest.raises(ValueError, match="initial_lr"):
+        hvd.callbacks.LearningRateWarmupCallback(None)
+
+
+@in_every_family
+def test_momentum_correction(package, optimizers):
+    for corrects in (True, False):
+        model = package.Sequential(
+            [package.Input((2,)), package.layers.Dense(1, None, True, "zeros")]
+        )
+        optimizer = hvd.DistributedOptimizer(optimizers.SGD(1.0, momentum=0.5))
+        model.compile(optimizer, lambda _, y: tf.reduce_mean(y))  # the bias's gradient is 1
+        schedule = hvd.callbacks.LearningRateScheduleCallback(
+            1.0, 0.25, momentum_correction=corrects
+        )
+        fit(model, schedule, epochs=2)
+        third = 1.5 * 0.5 * (0.25 if corrects else 1) + 0.25
+        assert model.get_weights()[1] == pytest.approx(-(1 + 1.5 + third + third / 2 + 0.25))
+
+
+@pytest.mark.parametrize("loaders", [[0], slow([0, 1])])
+def test_load_model_resumes(job, tmp_path, loaders):
+    def check():
+        @keras.saving.register_keras_serializable("test")
+        class Custom(keras.optimizers.Adam):
+            pass
+
+        def fresh():
+            model = network(keras, keras.layers.Dense(3))
+            model.compile(bpk.DistributedOptimizer(Custom(0.1)), "mse")
+            return model
+
+        model, best = fresh(), hvd.callbacks.BestModelCheckpoint("loss")
+        best.filepath = str(tmp_path / f"{hvd.rank()}.keras")
+        averaged = [
+            hvd.callbacks.BroadcastGlobalVariablesCallback(0),
+            hvd.callbacks.MetricAverageCallback(),
+        ]
+        fit(model, *averaged, best)
+        resumed = bpk.load_model(best.filepath, [Custom]) if hvd.rank() in loaders else fresh()
+        if hvd.rank() in loaders:
+            pairs = zip(resumed.optimizer.variables, model.optimizer.variables, strict=True)
+            assert all(np.array_equal(*pair) for pair in pairs)
+        fit(resumed, bpk.callbacks.BroadcastGlobalVariablesCallback(0))
+        assert resumed.optimizer.iterations.numpy() == 4
+        assert is_equal_everywhere([*resumed.weights, *resumed.optimizer.variables])
+
+    job.run(check)
+
+
+@on_every_rank
+def test_mixed_float16_under_fit():
+    keras.config.set_dtype_policy("mixed_float16")
+    try:
+        model = network(keras, keras.layers.Dense(3))
+        model.compile(bpk.DistributedOptimizer(keras.optimizers.SGD(0.01)), "mse")
+    finally:
+        keras.config.set_dtype_policy("float32")
+    x, y = own_data()
+    callbacks = [bpk.callbacks.BroadcastGlobalVariablesCallback(0)]
+    model.fit(x, y * 1e4, 1, 3, 0, callbacks)  # only rank 1 has targets, and overflows
+    assert 0 < model.optimizer.iterations.numpy() < 24
+    assert is_equal_everywhere([*model.weights, *model.optimizer.variables])
+
+
+def normalised(layer, x, mask=None):
+    x = tf.constant(x, tf.float32)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = layer(x, training=True, mask=mask)
+        loss = tf.reduce_sum(y**3)
+    return y.numpy(), tape.gradient(loss, x).numpy(), layer.moving_variance.numpy()
+
+
+@on_every_rank
+def test_batch_normalisation_spans_the_ranks():
+    whole = np.random.default_rng(0).normal(size=(8, 3))
+    for package in (keras, tf_keras):
+        stock = package.layers.BatchNormalization
+        cases = [(lambda s=stock: s(synchronized=True), 3)]
+        cases += [(hvd_tensorflow.SyncBatchNormalization, 4)] * (package is keras)
+        for make, cut in cases:
+            own = slice(cut) if hvd.rank() == 0 else slice(cut, None)
+            y, gradient, variance = normalised(stock(), whole)
+            for got, expected in zip(
+                normalised(make(), whole[own]), [y[own], gradient[own], variance], strict=True
+            ):
+                np.testing.assert_allclose(got, expected, atol=1e-4)
+    masked = keras.layers.BatchNormalization(synchronized=True, momentum=0)
+    normalised(masked, [[hvd.rank() * 2.0], [np.float32(99)]], tf.constant([True, False]))
+    assert (masked.moving_mean.numpy(), masked.moving_variance.numpy()) == (1, 1)
+    unweighted = bps.SyncBatchNormalization(momentum=0)
+    normalised(unweighted, [[0.0]] * 3 if hvd.rank() else [[4.0]])
+    assert unweighted.moving_mean.numpy() == 2
+    assert unweighted.name.startswith("sync_batch_normalization")
+    with pytest.raises(ValueError, match="fused"):
+        bps.SyncBatchNormalization(fused=None)
+
+
+WITHOUT_PACKAGE = """
+import sys; sys.modules["byteps_like"] = None
+import keras, numpy as np, tensorflow as tf
+x, expected = np.ones((1, 2), np.float32), np.load("expected.npy")
+np.testing.assert_allclose(keras.models.load_model("model.keras")(x), expected)
+exported = tf.saved_model.load("exported")
+np.testing.assert_allclose(exported.serve(x), expected, rtol=1e-6)
+optimizer = keras.models.load_model("model.keras").optimizer
+print(type(optimizer), optimizer.iterations.numpy())
+"""
+
+
+@pytest.mark.slow
+def test_what_rank_0_saves_loads_without_this_package(job, sandbox):
+    folder = sandbox.folder
+
+    def train_and_save():
+        model = network(keras, bps.SyncBatchNormalization(), bps.SyncBatchNormalization())
+        # Random terms may cancel, and then their rounding exceeds any relative tolerance.
+        model.layers[-1].kernel.assign([[1.0], [2.0]])
+        model.compile(bpk.DistributedOptimizer(keras.optimizers.Adam()), "mse")
+        fit(model, bpk.callbacks.BroadcastGlobalVariablesCallback(0))
+        assert is_equal_everywhere(model.weights)
+        if hvd.rank() == 0:
+            model.save(folder / "model.keras")
+            model.export(folder / "exported", verbose=False)
+            np.save(folder / "expected.npy", model(np.ones((1, 2))))
+
+    job.run(train_and_save)
+    assert "adam.Adam'> 2" in sandbox.start(python(WITHOUT_PACKAGE)).expect(0)
+
+
+@in_every_family
+def test_the_mirrored_strategy(package, optimizers):
+    strategy, own = bps.distribute.MirroredStrategy(["/cpu:0"]), 1.0 + 2 * hvd.rank()
+    per_replica = strategy.run(lambda: tf.constant(own))
+    assert (
+        strategy.reduce("MEAN", per_replica, None),
+        strategy.reduce("SUM", per_replica, None),
+    ) == (2, 4)
+    assert strategy.num_replicas_in_sync == 1
+    for wrap, moved in ((lambda plain: plain, -4), (bpk.DistributedOptimizer, -2)):
+        with strategy.scope():
+            model = package.Sequential(
+                [package.Input((2,)), package.layers.Dense(1, None, True, "zeros")]
+            )
+            model.compile(wrap(optimizers.SGD(0.5)), lambda _, y: tf.reduce_mean(y) * own)
+        fit(model, bpk.callbacks.BroadcastGlobalVariablesCallback(0))
+        assert model.get_weights()[1] == moved
+        assert is_equal_everywhere(model.get_weights())
+
+
+@on_every_rank
+def test_warnings_of_an_unwrapped_optimizer_and_of_metrics_that_are_not_averaged():
+    def warned(optimizer, *callbacks):
+        model = network(keras)
+        model.compile(optimizer, "mse")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            fit(model, *callbacks)
+        return " ".join(str(each.message) for each in caught if "byteps_like" in each.filename)
+
+    wrapped = lambda: hvd.DistributedOptimizer(keras.optimizers.SGD())  # noqa: E731
+    stop, average = keras.callbacks.EarlyStopping("loss"), hvd.callbacks.MetricAverageCallback()
+    assert warned("sgd", average).count("optimizer is not wrapped") == 1
+    assert "EarlyStopping acts on 'loss'" in warned(wrapped(), stop, average)
+    assert "EarlyStopping" in warned(
+        wrapped(), hvd.callbacks.BroadcastGlobalVariablesCallback(0), stop
+    )
+    assert warned(wrapped(), average, stop) == ""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mistake", ["no broadcast", "no broadcast, XLA", "own step", None])
+def test_a_warning_when_the_weights_differ(job, mistake):
+    def train():
+        class Custom(keras.Sequential):
+            def train_step(self, data):
+                return super().train_step(data)
+
+        model = Custom([keras.Input((2,)), keras.layers.Dense(1)])
+        model.layers[0].bias.assign([hvd.rank()])
+        optimizer = (
+            "sgd" if mistake == "own step" else hvd.DistributedOptimizer(keras.optimizers.SGD())
+        )
+        model.compile(optimizer, "mse", jit_compile="XLA" in str(mistake))
+        broadcast = [hvd.callbacks.BroadcastGlobalVariablesCallback(0)]
+        fit(model, *broadcast * ("no broadcast" not in str(mistake)), epochs=3)
+
+    def flush():
+        hvd_tensorflow.alltoall(tf.ones(2))  # it follows rank 1's checksum on the link to rank 0
+        print("flushed", file=sys.stderr, flush=True)
+
+    def warnings_so_far():
+        flushes = job.sandbox.logs().count("flushed")
+        job.run(flush)
+        wait_until(lambda: job.sandbox.logs().count("flushed") == flushes + 2)
+        return job.sandbox.logs().count("the ranks' weights differ")
+
+    before = warnings_so_far()
+    job.run(train)
+    assert warnings_so_far() - before == (mistake is not None)
+
+
+@on_every_rank
+def test_xla():
+    weights = {}
+    for compiles in (False, True):
+        keras.utils.set_random_seed(hvd.rank())
+        model = network(keras, keras.layers.Dense(5), bps.SyncBatchNormalization())
+        model.compile(
+            hvd.DistributedOptimizer(keras.optimizers.SGD(0.1, 0.9)), "mse", jit_compile=compiles
+        )
+        fit(model, hvd.callbacks.BroadcastGlobalVariablesCallback(0), epochs=3)
+        assert model.jit_compile == compiles
+        weights[compiles] = np.concatenate([each.ravel() for each in model.get_weights()])
+    np.testing.assert_allclose(weights[True], weights[False], rtol=0, atol=1e-5)
+
+    @tf.function(jit_compile=True, input_signature=[tf.TensorSpec([None, 2])])
+    def of_any_length(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = bps.push_pull(x, op=bps.Sum, name='quotes " and \\ stay text')
+        return tape.gradient(y, x), hvd_tensorflow.allreduce(tf.size(y) * bps.rank_op())
+
+    with pytest.raises(tf.errors.FailedPreconditionError, match="Mismatched"):
+        of_any_length(tf.ones([1 + hvd.rank(), 2]))
+    for length in (1, 3):
+        gradient, mean = of_any_length(tf.ones([length, 2]))
+        assert (gradient.numpy().tolist(), mean) == ([[2, 2]] * length, length)
+    with pytest.raises(ValueError, match="not allgather; pass jit_compile=False"):
+        tf.function(bps.allgather, jit_compile=True)(tf.ones(1))
+
+
+# XLA's own CPU device stands in for a GPU: to Keras and to the op, it is just not the CPU.
+BESIDE_AN_ACCELERATOR = """
+import keras, numpy as np, pytest, byteps_like.keras as bps
+bps.init()
+def train(**options):
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    model.compile(bps.DistributedOptimizer(keras.optimizers.SGD()), "mse", **options)
+    model.fit(np.ones((2, 2)), np.ones((2, 1)), verbose=0)
+train()
+train()
+with pytest.raises(ValueError, match="XLA cannot compile .*pass jit_compile=False"):
+    train(jit_compile=True)
+"""
+
+
+@pytest.mark.slow
+def test_xla_falls_back_where_it_cannot_run_the_op(sandbox):
+    flags = {"TF_XLA_FLAGS": "--tf_xla_enable_xla_devices", "CUDA_VISIBLE_DEVICES": -1}
+    output = sandbox.launch("-np", 2, *python(BESIDE_AN_ACCELERATOR), env=flags).expect(0)
+    assert output.count("so Keras does without") == 1
+
+
+@on_every_rank
+def test_the_program_on_the_migration_page():
+    program = (ROOT / "docs/migrating.md").read_text().split("```")[1].removeprefix("python")
+    names = {}
+    exec(program, names)
+    assert is_equal_everywhere(names["model"].weights)
+    assert names["opt"].learning_rate.numpy() == pytest.approx(0.02)
+
+
+@on_every_rank
+def test_a_wrapped_optimizer_under_the_strategy_clips_the_average():
+    strategy = bps.distribute.MirroredStrategy(["/cpu:0"])
+    with strategy.scope():
+        weight = keras.Variable([0.0, 0.0])
+        optimizer = bps.DistributedOptimizer(keras.optimizers.SGD(1.0, global_clipnorm=1))
+        optimizer.build([weight])
+    strategy.run(
+        lambda: optimizer.apply([tf.constant([[6.0, 0.0], [0.0, 8.0]][hvd.rank()])], [weight])
+    )
+    assert weight.numpy() == pytest.approx([-0.6, -0.8])
+
+
+@on_every_rank
+def test_subclasses_and_a_step_that_trains_more_than_the_model():
+    extra, batches = keras.Variable(0.0), []
+
+    class Custom(keras.Sequential):
+        def train_step(self, data):
+            variables = [*self.trainable_variables, extra]
+            self.optimizer.apply([tf.ones(each.shape) for each in variables], variables)
+            return {}
+
+    class Counting(hvd.callbacks.BroadcastGlobalVariablesCallback):
+        def on_batch_end(self, batch, logs=None):
+            batches.append(batch)
+
+    class Normalising(bps.SyncBatchNormalization):
+        pass
+
+    model = Custom([keras.Input((2,)), keras.layers.Dense(1)])
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(1.0, 0.5)))
+    fit(model, Counting(0))
+    assert (extra.numpy(), batches) == (-2.5, [0, 1])
+    assert is_equal_everywhere(model.weights)
+    assert Normalising().__class__ is Normalising
+    assert type(pickle.loads(pickle.dumps(model.optimizer))) is keras.optimizers.SGD
