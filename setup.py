@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from setuptools import Extension, find_packages, setup
+from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
@@ -27,14 +27,7 @@ class BuildWithCMake(build_ext):
             subprocess.run(["cmake", *arguments], check=True)
 
 
-# These two are installed inside the package, where the source tree has only links to them.
-BESIDE = ("launcher", "server")
-INSIDE = find_packages(include=["byteps_like*"], exclude=[f"*.{name}*" for name in BESIDE])
-OUTSIDE = find_packages(include=[f"{name}*" for name in BESIDE])
-
 setup(
-    packages=[*INSIDE, *(f"byteps_like.{name}" for name in OUTSIDE)],
-    package_dir={f"byteps_like.{name}": name for name in BESIDE},
     ext_modules=[Extension("byteps_like._native", sources=[])],
     cmdclass={"build_ext": BuildWithCMake},
 )

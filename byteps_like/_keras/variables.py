@@ -8,6 +8,7 @@ from typing import Any, cast
 import keras
 import tensorflow as tf
 
+from byteps_like._keras.internals import core_of
 from byteps_like._training.notes import Notes
 from byteps_like.errors import UsageError
 
@@ -27,7 +28,7 @@ def notes_of(variable: Any) -> Notes:
     """They live on the variable: they go when it does, and two v1 graphs never share them."""
     inner = backing(variable)
     if (notes := vars(inner).get(_NOTES)) is None:
-        core = _core_of(inner)
+        core = core_of(inner)
         notes = vars(core).setdefault(_NOTES, Notes(weakref.ref(core), label_of(variable)))
         vars(inner)[_NOTES] = notes
     return cast(Notes, notes)
@@ -46,13 +47,6 @@ def is_local(variable: Any) -> bool:
 def is_overwritten(variable: Any) -> bool:
     """Keras assigns such a variable its "gradient", as it does the scales of float8 training."""
     return bool(getattr(variable, "overwrite_with_gradient", False))
-
-
-def _core_of(variable: Any) -> Any:
-    """What tf_keras's mixed precision wraps; or for one device's copy, the mirrored variable."""
-    core = vars(variable).get("_variable", variable)
-    container = getattr(core, "_distributed_container", None)
-    return core if container is None else container()
 
 
 def label_of(source: Any) -> str:

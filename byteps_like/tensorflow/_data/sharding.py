@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from byteps_like._arguments import whole_number
 from byteps_like._core import job as _job
+from byteps_like._keras.internals import loading_of
 from byteps_like._keras.versions import legacy_keras
 from byteps_like._training.data.equal_steps import Policy
 from byteps_like._training.data.nested import as_arrays, columns_of, evidence_of, map_arrays
@@ -296,10 +297,10 @@ def _of_batches(data: Any, sample: _Sample) -> ShardedDataset:
     hashes = np.array([list(map(hash_of, columns_of(each))) for each in few], np.int64)
     sampler = sample(count, Evidence(hashes, lambda: hashes, rows))
     indices = _for_each_pass(begin, tf.data.Dataset.from_tensor_slices)
-    threads = max(getattr(data, "_workers", 1), 1)
+    threads, ahead = loading_of(data)
     load = loader(lambda index: tf.nest.flatten(item(index)), specs_of(few))
     batches = indices.map(load, threads, True)
-    return ShardedDataset(batches.prefetch(getattr(data, "_max_queue_size", 2)), sampler, 1)
+    return ShardedDataset(batches.prefetch(ahead), sampler, 1)
 
 
 def _of_dataset(data: Any, sample: _Sample, buffer_size: int) -> ShardedDataset:

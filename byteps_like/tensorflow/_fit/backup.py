@@ -16,6 +16,7 @@ from byteps_like._core.positions import Position
 from byteps_like._core.process_sets import global_process_set
 from byteps_like._core.stopping import listener
 from byteps_like._keras import callback_state
+from byteps_like._keras.internals import set_first_epoch
 from byteps_like._keras.variables import assign, value_of
 from byteps_like._training.backups.copies import Copy, Progress
 from byteps_like._training.backups.store import Snapshot, Store
@@ -62,7 +63,8 @@ class BackingUp(Callback):
             raise UsageError("BackupAndRestore needs Keras 3; with tf_keras, use that one's own")
         listener.listen()
         self._fit, self._others = fit_of(self), callbacks_beside(self)
-        self._unsaved, self.model._initial_epoch = 0, None
+        self._unsaved = 0
+        set_first_epoch(self.model, None)
         updates = self._updates = updates_of(self.model.optimizer)
         self._keeps_pace = updates is None or updates.method.keeps_pace
         counters = (each.state for each in self._others if hasattr(each, "counts_epochs"))
@@ -91,7 +93,7 @@ class BackingUp(Callback):
         self._pause(epoch + 1, 0, is_due=self._period == 0 or not self._keeps_pace)
 
     def on_train_end(self, logs: Logs = None) -> None:
-        self.model._initial_epoch = None
+        set_first_epoch(self.model, None)
         listener.stop_listening()
         _job.training.backups_read.discard(os.fspath(self.backup_dir))
         if self.delete_checkpoint:
@@ -160,9 +162,10 @@ class BackingUp(Callback):
         if is_root():
             callback_state.warn_of_lost_best_weights(self._others)
 
-        model._initial_epoch = progress.epoch
-        if collectives.push_pull(int(callback_state.has_stopped(self._others)), "backup", Max):
-            model._initial_epoch = self.params["epochs"]
+        has_ended = collectives.push_pull(
+            int(callback_state.has_stopped(self._others)), "backup", Max
+        )
+        set_first_epoch(model, self.params["epochs"] if has_ended else progress.epoch)
         if self._elastic_state is not None:
             self._elastic_state.epoch = progress.epoch
         position = None if progress.position is None else Position(*progress.position)

@@ -12,11 +12,12 @@ import tensorflow as tf
 from byteps_like._core import job as _job
 from byteps_like._core.collectives import mean_of_named
 from byteps_like._core.process_sets import global_process_set
+from byteps_like._keras.internals import TrainBatchHooks, locals_of
 from byteps_like._keras.variables import as_variables, notes_of
 from byteps_like._keras.versions import is_stock
 from byteps_like.tensorflow._fit.evaluation import combined_metrics, in_step
 from byteps_like.tensorflow._fit.exact_pass import as_one_process
-from byteps_like.tensorflow._fit.running import callbacks_beside, locals_of
+from byteps_like.tensorflow._fit.running import callbacks_beside
 from byteps_like.tensorflow._ops.dialect import Dialect
 from byteps_like.tensorflow._ops.graphs import on_device
 from byteps_like.tensorflow._train import asynchronous
@@ -33,17 +34,8 @@ _NOT_WRAPPED = (
 )
 
 
-class Callback(tf.keras.callbacks.Callback):
+class Callback(TrainBatchHooks, tf.keras.callbacks.Callback):
     """It serves either Keras, whichever `tf.keras` is."""
-
-    def _implements_train_batch_hooks(self) -> bool:
-        return True
-
-    def _implements_test_batch_hooks(self) -> bool:
-        return False
-
-    def _implements_predict_batch_hooks(self) -> bool:
-        return False
 
 
 class _Guarding(Callback):

@@ -12,14 +12,13 @@ import tensorflow as tf
 
 from byteps_like._core import collectives, job as _job
 from byteps_like._core.operations import Max, Min, Sum
-from byteps_like._keras.internals import Feed
+from byteps_like._keras.internals import Feed, locals_of
 from byteps_like._keras.variables import assign, value_of
 from byteps_like._keras.versions import legacy_keras
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._data.python_data import PythonDataset, as_element, specs_of
 from byteps_like.tensorflow._data.sharding import sources_in
 from byteps_like.tensorflow._fit.exact_pass import ExactPass, as_one_process, keeping
-from byteps_like.tensorflow._fit.running import locals_of
 from byteps_like.tensorflow._ops.dialect import Dialect
 
 

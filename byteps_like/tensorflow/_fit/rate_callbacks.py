@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from byteps_like._core import job as _job
 from byteps_like._keras.attributes import layers_of
+from byteps_like._keras.internals import momentums_of, settable_rate_of
 from byteps_like._keras.variables import assign, backing, is_variable, notes_of
 from byteps_like._keras.versions import legacy_keras
 from byteps_like.errors import UsageError
@@ -116,8 +117,7 @@ class Scheduling(Callback):
         return _read(self._rate_variable())
 
     def _rate_variable(self) -> Any:
-        optimizer = self._optimizer()
-        rate = vars(optimizer).get("_learning_rate", optimizer.learning_rate)
+        rate = settable_rate_of(self._optimizer())
         if not is_variable(rate):
             raise UsageError(
                 f"{type(self).__name__} sets the learning rate, so give the optimizer a number "
@@ -216,7 +216,7 @@ def _velocities(optimizer: Any, model: Any) -> list[Any] | None:
         momentum = getattr(optimizer, "momentum", 0)
         has_momentum = _read(momentum) if is_variable(momentum) else momentum
         return None if has_momentum and not isinstance(optimizer, keras.optimizers.Muon) else []
-    slots = list(getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", []))
+    slots = momentums_of(optimizer)
     for variable in model.trainable_weights if hasattr(optimizer, "get_slot") else ():
         with contextlib.suppress(KeyError):  # before its first update, or without a momentum
             slots.append(optimizer.get_slot(variable, "momentum"))

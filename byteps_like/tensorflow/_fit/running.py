@@ -1,15 +1,13 @@
 """A running `fit`, of which Keras tells its callbacks too little."""
 
-import functools
 import inspect
-import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from byteps_like._core import job as _job
 from byteps_like._core.positions import Position
-from byteps_like._keras.internals import Feed
+from byteps_like._keras.internals import Feed, build_on, locals_of, replaces
 from byteps_like._keras.versions import is_layer, with_each_keras
 from byteps_like._training.data.sharding import exactly
 from byteps_like.tensorflow._data.even_data import EvenDataset
@@ -25,17 +23,6 @@ from byteps_like.tensorflow._fit.epoch_length import EpochLength
 from byteps_like.tensorflow._fit.stop_vote import Lockstep
 
 _running: weakref.WeakKeyDictionary[Any, "Fit"] = weakref.WeakKeyDictionary()  # by callback list
-
-
-def locals_of(method: str, model: Any) -> dict[str, Any]:
-    """Of Keras's own call, which is the innermost; empty if there is none."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        is_keras = str(frame.f_globals.get("__name__")).startswith(("keras.", "tf_keras."))
-        if is_keras and frame.f_code.co_name == method and frame.f_locals.get("self") is model:
-            return dict(frame.f_locals)
-        frame = frame.f_back
-    return {}
 
 
 def list_of(callback: Any) -> Any:
@@ -75,13 +62,11 @@ class Fit:
         self.shard = data if isinstance(data, ShardedDataset) else None
         self._dealer = data.dealer if isinstance(data, EvenDataset) else None
         self._cursor = self._dealer if self.shard is None else self.shard.sampler
-        self._epochs: Any = known.get("epoch_iterator")  # Keras 3's
-        self._legacy_epochs: Any = known.get("data_handler")  # tf_keras's
         self._last_epoch = known.get("epochs", 0) - 1
         # Then one iterator runs on through the epochs.
         whole = None if self.shard is None else int(self.shard.cardinality())
         self._is_continuous = known.get("steps_per_epoch") not in (None, whole)
-        feed = Feed(known)
+        self._feed = feed = Feed(known)
         if feed.dataset is not None and self.shard is None and not self._is_continuous:
             feed.replace(evened_if_needed(feed.dataset))
         self._length = EpochLength(model, feed) if known else None
@@ -93,11 +78,11 @@ class Fit:
 
     def build(self) -> None:
         """What the first step would. A custom step may not allow it, and is built by then."""
-        model, data = self._model, self._epochs._get_iterator()
+        model, data = self._model, self._feed.batches()
         try:
             with exactly(samplers_in(self._data)):  # so that this look moves nothing
                 batch = data.look() if isinstance(data, EvenDataset) else next(iter(data))
-                model._symbolic_build(data_batch=batch)
+                build_on(model, batch)
         except Exception:
             if not model.built:
                 raise
@@ -126,11 +111,9 @@ class Fit:
         elif is_first and self.shard is not None:
             self.shard.sampler.follow(self.shard.step)
         self.steps_done, self._skipped = self._skipped, 0
-        if self.steps_done and self._epochs is not None:
+        if self.steps_done and self._feed.is_current:
             self.build()  # Keras reads the metrics even if no step is left
-            self._epochs._enumerate_iterator = functools.partial(
-                self._rest_of_epoch, self.steps_done
-            )
+            self._feed.skip_steps(self.steps_done, reads_them=self._cursor is None)
 
     def begin_step(self, _: int) -> None:
         if self._trainee is not None:
@@ -147,7 +130,7 @@ class Fit:
         if self._lockstep is not None:
             self._lockstep.end_step()
         if self.shard is not None:
-            steps = step + 1 - self.steps_done if self._epochs is not None else 1
+            steps = step + 1 - self.steps_done if self._feed.is_current else 1
             self.shard.count_steps(steps, self._is_continuous)
         self.steps_done = step + 1
 
@@ -185,8 +168,8 @@ class Fit:
             return self._dealer.steps_done()
         self.shard.sampler.follow(self.shard.step, epoch)
         left = self.shard.steps(self.shard.sampler.position.offset)
-        if self._legacy_epochs is not None:  # it would end `fit` at a short epoch
-            self._legacy_epochs._inferred_steps = left
+        if self._feed.is_legacy:  # it would end `fit` at a short epoch
+            self._feed.end_after(left)
         return self.shard.steps() - left
 
     def _end_steps(self) -> None:
@@ -194,18 +177,6 @@ class Fit:
         if self._is_in_step and _job.running is not None:
             _job.running.monitor.count_steps(self.steps_done)
         self._is_in_step = False
-
-    def _rest_of_epoch(self, skipped: int) -> Iterator[Any]:
-        epochs = self._epochs
-        del epochs._enumerate_iterator
-        at_once, steps = epochs.steps_per_execution, epochs._enumerate_iterator()
-        for _, _, iterator in itertools.islice(steps, skipped // at_once):
-            # A shard begins at its position by itself.
-            for _ in range(at_once if self._cursor is None else 0):
-                iterator.get_next_as_optional()
-        ahead = skipped % at_once if self._cursor is not None else 0
-        for first, last, iterator in steps:
-            yield first + ahead, last + ahead, iterator
 
 
 def follow_fits() -> None:
@@ -215,43 +186,35 @@ def follow_fits() -> None:
 def _follow(package: Any) -> None:
     """Neither sharded data nor the comparison of weights has a callback, so the list tells them."""
     callback_list = package.callbacks.CallbackList
-    begin, end = callback_list.on_train_begin, callback_list.on_train_end
-    begin_test = callback_list.on_test_begin
 
-    @functools.wraps(begin)
-    def on_train_begin(callbacks: Any, logs: Any = None) -> Any:
+    @replaces(callback_list, "on_train_begin")
+    def begin_training(stock: Any, callbacks: Any, logs: Any = None) -> Any:
         _running[callbacks] = Fit(callbacks.model)
-        return begin(callbacks, logs)
+        return stock(callbacks, logs)
 
-    @functools.wraps(end)
-    def on_train_end(callbacks: Any, logs: Any = None) -> Any:
-        result = end(callbacks, logs)
+    @replaces(callback_list, "on_train_end")
+    def end_training(stock: Any, callbacks: Any, logs: Any = None) -> Any:
+        result = stock(callbacks, logs)
         if (fit := _running.get(callbacks)) is not None:
             fit.end()
         return result
 
-    @functools.wraps(begin_test)
-    def on_test_begin(callbacks: Any, logs: Any = None) -> Any:
+    @replaces(callback_list, "on_test_begin")
+    def begin_validation(stock: Any, callbacks: Any, logs: Any = None) -> Any:
         if (fit := _running.get(callbacks)) is not None:
             fit.begin_validation(callbacks.model)
-        return begin_test(callbacks, logs)
+        return stock(callbacks, logs)
 
     def tell(name: str, before: Callable[[Fit, int], None], after: Callable[[Fit], None]) -> None:
-        hook = getattr(callback_list, name)
-
-        @functools.wraps(hook)
-        def call(callbacks: Any, *args: Any, **kwargs: Any) -> Any:
+        @replaces(callback_list, name)
+        def call(stock: Any, callbacks: Any, *args: Any, **kwargs: Any) -> Any:
             if not args or (fit := _running.get(callbacks)) is None:
-                return hook(callbacks, *args, **kwargs)
+                return stock(callbacks, *args, **kwargs)
             before(fit, int(args[0]))
-            result = hook(callbacks, *args, **kwargs)
+            result = stock(callbacks, *args, **kwargs)
             after(fit)
             return result
 
-        setattr(callback_list, name, call)
-
-    callback_list.on_train_begin, callback_list.on_train_end = on_train_begin, on_train_end
-    callback_list.on_test_begin = on_test_begin
     tell("on_epoch_begin", Fit.begin_epoch, lambda _: None)
     tell("on_train_batch_begin", Fit.begin_step, Fit.run_step)
     tell("on_train_batch_end", Fit.end_step, Fit.after_step)

@@ -11,6 +11,7 @@ from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import context
 
 from byteps_like._core import job as _job
+from byteps_like._keras.internals import CHOOSE_JIT, replaces
 from byteps_like._log import logger
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._ops import library
@@ -106,13 +107,11 @@ def fall_back(wants_xla: bool) -> bool:
 @functools.cache
 def guard_automatic_choice() -> None:
     """Keras's default, jit_compile="auto", picks XLA wherever there is a GPU."""
-    choose = keras.Model._resolve_auto_jit_compile
 
-    def choose_what_can_run(model: Any) -> bool:
+    @replaces(keras.Model, CHOOSE_JIT)
+    def choose_what_can_run(choose: Any, model: Any) -> bool:
         trains = getattr(model, "optimizer", None) is not None
         return fall_back(choose(model)) if trains else bool(choose(model))
-
-    keras.Model._resolve_auto_jit_compile = choose_what_can_run
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from tensorflow.python.saved_model import save_context
 
 from byteps_like._core import job as _job
 from byteps_like._core.operations import SUM
+from byteps_like._keras.internals import LEGACY_MOMENTS, MOMENTS, reduced_axes_of, replaces
 from byteps_like._keras.versions import legacy_keras, with_legacy_keras
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._ops.dialect import BYTEPS, Dialect
@@ -66,7 +67,7 @@ def _takes_over(layer: Any) -> bool:
     return bool(layer.synchronized) and isinstance(strategy, MirroredStrategy | None)
 
 
-def _moments(layer: Any, inputs: Tensor, axes: Any, mask: Tensor) -> tuple[Tensor, Tensor]:
+def _pooled_moments(layer: Any, inputs: Tensor, axes: Any, mask: Tensor) -> tuple[Tensor, Tensor]:
     """With the reduced axes kept."""
     count, mean, variance = _own_moments(inputs, axes, mask)
     if (add_up := _summation(layer)) is not None:
@@ -136,27 +137,22 @@ def _pooled(
 
 
 def _patch_keras() -> None:
-    stock = keras.layers.BatchNormalization._moments
-
+    @replaces(keras.layers.BatchNormalization, MOMENTS)
     @no_autograph
-    def moments(layer: Any, inputs: Tensor, mask: Tensor) -> Any:
+    def moments(stock: Any, layer: Any, inputs: Tensor, mask: Tensor) -> Any:
         if not _takes_over(layer):
             return stock(layer, inputs, mask)
-        axes = list(layer._reduction_axes)
-        return tuple(tf.squeeze(each, axes) for each in _moments(layer, inputs, axes, mask))
-
-    keras.layers.BatchNormalization._moments = moments
+        axes = reduced_axes_of(layer)
+        return tuple(tf.squeeze(each, axes) for each in _pooled_moments(layer, inputs, axes, mask))
 
 
 def _patch_legacy_keras(package: Any) -> None:
-    base = package.layers.BatchNormalization.__base__
-    stock = base._sync_calculate_mean_and_var
-
+    @replaces(package.layers.BatchNormalization.__base__, LEGACY_MOMENTS)
     @no_autograph
-    def moments(layer: Any, x: Tensor, axes: Any, keep_dims: bool, mask: Tensor = None) -> Any:
+    def moments(
+        stock: Any, layer: Any, x: Tensor, axes: Any, keep_dims: bool, mask: Tensor = None
+    ) -> Any:
         if not _takes_over(layer):
             return stock(layer, x, axes, keep_dims, mask)
-        both = _moments(layer, x, axes, mask)
+        both = _pooled_moments(layer, x, axes, mask)
         return both if keep_dims else tuple(tf.squeeze(each, axes) for each in both)
-
-    base._sync_calculate_mean_and_var = moments

@@ -8,14 +8,16 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from byteps_like._keras import internals
 from byteps_like._keras.attributes import layers_of
-from byteps_like._keras.internals import accumulators_of, trained_by
+from byteps_like._keras.internals import accumulators_of, batch_counter_of, trained_by
 from byteps_like._keras.variables import backing, notes_of
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._ops.graphs import Tensor, no_autograph, passing_on
 from byteps_like.tensorflow._ops.rows import touched_rows
 from byteps_like.tensorflow._train.reduced import note_reduced
 from byteps_like.tensorflow._train.subclassing import (
+    Computing,
     Distributed,
     Pairs,
     Variables,
@@ -43,20 +45,16 @@ def distribute_in_place(optimizer: Any, updates: Updates) -> None:
     graft(optimizer, mixin, updates, distribute_in_place)
 
 
-class _Outer(Distributed, _Optimizer):
+class _Outer(Distributed, Computing, _Optimizer):
     """It has the methods of Keras 2 that older programs call."""
 
     @property
     def variables(self) -> Variables:
         return Variables(super().variables)
 
-    @no_autograph
-    def compute_gradients(self, loss: Any, var_list: Any, tape: Any = None) -> Pairs:
-        return self._compute_gradients(loss, var_list, tape=tape)
-
-    @no_autograph
-    def _compute_gradients(
-        self, loss: Any, var_list: Any, grad_loss: Any = None, tape: Any = None
+    @internals.overrides(internals.COMPUTE)
+    def _compute(
+        self, _: Any, loss: Any, var_list: Any, grad_loss: Any = None, tape: Any = None
     ) -> Pairs:
         pairs = tape_gradients(loss, var_list, grad_loss, tape, self.scale_loss)
         is_scaled = isinstance(self, keras.optimizers.LossScaleOptimizer)
@@ -85,19 +83,14 @@ class _Outer(Distributed, _Optimizer):
 class _Updating(_Outer):
     """For an optimizer that leaves `apply` to Keras."""
 
-    @no_autograph
-    def _overwrite_variables_directly_with_gradients(self, grads: Any, variables: Any) -> Any:
-        shared = self._updates.before_overwriting(grads, variables)
-        return super()._overwrite_variables_directly_with_gradients(shared, variables)
+    @internals.overrides(internals.OVERWRITE)
+    def _overwrite(self, stock: Any, grads: Any, variables: Any) -> Any:
+        return stock(self._updates.before_overwriting(grads, variables), variables)
 
-    @no_autograph
-    def _backend_apply_gradients(self, grads: Sequence[Tensor], variables: Sequence[Any]) -> None:
-        updates, known, apply = (
-            self._updates,
-            self._trainable_variables,
-            super()._backend_apply_gradients,
-        )
-        updates.clock.variable = self._iterations
+    @internals.overrides(internals.APPLY)
+    def _apply(self, apply: Any, grads: Sequence[Tensor], variables: Sequence[Any]) -> None:
+        updates, known = self._updates, trained_by(self)
+        updates.clock.variable = batch_counter_of(self)
         if not self.gradient_accumulation_steps:
             reduced = updates.before_applying(grads, variables, known)
             updates.update(reduced, variables, lambda: apply(reduced, variables), known=known)
@@ -105,22 +98,15 @@ class _Updating(_Outer):
         for accumulator in accumulators_of(self):
             notes_of(accumulator).is_accumulator = True
         reduce = updates.reducer(variables, updates.take_notes(grads, variables), known)
-        is_sparse, clip = (
-            list(map(updates.pipeline.reduction.keeps_sparse, grads)),
-            self._clip_gradients,
-        )
+        is_sparse = list(map(updates.pipeline.reduction.keeps_sparse, grads))
 
-        def reduce_and_clip(sums: Sequence[Tensor]) -> Any:
-            """Keras clips only on the steps that apply its sums, which it has made dense."""
+        def reduce_sums(sums: Sequence[Tensor]) -> list[Tensor]:
             sent = [touched_rows(s) if rows else s for s, rows in zip(sums, is_sparse, strict=True)]
-            return clip(list(map(tf.convert_to_tensor, reduce(sent))))
+            return list(map(tf.convert_to_tensor, reduce(sent)))
 
-        overrides: Any = vars(self)
-        overrides["_clip_gradients"] = reduce_and_clip
-        try:
+        # Keras clips only on the steps that apply its sums, which it has made dense.
+        with internals.clipping_after(self, reduce_sums):
             updates.update(grads, variables, lambda: apply(grads, variables), known=known)
-        finally:
-            del overrides["_clip_gradients"]
 
 
 class _Dispatching(_Outer):
@@ -162,7 +148,8 @@ class _Dispatching(_Outer):
         hands_on = not is_multiple and len(list(layers_of(self))) > 1
         if not self.built and (is_multiple or (updates.passes > 1 and not hands_on)):
             self.build(variables)  # here, and not in a branch that the first pass does not take
-        updates.clock.variable = None if hands_on else self._iterations  # which it need not advance
+        # One that hands its gradients on need not advance its own count.
+        updates.clock.variable = None if hands_on else batch_counter_of(self)
         reduced = updates.before_applying(gradients, variables)
 
         def apply_reduced() -> Any:
@@ -175,7 +162,7 @@ class _Dispatching(_Outer):
 
         def skip() -> None:
             if not is_multiple:
-                self._iterations.assign_add(1)
+                batch_counter_of(self).assign_add(1)
 
         return updates.update(reduced, variables, apply_reduced, skip)
 
@@ -201,7 +188,7 @@ def _keep_loss_scalers_in_step() -> None:
     def apply(scaler: Any, grads: Sequence[Tensor], trainable_variables: Any = None) -> Any:
         """Reduces while the gradients are scaled, which is what keeps them within float16."""
         updates, inner = updates_of(scaler), scaler.inner_optimizer
-        variables = list(trainable_variables or scaler._trainable_variables)
+        variables = list(trainable_variables or trained_by(scaler))
         is_whole = len(variables) == len(grads) and not inner.gradient_accumulation_steps
         if updates is not None and updates.reduces_while_scaled and is_whole:
             grads = updates.before_applying(grads, variables)

@@ -4,11 +4,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from byteps_like._keras import internals
 from byteps_like._keras.variables import is_local
 from byteps_like._keras.versions import is_legacy_keras_optimizer, legacy_keras
 from byteps_like.tensorflow._ops.graphs import Tensor, no_autograph, passing_on
 from byteps_like.tensorflow._train.reduced import note_reduced, take_notes
 from byteps_like.tensorflow._train.subclassing import (
+    Computing,
     Distributed,
     Pairs,
     Variables,
@@ -28,17 +30,6 @@ def distribute_in_place(optimizer: Any, updates: Updates) -> None:
     else:
         mixin = _New if _is_new(optimizer) else _Old
     graft(optimizer, mixin, updates, distribute_in_place)
-
-
-def forget_scaler(optimizer: Any) -> None:
-    """Removes from a copy what a loss scaler around the original has left in that."""
-    if not vars(optimizer).pop("_is_wrapped_by_loss_scale_optimizer", False):
-        return
-    names = optimizer._self_unconditional_dependency_names
-    for name in ("loss_scale", "base_optimizer"):
-        names.pop(name, None)
-    tracked = optimizer._self_unconditional_checkpoint_dependencies
-    tracked[:] = [each for each in tracked if each.name in names]
 
 
 def is_finalized_by_fit(optimizer: Any) -> bool:
@@ -71,7 +62,7 @@ class _Outer(Distributed, _Base):
         all_own = updates.method.keeps_gradients
         local = [g for g, v in pairs if g is not None and (all_own or is_local(v))]
         may_differ = updates.pipeline.has_local() or local
-        if may_differ and vars(self).get("_is_wrapped_by_loss_scale_optimizer"):
+        if may_differ and internals.is_inside_scaler(self):
             finite = [tf.reduce_all(tf.math.is_finite(getattr(g, "values", g))) for g in local]
             overflows = updates.method.any_rank(tf.logical_not(tf.reduce_all([True, *finite])))
             pairs[0] = (_spoilt_if(overflows, pairs[0][0]), pairs[0][1])
@@ -109,13 +100,12 @@ class _New(_Outer):
     def compute_gradients(self, loss: Any, var_list: Any, tape: Any = None) -> Pairs:
         return self._reduced(super().compute_gradients(loss, var_list, tape), tape)
 
-    @no_autograph
-    def _compute_gradients(
-        self, loss: Any, var_list: Any, grad_loss: Any = None, tape: Any = None
+    @internals.overrides(internals.COMPUTE)
+    def _compute(
+        self, _: Any, loss: Any, var_list: Any, grad_loss: Any = None, tape: Any = None
     ) -> Pairs:
-        return self._reduced(
-            tape_gradients(loss, var_list, grad_loss, tape, lambda same: same), tape
-        )
+        own = tape_gradients(loss, var_list, grad_loss, tape, lambda same: same)
+        return self._reduced(own, tape)
 
     @no_autograph
     def get_gradients(self, loss: Any, params: Any) -> list[Tensor]:
@@ -141,16 +131,12 @@ class _OldOuter(_Outer):
         return Variables(super().variables())
 
 
-class _Old(_OldOuter):
-    @no_autograph
-    def compute_gradients(self, loss: Any, var_list: Any, tape: Any = None) -> Pairs:
-        return self._compute_gradients(loss, var_list, tape=tape)
-
-    @no_autograph
-    def _compute_gradients(
-        self, loss: Any, var_list: Any, grad_loss: Any = None, tape: Any = None
+class _Old(Computing, _OldOuter):
+    @internals.overrides(internals.COMPUTE)
+    def _compute(
+        self, stock: Any, loss: Any, var_list: Any, grad_loss: Any = None, tape: Any = None
     ) -> Pairs:
-        return self._reduced(super()._compute_gradients(loss, var_list, grad_loss, tape), tape)
+        return self._reduced(stock(loss, var_list, grad_loss, tape), tape)
 
     @no_autograph
     def get_gradients(self, loss: Any, params: Any) -> list[Tensor]:
@@ -158,9 +144,9 @@ class _Old(_OldOuter):
         with own[0].graph.as_default():
             return self._updates.after_computing(own, tf.nest.flatten(params))
 
-    @no_autograph
-    def _aggregate_gradients(self, grads_and_vars: Any) -> Any:
-        return self._aggregate(grads_and_vars, super()._aggregate_gradients)
+    @internals.overrides(internals.AGGREGATE)
+    def _aggregate_pairs(self, stock: Any, grads_and_vars: Any) -> Any:
+        return self._aggregate(grads_and_vars, stock)
 
     @passing_on
     def apply_gradients(self, convert: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:

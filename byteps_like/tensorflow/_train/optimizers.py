@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from byteps_like._core.operations import ADASUM, SUM
+from byteps_like._keras import internals
 from byteps_like._keras.variables import weights_of_layers
 from byteps_like._keras.versions import is_optimizer
 from byteps_like.errors import UsageError
@@ -52,9 +53,9 @@ def distribute_optimizer(
     if pipeline.reduction.operation > SUM:
         raise UsageError("a Keras optimizer takes only op=Average or op=Sum")
     result = copy_of(optimizer)
-    legacy_optimizer.forget_scaler(result)
+    internals.forget_scaler(result)
     if name is not None:
-        vars(result)["_name" if "_name" in vars(result) else "name"] = name
+        internals.rename(result, name)
     distribute_in_place(result, updates)
     return result
 

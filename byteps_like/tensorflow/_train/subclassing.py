@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from byteps_like._core.process_sets import ProcessSet
 from byteps_like._keras.attributes import layers_of
-from byteps_like._keras.internals import IS_LOST_COPY
+from byteps_like._keras.internals import COMPUTE, IS_LOST_COPY
 from byteps_like._keras.variables import backing
 from byteps_like.tensorflow._ops.graphs import Tensor, no_autograph
 from byteps_like.tensorflow._train.updates import Updates
@@ -33,6 +33,14 @@ class Distributed:
     def register_local_var(self, var: Any) -> None:
         """Its gradient stays on this rank."""
         self._updates.pipeline.register_local(var)
+
+
+class Computing:
+    """A mixin that adds the public `compute_gradients` to an optimizer which lacks it."""
+
+    @no_autograph
+    def compute_gradients(self, loss: Any, var_list: Any, tape: Any = None) -> Any:
+        return getattr(self, COMPUTE)(loss, var_list, tape=tape)
 
 
 class _Grafted:

@@ -8,7 +8,6 @@ import tf_keras
 
 from byteps_like._keras import internals as keras_internals
 from byteps_like.tensorflow._data import tf_data_internals as data_internals
-from byteps_like.tensorflow._fit.running import locals_of
 from byteps_like.tensorflow._ops import tf_internals
 
 OPTIMIZERS = {
@@ -110,9 +109,24 @@ def test_the_feed_of_a_running_fit_is_read_and_replaced(package):
 
     class Replacing(package.callbacks.Callback):
         def on_train_begin(self, logs=None):
-            feed = keras_internals.Feed(locals_of("fit", model))
+            feed = keras_internals.Feed(keras_internals.locals_of("fit", model))
             seen.extend([feed.steps(), feed.steps_at_once(), len(list(feed.dataset))])
             feed.replace(batches(5.0))
 
     history = model.fit(batches(1.0), callbacks=[Replacing()], verbose=0, shuffle=False)
     assert (seen, history.history["loss"]) == ([4, 2, 4], [5.0])
+
+
+def test_the_methods_that_are_overridden_exist():
+    names, legacy = keras_internals, tf_keras.optimizers.legacy.Optimizer
+    hooks = [
+        (keras.optimizers.Optimizer, names.APPLY),
+        (keras.optimizers.Optimizer, names.OVERWRITE),
+        (keras.Model, names.CHOOSE_JIT),
+        (keras.layers.BatchNormalization, names.MOMENTS),
+        (legacy, names.COMPUTE),
+        (legacy, names.AGGREGATE),
+        (tf_keras.layers.BatchNormalization, names.LEGACY_MOMENTS),
+        *((tf_keras.callbacks.Callback, name) for name in vars(names.TrainBatchHooks)),
+    ]
+    assert [name for kind, name in hooks if not hasattr(kind, name)] == []
