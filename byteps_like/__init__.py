@@ -1,116 +1,44 @@
 """Push-pull for NumPy arrays. For TensorFlow and Keras, see `byteps_like.tensorflow`."""
 
-from byteps_like import elastic
-from byteps_like._alias import alias
+from byteps_like import elastic as elastic
+from byteps_like._alias import alias as alias
 from byteps_like._core.collectives import (
-    allgather,
-    alltoall,
-    barrier,
-    broadcast,
-    broadcast_,
-    grouped_allgather,
-    grouped_allreduce,
-    grouped_reducescatter,
-    join,
-    push_pull,
-    push_pull_async,
-    reducescatter,
+    allgather as allgather,
+    alltoall as alltoall,
+    barrier as barrier,
+    broadcast as broadcast,
+    broadcast_ as broadcast_,
+    grouped_allgather as grouped_allgather,
+    grouped_allreduce as grouped_allreduce,
+    grouped_reducescatter as grouped_reducescatter,
+    join as join,
+    push_pull as push_pull,
+    push_pull_async as push_pull_async,
+    reducescatter as reducescatter,
 )
+from byteps_like._core.exports import *
 from byteps_like._core.job import (
-    cross_rank,
-    cross_size,
-    get_pushpull_speed,
-    is_homogeneous,
-    is_initialized,
-    local_rank,
-    local_size,
-    rank,
-    size,
-    start_timeline,
-    stop_timeline,
+    get_pushpull_speed as get_pushpull_speed,
+    is_homogeneous as is_homogeneous,
 )
-from byteps_like._core.lifecycle import init, resume, shutdown, suspend
-from byteps_like._core.objects import allgather_object, broadcast_object
-from byteps_like._core.operations import Adasum, Average, Max, Min, Product, Sum
-from byteps_like._core.process_sets import (
-    ProcessSet,
-    add_process_set,
-    global_process_set,
-    remove_process_set,
+from byteps_like._core.lifecycle import resume as resume, suspend as suspend
+from byteps_like._core.objects import (
+    allgather_object as allgather_object,
+    broadcast_object as broadcast_object,
 )
-from byteps_like._core.stopping import should_stop
-from byteps_like._native import Handle
-from byteps_like._run import run
-from byteps_like._training.data.batches import even_out, shard_data
-from byteps_like._version import __version__
-from byteps_like.errors import (
-    DeadlineError,
-    DeadlockError,
-    DivergenceError,
-    JobError,
-    MismatchError,
-    PeerLostError,
-    SettingsError,
-    UsageError,
+from byteps_like._core.operations import (
+    Adasum as Adasum,
+    Max as Max,
+    Min as Min,
+    Product as Product,
 )
+from byteps_like._exporting import export as _export
+from byteps_like._native import Handle as Handle
+from byteps_like._run import run as run
+from byteps_like._training.data.batches import even_out as even_out, shard_data as shard_data
+from byteps_like._version import __version__ as __version__
+from byteps_like.errors import *
 
 allreduce = push_pull
 
-__all__ = [
-    "Adasum",
-    "Average",
-    "DeadlineError",
-    "DeadlockError",
-    "DivergenceError",
-    "Handle",
-    "JobError",
-    "Max",
-    "Min",
-    "MismatchError",
-    "PeerLostError",
-    "ProcessSet",
-    "Product",
-    "SettingsError",
-    "Sum",
-    "UsageError",
-    "__version__",
-    "add_process_set",
-    "alias",
-    "allgather",
-    "allgather_object",
-    "allreduce",
-    "alltoall",
-    "barrier",
-    "broadcast",
-    "broadcast_",
-    "broadcast_object",
-    "cross_rank",
-    "cross_size",
-    "elastic",
-    "even_out",
-    "get_pushpull_speed",
-    "global_process_set",
-    "grouped_allgather",
-    "grouped_allreduce",
-    "grouped_reducescatter",
-    "init",
-    "is_homogeneous",
-    "is_initialized",
-    "join",
-    "local_rank",
-    "local_size",
-    "push_pull",
-    "push_pull_async",
-    "rank",
-    "reducescatter",
-    "remove_process_set",
-    "resume",
-    "run",
-    "shard_data",
-    "should_stop",
-    "shutdown",
-    "size",
-    "start_timeline",
-    "stop_timeline",
-    "suspend",
-]
+_export(__name__, "__version__", "elastic", with_imports=True)

@@ -45,7 +45,7 @@ def time_even_out(system: TensorFlowSystem, depth: int, steps: int, rounds: int)
     import tensorflow as tf
 
     import byteps_like.keras as bps
-    from byteps_like.tensorflow._fit.stop_vote import Lockstep
+    from byteps_like.tensorflow._fit.stop_vote import FitStopVote
 
     model = dense_model(depth)
     model.compile(bps.DistributedOptimizer(keras.optimizers.SGD(1e-3)), "mse")
@@ -60,10 +60,10 @@ def time_even_out(system: TensorFlowSystem, depth: int, steps: int, rounds: int)
     broadcast = bps.callbacks.BroadcastGlobalVariablesCallback(0)
     model.fit(plain, verbose=0, shuffle=False, callbacks=[broadcast])
 
-    seconds, vote = defaultdict(list), Lockstep.after_step
+    seconds, vote = defaultdict(list), FitStopVote.after_step
     for _ in range(rounds):
         for kind in (*sources, "without the vote on stopping"):
-            Lockstep.after_step = vote if kind in sources else lambda *_: None  # type: ignore[method-assign]
+            FitStopVote.after_step = vote if kind in sources else lambda *_: None  # type: ignore[method-assign]
             began = time.perf_counter()
             model.fit(sources.get(kind, plain), verbose=0, shuffle=False)
             seconds[kind].append((time.perf_counter() - began) / steps)

@@ -198,14 +198,18 @@ def join() -> int:
     Meanwhile this rank gives nothing to the others' reductions. An average still counts it.
     """
     job = _job.current()
-    engine, trainee = job.member.engine, job.trainee
-    if trainee is not None and not trainee.can_catch_up():
-        trainee = job.trainee = None
-    uneven_joins = 0 if trainee is None else engine.uneven_joins()
-    rows = Rows(Call(Collective.JOIN, can_catch_up=trainee is not None), "", _NOTHING)
+    engine, trained_model = job.member.engine, job.trained_model
+    if trained_model is not None and not trained_model.can_catch_up():
+        trained_model = job.trained_model = None
+    uneven_joins = 0 if trained_model is None else engine.uneven_joins()
+    rows = Rows(Call(Collective.JOIN, can_catch_up=trained_model is not None), "", _NOTHING)
     rows.wait()
-    if trainee is not None and engine.uneven_joins() > uneven_joins and engine.all_can_catch_up():
-        trainee.catch_up(rows.counts[0])
+    if (
+        trained_model is not None
+        and engine.uneven_joins() > uneven_joins
+        and engine.all_can_catch_up()
+    ):
+        trained_model.catch_up(rows.counts[0])
     return rows.counts[0]
 
 

@@ -17,7 +17,7 @@ from byteps_like._observe.timeline import Recording, Timeline
 from byteps_like.errors import UsageError
 
 
-class Trainee(Protocol):
+class TrainedModel(Protocol):
     """A model that `join` brings up to date, on the ranks that have missed some of its updates."""
 
     def can_catch_up(self) -> bool: ...
@@ -37,7 +37,7 @@ class Job:
         self.comparison = Comparison(member.engine, own, launched, member.agreed.weight_check)
         labels = roster.labels[: roster.workers]
         self.monitor = Monitor(member.engine, own, labels, member.agreed, self.comparison)
-        self.trainee: Trainee | None = None  # of the latest `fit`
+        self.trained_model: TrainedModel | None = None  # of the latest `fit`
         self.token = object()  # it stands for this job, and does not keep the engine alive
         self.broadcasts = 0  # of variables, eagerly and to all ranks
         # By an exchange's name: the thread that last ran it in a function, and the trace.

@@ -30,7 +30,7 @@ MOMENTS, LEGACY_MOMENTS = "_moments", "_sync_calculate_mean_and_var"  # of batch
 HAS_SWAPPED = "_ema_weights_in_model"  # of SwapEMAWeights
 CHECKPOINT_COUNTS = "_batches_seen_since_last_saving", "_last_batch_seen"  # of ModelCheckpoint
 
-IS_LOST_COPY = "_byteps_like_is_lost_copy"  # marks a plain copy of a wrapped optimizer
+IS_PLAIN_COPY = "_byteps_like_is_lost_copy"  # marks a plain copy of a wrapped optimizer
 
 
 def overrides(name: str) -> _Function:
@@ -42,7 +42,7 @@ def overrides(name: str) -> _Function:
 
         def __set_name__(self, mixin: type, own_name: str) -> None:
             def hook(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-                stock = getattr(super(mixin, owner), name, None)  # type: ignore[arg-type]
+                stock = getattr(super(mixin, owner), name, None)
                 return self._method(owner, stock, *args, **kwargs)
 
             delattr(mixin, own_name)
@@ -73,7 +73,7 @@ def without_tracking() -> contextlib.AbstractContextManager[None]:
 def mend_copy(optimizer: Any) -> None:
     """Makes a copied optimizer track its own variables, under the current strategy."""
     state = vars(optimizer)
-    state.pop(IS_LOST_COPY, None)
+    state.pop(IS_PLAIN_COPY, None)
     if isinstance(optimizer, keras.optimizers.Optimizer):
         state["_tracker"].stored_ids["variables"] = set(map(id, state["_variables"]))
         state["_distribution_strategy"] = tf.distribute.get_strategy()
@@ -301,7 +301,7 @@ class Feed:
     """What gives a running `fit` or `evaluate` its batches, from that call's local variables."""
 
     def __init__(self, known: Mapping[str, Any]) -> None:
-        self._epochs = known.get("epoch_iterator")  # Keras 3's
+        self._epochs: Any = known.get("epoch_iterator")  # Keras 3's
         self._handler = known.get("data_handler")  # tf_keras's
         self.is_current, self.is_legacy = self._epochs is not None, self._handler is not None
 

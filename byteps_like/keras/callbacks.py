@@ -1,3 +1,3 @@
 """The same as `byteps_like.tensorflow.keras.callbacks`."""
 
-from byteps_like.tensorflow.keras.callbacks import *  # noqa: F403
+from byteps_like.tensorflow.keras.callbacks import *

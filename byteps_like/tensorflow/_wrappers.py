@@ -44,20 +44,8 @@ def DistributedOptimizer(
         raise UsageError(
             "BytePS's optimizer has no Adasum; use that of byteps_like.horovod.tensorflow"
         )
-    pipeline = Pipeline(
-        BYTEPS,
-        op,
-        compression,
-        device_dense,
-        device_sparse,
-        sparse_as_dense,
-        gradient_predivide_factor,
-        num_groups,
-        groups,
-        process_set,
-        scale_local_gradients,
-        widens=isinstance(optimizer, tf.compat.v1.train.Optimizer),
-    )
+    is_v1 = isinstance(optimizer, tf.compat.v1.train.Optimizer)
+    pipeline = Pipeline.of_wrapper(BYTEPS, locals(), widens=is_v1)
     passes = backward_passes_per_step, average_aggregated_gradients
     return distribute_optimizer(
         optimizer, pipeline, name, *passes, local_layers=local_layers, use_locking=use_locking
@@ -84,20 +72,7 @@ def DistributedGradientTape(
 
     `None` stays in its place, sparse gradients come back dense, and Jacobians stay local.
     """
-    pipeline = Pipeline(
-        BYTEPS,
-        op,
-        compression,
-        device_dense,
-        device_sparse,
-        sparse_as_dense,
-        gradient_predivide_factor,
-        num_groups,
-        groups,
-        process_set,
-        scale_local_gradients,
-        widens=True,
-    )
+    pipeline = Pipeline.of_wrapper(BYTEPS, locals(), widens=True)
     return distribute_tape(gradtape, pipeline, local_layers)
 
 

@@ -7,10 +7,33 @@ from typing import Any
 import tensorflow as tf
 
 from byteps_like._core import job as _job
-from byteps_like._core.job import get_pushpull_speed, local_rank, local_size, rank, size
-from byteps_like._core.lifecycle import init, resume, shutdown, suspend
-from byteps_like._core.operations import SUM, Adasum, Average, Op, Sum, code_of, resolve_average
-from byteps_like._core.process_sets import ProcessSet, global_process_set
+from byteps_like._core.job import (
+    get_pushpull_speed as get_pushpull_speed,
+    local_rank as local_rank,
+    local_size as local_size,
+    rank as rank,
+    size as size,
+)
+from byteps_like._core.lifecycle import (
+    init as init,
+    resume as resume,
+    shutdown as shutdown,
+    suspend as suspend,
+)
+from byteps_like._core.operations import (
+    SUM,
+    Adasum as Adasum,
+    Average as Average,
+    Op,
+    Sum as Sum,
+    code_of,
+    resolve_average,
+)
+from byteps_like._core.process_sets import (
+    ProcessSet as ProcessSet,
+    global_process_set as global_process_set,
+)
+from byteps_like._exporting import export as _export
 from byteps_like._keras.variables import as_variables, assign
 from byteps_like._native import Collective
 from byteps_like.errors import UsageError
@@ -23,49 +46,6 @@ from byteps_like.tensorflow._train import asynchronous as _asynchronous
 from byteps_like.tensorflow._train.overwriting import broadcast_into
 from byteps_like.tensorflow._v1.broadcast import BroadcastHook, broadcast_globals
 from byteps_like.tensorflow.compression import Compression
-
-__all__ = [
-    "Adasum",
-    "Average",
-    "BroadcastGlobalVariablesHook",
-    "ProcessSet",
-    "ReduceOps",
-    "Sum",
-    "_push_pull",
-    "allgather",
-    "allgather_object",
-    "allreduce",
-    "alltoall",
-    "barrier",
-    "broadcast",
-    "broadcast_",
-    "broadcast_global_variables",
-    "broadcast_object",
-    "broadcast_object_fn",
-    "broadcast_variables",
-    "get_pushpull_speed",
-    "global_process_set",
-    "grouped_allgather",
-    "grouped_allreduce",
-    "grouped_reducescatter",
-    "init",
-    "join",
-    "local_rank",
-    "local_rank_op",
-    "local_size",
-    "local_size_op",
-    "process_set_included_op",
-    "push_pull",
-    "rank",
-    "rank_op",
-    "reducescatter",
-    "resume",
-    "settle_weights",
-    "shutdown",
-    "size",
-    "size_op",
-    "suspend",
-]
 
 _collectives = Collectives(BYTEPS)
 allreduce = _collectives.allreduce
@@ -210,3 +190,23 @@ class BroadcastGlobalVariablesHook(BroadcastHook):
     """Gives every rank the root's global variables, once the session exists."""
 
     _dialect = BYTEPS
+
+
+_export(
+    __name__,
+    "Adasum",
+    "Average",
+    "ProcessSet",
+    "Sum",
+    "_push_pull",
+    "get_pushpull_speed",
+    "global_process_set",
+    "init",
+    "local_rank",
+    "local_size",
+    "rank",
+    "resume",
+    "shutdown",
+    "size",
+    "suspend",
+)

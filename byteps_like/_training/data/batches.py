@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from byteps_like._arguments import whole_number
-from byteps_like._training.data.file_sharding import Dealer, Hand
+from byteps_like._training.data.file_sharding import FileSharder, Hand
 from byteps_like._training.data.files import FileSystem, listed_files
-from byteps_like._training.data.nested import as_arrays, columns_of, evidence_of, map_arrays
-from byteps_like._training.data.order_check import Evidence, hash_of
+from byteps_like._training.data.nested import as_arrays, columns_of, fingerprints_of, map_arrays
+from byteps_like._training.data.order_check import Fingerprints, hash_of
 from byteps_like._training.data.own_data import OwnData, copied, opener_of, own_policy
 from byteps_like._training.data.sharding import Sampler
 from byteps_like.errors import UsageError
@@ -54,15 +54,17 @@ class FileBatches:
         self, files: Any, read: Callable[[str], Any], batch_size: int, **terms: Any
     ) -> None:
         self._read, self._batch_size = read, batch_size
-        self._dealer = Dealer(listed_files(files, _LOCAL), self._records, self._evidence, **terms)
+        self._sharder = FileSharder(
+            listed_files(files, _LOCAL), self._records, self._fingerprints, **terms
+        )
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next iteration that epoch."""
-        self._dealer.set_epoch(epoch)
+        self._sharder.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:
-        self._dealer.policy.choose_name()
-        return self._dealer.evened(self._batches, self._batch_size, copied)
+        self._sharder.policy.choose_name()
+        return self._sharder.evened(self._batches, self._batch_size, copied)
 
     def _batches(self, hand: Hand) -> Iterator[Any]:
         records = self._records_in(hand)
@@ -84,15 +86,15 @@ class FileBatches:
         arrays, rows = as_arrays(content)
         return (map_arrays(operator.itemgetter(row), arrays) for row in range(rows))
 
-    def _evidence(self, path: str) -> Evidence:
+    def _fingerprints(self, path: str) -> Fingerprints:
         def survey() -> Any:
             rows = [list(map(hash_of, columns_of(each))) for each in self._records(path)]
             return np.array(rows or [[0]], np.int64)
 
         hashes = survey()
-        evidence = Evidence(hashes, lambda: hashes, lambda: [survey().T])
-        evidence.check_second_pass(survey())
-        return evidence
+        fingerprints = Fingerprints(hashes, lambda: hashes, lambda: [survey().T])
+        fingerprints.check_second_pass(survey())
+        return fingerprints
 
 
 class Evened:
@@ -127,7 +129,7 @@ def shard_data(
     if read is not None:
         return FileBatches(data, read, batch_size, seed=seed, remainder=remainder, shuffle=shuffle)
     arrays, samples = as_arrays(data)
-    sampler = Sampler(samples, evidence_of(arrays, samples), seed, remainder, shuffle)
+    sampler = Sampler(samples, fingerprints_of(arrays, samples), seed, remainder, shuffle)
     return Batches(arrays, sampler, batch_size)
 
 

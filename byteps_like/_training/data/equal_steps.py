@@ -84,7 +84,7 @@ class Policy:
         self.name = self.call if is_main else f"{self.call} {self.identity}"
 
 
-class Evening:
+class EvenPass:
     """One pass. Every rank takes its elements in step with the others."""
 
     def __init__(
@@ -105,11 +105,11 @@ class Evening:
     def elements(self) -> Iterator[Any]:
         reader, began = self._reader, time.monotonic()
         reader.fill()
-        ballot, steps = self._vote(0), WINDOW
+        vote, steps = self._vote(0), WINDOW
         while steps == WINDOW:
-            steps = self._count(ballot)
+            steps = self._count(vote)
             if steps == WINDOW:
-                ballot = self._vote(WINDOW)
+                vote = self._vote(WINDOW)
             for _ in range(steps):
                 yield self.take()
                 reader.fill()
@@ -135,19 +135,19 @@ class Evening:
         reader, rank = self._reader, _job.current().index
         has = min(max(len(reader.waiting) - ahead, 0), WINDOW)
         failed = rank if reader.failure is not None and has < WINDOW else NOBODY
-        lender = rank if has else NOBODY
+        donor = rank if has else NOBODY
         can_pad = bool(reader.waiting or reader.spares)
-        own = np.array([has, -has, failed, lender, can_pad, self.progress()], np.int64)
+        own = np.array([has, -has, failed, donor, can_pad, self.progress()], np.int64)
         detail = f"element {self.steps + ahead + 1} of {self._topic}"
         call = Call(Collective.ALLREDUCE, code_of(Min), detail=detail)
-        ballot = begin(call, self._name, own, blocking=self._policy.awaits_votes)
+        vote = begin(call, self._name, own, blocking=self._policy.awaits_votes)
         if self._policy.awaits_votes:
-            ballot.wait()
-        return ballot
+            vote.wait()
+        return vote
 
-    def _count(self, ballot: Handle) -> int:
+    def _count(self, vote: Handle) -> int:
         """Returns the number of steps in the window that was voted on."""
-        least, most, failed, lender, all_can_pad, self.least_progress = ballot.wait().tolist()
+        least, most, failed, donor, all_can_pad, self.least_progress = vote.wait().tolist()
         reader = self._reader
         if failed != NOBODY:
             cause = objects.broadcast_object(repr(reader.failure), failed, self._name)
@@ -155,7 +155,7 @@ class Evening:
         if not self._policy.pads:
             return int(least)
         if most and not all_can_pad:
-            lent = objects.broadcast_object(list(reader.waiting)[:WINDOW], lender, self._name)
+            lent = objects.broadcast_object(list(reader.waiting)[:WINDOW], donor, self._name)
             if not reader.waiting and not reader.spares:
                 reader.spares = lent
         return int(-most)

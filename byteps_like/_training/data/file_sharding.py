@@ -18,9 +18,9 @@ import numpy as np
 
 from byteps_like._core import job as _job, objects
 from byteps_like._core.positions import Position
-from byteps_like._training.data.equal_steps import NOBODY, Evening, Policy, Reader
+from byteps_like._training.data.equal_steps import NOBODY, EvenPass, Policy, Reader
 from byteps_like._training.data.files import File
-from byteps_like._training.data.order_check import Evidence, hash_of
+from byteps_like._training.data.order_check import Fingerprints, hash_of
 from byteps_like._training.data.sharding import Cursor
 from byteps_like.errors import UsageError
 
@@ -59,12 +59,12 @@ class Hand:
 HandReader = Callable[[Hand], Iterator[Any]]
 
 
-class Dealer(Cursor):
+class FileSharder(Cursor):
     def __init__(
         self,
         files: Sequence[File],
         records: Callable[[str], Iterator[Any]],
-        examine: Callable[[str], Evidence],
+        examine: Callable[[str], Fingerprints],
         seed: int,
         remainder: str,
         shuffle: bool,
@@ -76,7 +76,7 @@ class Dealer(Cursor):
         super().__init__(-_fingerprint(self._files), seed, remainder, shuffle)
         self.policy = Policy("shard_data", self.pads, self._key, _REMEDY)
         self._records, self._examine = records, examine
-        self._evidence: Evidence | None = None
+        self._fingerprints: Fingerprints | None = None
         self._has_records: dict[str, bool] = {}
         self._deals: Sequence[int] = ()
 
@@ -110,18 +110,20 @@ class Dealer(Cursor):
 
             def again() -> Iterator[Any]:
                 seed = self.seed_for(epoch, _job.current().index, next(seeds), 1)
-                paths = hand.paths if evening.own_steps else self.first_paths()
+                paths = hand.paths if even_pass.own_steps else self.first_paths()
                 return _naming_files(read, Hand(paths, seed))
 
             reader = Reader(_naming_files(read, hand), copy)
-            evening = Evening(reader, self.policy, again, self._topic(epoch))
+            even_pass = EvenPass(reader, self.policy, again, self._topic(epoch))
             if records_a_step is not None:
-                evening.progress = lambda: hand.groups_within(evening.own_steps * records_a_step)
+                even_pass.progress = lambda: hand.groups_within(
+                    even_pass.own_steps * records_a_step
+                )
             shared = next((each.paths[0] for each in hands if each.parts > 1), None)
-            steps = self._steps_of(evening, reader, again, shared)
+            steps = self._steps_of(even_pass, reader, again, shared)
             for element in itertools.islice(steps, offset, None):
                 self._steps += 1
-                self._deals = (*deals[:-1], max(deals[-1], evening.least_progress))
+                self._deals = (*deals[:-1], max(deals[-1], even_pass.least_progress))
                 yield element
         self.finish_epoch()
 
@@ -141,7 +143,7 @@ class Dealer(Cursor):
 
     def _steps_of(
         self,
-        evening: Evening,
+        even_pass: EvenPass,
         reader: Reader,
         again: Callable[[], Iterator[Any]],
         shared: str | None,
@@ -153,11 +155,11 @@ class Dealer(Cursor):
             reader.spares = list(itertools.islice(again(), 1))
             if not reader.spares:
                 raise UsageError("the files that shard_data was given do not fill one batch")
-        yield evening.take()
+        yield even_pass.take()
         if shared is not None:  # the ranks that share a file must find its records in one order
-            self._evidence = self._evidence or self._examine(shared)
-            self._evidence.check_ranks({})
-        yield from evening.elements()
+            self._fingerprints = self._fingerprints or self._examine(shared)
+            self._fingerprints.check_ranks({})
+        yield from even_pass.elements()
 
     def _resumed(self) -> Position:
         """The start of the next pass, with a deal for this many ranks as its last."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from byteps_like._training.data.order_check import Evidence, hashes_of
+from byteps_like._training.data.order_check import Fingerprints, hashes_of
 from byteps_like.errors import UsageError
 
 _GLANCED_AT = 256
@@ -50,7 +50,7 @@ def columns_of(data: Any) -> list[Any]:
     return [data]
 
 
-def evidence_of(arrays: Any, samples: int) -> Evidence:
+def fingerprints_of(arrays: Any, samples: int) -> Fingerprints:
     """Only a few rows are read unless the ranks differ in those, so a memory map stays on disk."""
     columns = columns_of(arrays)
     few = np.linspace(0, samples - 1, min(samples, _GLANCED_AT), dtype=int).tolist()
@@ -58,4 +58,4 @@ def evidence_of(arrays: Any, samples: int) -> Evidence:
     def survey() -> Any:
         return hashes_of(columns, range(samples))
 
-    return Evidence(hashes_of(columns, few), survey, lambda: [survey().T])
+    return Fingerprints(hashes_of(columns, few), survey, lambda: [survey().T])

@@ -39,7 +39,7 @@ _SKETCHED = 64
 _MOSTLY = 0.7  # random flips leave half of the rows alike
 
 
-class Evidence:
+class Fingerprints:
     """What one rank knows of its data. The survey and the rows are read only in doubt."""
 
     def __init__(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from byteps_like._core import job as _job
-from byteps_like._training.data.equal_steps import Evening, Opener, Policy, Reader, pads_for
+from byteps_like._training.data.equal_steps import EvenPass, Opener, Policy, Reader, pads_for
 
 _REMEDY = "Share the data out more evenly, or give files to shard_data with read=."
 
@@ -37,9 +37,9 @@ class OwnData:
 
     def evened(self) -> Iterator[Any]:
         is_continued = self._reader is not None
-        evening = self._evening()
-        yield from evening.elements()
-        if is_continued and evening.steps == 0:
+        even_pass = self._pass()
+        yield from even_pass.elements()
+        if is_continued and even_pass.steps == 0:
             warnings.warn(
                 "This epoch is empty, since the generator that even_out was given is used up. "
                 "Give the function that makes the generator, which is called for each epoch.",
@@ -54,13 +54,13 @@ class OwnData:
             raise reader.failure
 
     def look(self) -> Any:
-        return self._evening().look()
+        return self._pass().look()
 
-    def _evening(self) -> Evening:
+    def _pass(self) -> EvenPass:
         begin = self._plan()
         if self._runs_once:
-            return Evening(self._open(begin), self._policy)
-        return Evening(self._open(begin), self._policy, begin)
+            return EvenPass(self._open(begin), self._policy)
+        return EvenPass(self._open(begin), self._policy, begin)
 
     def _open(self, begin: Opener) -> Reader:
         reader = self._reader or Reader(_lazily(begin), self._copy)

@@ -16,7 +16,7 @@ from byteps_like._arguments import whole_number
 from byteps_like._core import job as _job
 from byteps_like._core.positions import Position, cursors, destinations
 from byteps_like._training.data.equal_steps import Policy, pads_for
-from byteps_like._training.data.order_check import Evidence
+from byteps_like._training.data.order_check import Fingerprints
 from byteps_like.errors import UsageError
 
 
@@ -84,10 +84,10 @@ class Cursor(abc.ABC):
 
 class Sampler(Cursor):
     def __init__(
-        self, samples: int, evidence: Evidence, seed: int, remainder: str, shuffle: bool
+        self, samples: int, fingerprints: Fingerprints, seed: int, remainder: str, shuffle: bool
     ) -> None:
         super().__init__(samples, seed, remainder, shuffle)
-        self.samples, self._evidence = samples, evidence
+        self.samples, self._fingerprints = samples, fingerprints
         self.is_exact = False  # while a model is evaluated: each sample once, and no epochs
         # A pipeline may begin passes ahead of its consumer, so the two are counted apart.
         self._next, self._per_step = Position(), 0
@@ -103,7 +103,7 @@ class Sampler(Cursor):
         if not self.is_exact:
             terms |= {"remainder == 'pad'": self.pads, "shuffle": bool(self.shuffles)}
             terms |= {"seed": self.seed if self.shuffles else 0}
-        self._evidence.check_ranks(terms, is_strict)
+        self._fingerprints.check_ranks(terms, is_strict)
 
     def length(self, offset: int = 0) -> int:
         """How many samples this rank takes from there on."""

@@ -2,88 +2,27 @@
 
 from typing import Any
 
-from byteps_like._core.job import stop_timeline
-from byteps_like.horovod._basics import start_timeline
 from byteps_like.horovod.tensorflow import keras as _shared
 
 # isort: split
 import keras as _keras
 
 from byteps_like._core.operations import Op
-from byteps_like._core.process_sets import ProcessSet
+from byteps_like._core.process_sets import ProcessSet, global_process_set
+from byteps_like._exporting import export as _export
 from byteps_like._keras.variables import weights_of_layers
-from byteps_like.horovod._basics import Adasum
-from byteps_like.horovod.keras import callbacks, elastic
+from byteps_like.horovod import _exports
+from byteps_like.horovod._basics import Adasum as Adasum, Average
+from byteps_like.horovod._exports import *
+from byteps_like.horovod.keras import callbacks as callbacks, elastic as elastic
 from byteps_like.horovod.tensorflow.keras import (
-    Average,
-    Compression,
-    Sum,
-    allgather,
-    broadcast,
-    broadcast_global_variables,
-    ccl_built,
-    cross_rank,
-    cross_size,
-    cuda_built,
-    ddl_built,
-    global_process_set,
-    gloo_built,
-    gloo_enabled,
-    init,
-    is_initialized,
-    local_rank,
-    local_size,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    nccl_built,
-    rank,
-    reducescatter,
-    rocm_built,
-    shutdown,
-    size,
+    Compression as Compression,
+    allgather as allgather,
+    broadcast as broadcast,
+    broadcast_global_variables as broadcast_global_variables,
+    reducescatter as reducescatter,
 )
-from byteps_like.tensorflow._fit.keras_functions import load_distributed
-from byteps_like.tensorflow._ops.dialect import HOROVOD
-
-__all__ = [
-    "Adasum",
-    "Average",
-    "Compression",
-    "DistributedOptimizer",
-    "PartialDistributedOptimizer",
-    "Sum",
-    "allgather",
-    "allreduce",
-    "broadcast",
-    "broadcast_global_variables",
-    "callbacks",
-    "ccl_built",
-    "cross_rank",
-    "cross_size",
-    "cuda_built",
-    "ddl_built",
-    "elastic",
-    "global_process_set",
-    "gloo_built",
-    "gloo_enabled",
-    "init",
-    "is_initialized",
-    "load_model",
-    "local_rank",
-    "local_size",
-    "mpi_built",
-    "mpi_enabled",
-    "mpi_threads_supported",
-    "nccl_built",
-    "rank",
-    "reducescatter",
-    "rocm_built",
-    "shutdown",
-    "size",
-    "start_timeline",
-    "stop_timeline",
-]
+from byteps_like.tensorflow._fit.keras_functions import ModelLoader
 
 
 def DistributedOptimizer(
@@ -147,14 +86,18 @@ def allreduce(
     return _shared.allreduce(value, name, older, prescale_factor, postscale_factor, op, compression)
 
 
-def load_model(
-    filepath: Any,
-    custom_optimizers: Any = None,
-    custom_objects: Any = None,
-    compression: Any = Compression.none,
-    legacy_opts: bool = False,
-) -> Any:
-    """Loads a model with its optimizer wrapped, and that optimizer's saved state."""
-    return load_distributed(
-        _keras, HOROVOD, filepath, custom_optimizers, custom_objects, compression
-    )
+load_model = ModelLoader(_keras).as_horovod
+
+
+_export(
+    __name__,
+    _exports,
+    "Adasum",
+    "Compression",
+    "allgather",
+    "broadcast",
+    "broadcast_global_variables",
+    "callbacks",
+    "elastic",
+    "reducescatter",
+)

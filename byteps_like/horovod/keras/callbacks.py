@@ -1,29 +1,14 @@
 """The callbacks of `byteps_like.horovod.tensorflow.keras`, with a checkpoint for `keras`."""
 
-from byteps_like.horovod.tensorflow.keras.callbacks import (
-    BackupAndRestore,
-    BroadcastGlobalVariablesCallback,
-    LearningRateScheduleCallback,
-    LearningRateWarmupCallback,
-    MetricAverageCallback,
-    StepTimeCallback,
-)
+from byteps_like._exporting import export as _export
+from byteps_like.horovod.tensorflow.keras import callbacks as _shared
+from byteps_like.horovod.tensorflow.keras.callbacks import *
 
 # isort: split
 import keras
 
-__all__ = [
-    "BackupAndRestore",
-    "BestModelCheckpoint",
-    "BroadcastGlobalVariablesCallback",
-    "LearningRateScheduleCallback",
-    "LearningRateWarmupCallback",
-    "MetricAverageCallback",
-    "StepTimeCallback",
-]
 
-
-class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
+class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[no-redef]
     """A `ModelCheckpoint` that keeps only the best model. Set its `filepath` before `fit`."""
 
     def __init__(
@@ -35,3 +20,6 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
     ) -> None:
         super().__init__("best.keras", monitor, verbose, True, False, mode, save_freq)
         self.filepath = None
+
+
+_export(__name__, _shared)

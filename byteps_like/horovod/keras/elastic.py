@@ -1,3 +1,3 @@
 """The same as `byteps_like.tensorflow.keras.elastic`."""
 
-from byteps_like.tensorflow.keras.elastic import *  # noqa: F403
+from byteps_like.tensorflow.keras.elastic import *

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from byteps_like.horovod.tensorflow.mpi_ops import *  # noqa: F403
+from byteps_like.horovod.tensorflow.mpi_ops import *
 
 # isort: split
 import tensorflow as tf
@@ -77,19 +77,7 @@ def DistributedOptimizer(
     scale_local_gradients: bool = True,
 ) -> Any:
     """Returns a copy of an optimizer, state included, that applies the ranks' average."""
-    pipeline = Pipeline(
-        HOROVOD,
-        op,
-        compression,
-        device_dense,
-        device_sparse,
-        sparse_as_dense,
-        gradient_predivide_factor,
-        num_groups,
-        groups,
-        process_set,
-        scale_local_gradients,
-    )
+    pipeline = Pipeline.of_wrapper(HOROVOD, locals())
     passes = backward_passes_per_step, average_aggregated_gradients
     return distribute_optimizer(optimizer, pipeline, name, *passes, use_locking=use_locking)
 
@@ -109,19 +97,7 @@ def DistributedGradientTape(
     scale_local_gradients: bool = True,
 ) -> Any:
     """Wraps a tape, before or after it records, so that `gradient` returns the ranks' average."""
-    pipeline = Pipeline(
-        HOROVOD,
-        op,
-        compression,
-        device_dense,
-        device_sparse,
-        sparse_as_dense,
-        gradient_predivide_factor,
-        num_groups,
-        groups,
-        process_set,
-        scale_local_gradients,
-    )
+    pipeline = Pipeline.of_wrapper(HOROVOD, locals())
     return distribute_tape(gradtape, pipeline)
 
 
@@ -141,19 +117,7 @@ def PartialDistributedGradientTape(
     scale_local_gradients: bool = True,
 ) -> Any:
     """`DistributedGradientTape`, with the gradients of `local_layers` staying on this rank."""
-    pipeline = Pipeline(
-        HOROVOD,
-        op,
-        compression,
-        device_dense,
-        device_sparse,
-        sparse_as_dense,
-        gradient_predivide_factor,
-        num_groups,
-        groups,
-        process_set,
-        scale_local_gradients,
-    )
+    pipeline = Pipeline.of_wrapper(HOROVOD, locals())
     return distribute_tape(gradtape, pipeline, local_layers)
 
 

@@ -1,3 +1,3 @@
 """The same as `byteps_like.tensorflow.compression`."""
 
-from byteps_like.tensorflow.compression import *  # noqa: F403
+from byteps_like.tensorflow.compression import *

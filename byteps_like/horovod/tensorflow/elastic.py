@@ -1,3 +1,3 @@
 """The same as `byteps_like.tensorflow.elastic`."""
 
-from byteps_like.tensorflow.elastic import *  # noqa: F403
+from byteps_like.tensorflow.elastic import *

@@ -2,104 +2,27 @@
 
 from collections.abc import Sequence
 
-from byteps_like._core.job import (
-    cross_rank,
-    cross_size,
-    is_homogeneous,
-    is_initialized,
-    local_rank,
-    local_size,
-    rank,
-    size,
-    stop_timeline,
-)
-from byteps_like._core.lifecycle import shutdown
+from byteps_like._core.job import is_homogeneous as is_homogeneous
 from byteps_like._core.operations import Op
-from byteps_like._core.process_sets import ProcessSet, global_process_set
+from byteps_like._core.process_sets import ProcessSet as ProcessSet, global_process_set
+from byteps_like._exporting import export as _export
+from byteps_like.horovod import _exports
 from byteps_like.horovod._basics import (
-    Adasum,
-    Average,
-    Max,
-    Min,
-    Product,
+    Adasum as Adasum,
+    Max as Max,
+    Min as Min,
+    Product as Product,
     Sum,
-    add_process_set,
-    ccl_built,
-    check_num_rank_power_of_2,
-    cuda_built,
-    ddl_built,
-    gloo_built,
-    gloo_enabled,
-    handle_average_backwards_compatibility,
-    init,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    nccl_built,
-    remove_process_set,
-    rocm_built,
-    start_timeline,
+    add_process_set as add_process_set,
+    check_num_rank_power_of_2 as check_num_rank_power_of_2,
+    handle_average_backwards_compatibility as handle_average_backwards_compatibility,
+    remove_process_set as remove_process_set,
 )
+from byteps_like.horovod._exports import *
 from byteps_like.tensorflow._collectives import Collectives
 from byteps_like.tensorflow._ops.dialect import HOROVOD
 from byteps_like.tensorflow._ops.graphs import Tensor, no_autograph
 from byteps_like.tensorflow.compression import Compression
-
-__all__ = [
-    "Adasum",
-    "Average",
-    "Max",
-    "Min",
-    "ProcessSet",
-    "Product",
-    "Sum",
-    "add_process_set",
-    "allgather",
-    "allgather_object",
-    "allreduce",
-    "alltoall",
-    "barrier",
-    "broadcast",
-    "broadcast_",
-    "broadcast_object",
-    "broadcast_object_fn",
-    "ccl_built",
-    "check_num_rank_power_of_2",
-    "cross_rank",
-    "cross_size",
-    "cuda_built",
-    "ddl_built",
-    "global_process_set",
-    "gloo_built",
-    "gloo_enabled",
-    "grouped_allgather",
-    "grouped_allreduce",
-    "grouped_reducescatter",
-    "handle_average_backwards_compatibility",
-    "init",
-    "is_homogeneous",
-    "is_initialized",
-    "join",
-    "local_rank",
-    "local_rank_op",
-    "local_size",
-    "local_size_op",
-    "mpi_built",
-    "mpi_enabled",
-    "mpi_threads_supported",
-    "nccl_built",
-    "process_set_included_op",
-    "rank",
-    "rank_op",
-    "reducescatter",
-    "remove_process_set",
-    "rocm_built",
-    "shutdown",
-    "size",
-    "size_op",
-    "start_timeline",
-    "stop_timeline",
-]
 
 _collectives = Collectives(HOROVOD)
 allreduce = _collectives.allreduce
@@ -194,3 +117,19 @@ def _grouped_reducescatter(
     key = HOROVOD.name(name, process_set, ignore_name_scope)
     options = Compression.none, "", prescale_factor, postscale_factor
     return _collectives.scatter(list(tensors), key, op, options, process_set, True)
+
+
+_export(
+    __name__,
+    _exports,
+    "Adasum",
+    "Max",
+    "Min",
+    "ProcessSet",
+    "Product",
+    "add_process_set",
+    "check_num_rank_power_of_2",
+    "handle_average_backwards_compatibility",
+    "is_homogeneous",
+    "remove_process_set",
+)

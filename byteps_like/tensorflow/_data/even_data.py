@@ -12,7 +12,7 @@ from byteps_like._core import objects
 from byteps_like._core.arrays import declining
 from byteps_like._core.process_sets import global_process_set
 from byteps_like._training.data.equal_steps import Opener, Policy
-from byteps_like._training.data.file_sharding import Dealer
+from byteps_like._training.data.file_sharding import FileSharder
 from byteps_like._training.data.own_data import OwnData, opener_of, own_policy
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._data.python_data import (
@@ -66,20 +66,20 @@ class EvenDataset(PythonDataset):
         self,
         own: Any,
         source: Source,
-        dealer: Dealer | None = None,
+        sharder: FileSharder | None = None,
         records_a_step: int | None = 1,
         epochs: int | None = 1,
         limit: int | None = None,
     ) -> None:
         """It runs through so many `epochs`, or without end, and for at most `limit` elements."""
-        self._own, self.source, self.dealer = own, source, dealer
+        self._own, self.source, self.sharder = own, source, sharder
         self._records_a_step, self._epochs, self._limit = records_a_step, epochs, limit
         super().__init__(self._elements, own.element_spec)
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next iteration over files that epoch. `fit` does this by itself."""
-        if self.dealer is not None:
-            self.dealer.set_epoch(epoch)
+        if self.sharder is not None:
+            self.sharder.set_epoch(epoch)
 
     def look(self) -> Any:
         self.source.policy.choose_name()
@@ -100,7 +100,7 @@ class EvenDataset(PythonDataset):
         return self._with(limit=min(limits, default=None))
 
     def cache(self, *args: Any, **kwargs: Any) -> Any:
-        if self.dealer is not None:
+        if self.sharder is not None:
             raise UsageError(
                 "each epoch deals the files anew, and cache() would keep the first deal; drop it"
             )
@@ -128,7 +128,7 @@ class EvenDataset(PythonDataset):
         )
 
     def _with(self, **changes: Any) -> "EvenDataset":
-        parts: dict[str, Any] = {"own": self._own, "source": self.source, "dealer": self.dealer}
+        parts: dict[str, Any] = {"own": self._own, "source": self.source, "sharder": self.sharder}
         parts.update(records_a_step=self._records_a_step, epochs=self._epochs, limit=self._limit)
         return EvenDataset(**parts | changes)
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from byteps_like._training.data.file_sharding import GROUP, Dealer, Hand
+from byteps_like._training.data.file_sharding import GROUP, FileSharder, Hand
 from byteps_like._training.data.files import FileSystem, listed_files
 from byteps_like._training.data.nested import as_arrays
-from byteps_like._training.data.order_check import Evidence
+from byteps_like._training.data.order_check import Fingerprints
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._data.even_data import EvenDataset, Source, refuse_in_v1_graphs
 from byteps_like.tensorflow._data.fingerprints import examine
@@ -34,7 +34,7 @@ def of_files(files: Any, read: Any, buffer_size: int, **terms: Any) -> EvenDatas
     if isinstance(files, tf.data.Dataset):
         files = sorted(files.as_numpy_iterator())  # list_files shuffles, on each rank differently
     source = _Files(files.numpy() if tf.is_tensor(files) else files, read, terms)
-    return EvenDataset(source.records(buffer_size), source, source.dealer)
+    return EvenDataset(source.records(buffer_size), source, source.sharder)
 
 
 class _Files:
@@ -42,8 +42,8 @@ class _Files:
         self._read = read
         self._spec: Any = None
         listed = listed_files(files, _ANYWHERE)
-        self.dealer = Dealer(listed, lambda p: iter(self._open(p)), self._examine, **terms)
-        self.policy = self.dealer.policy
+        self.sharder = FileSharder(listed, lambda p: iter(self._open(p)), self._examine, **terms)
+        self.policy = self.sharder.policy
         self._hand = Hand([], None)  # the one that the pipeline reads next
         self._hands = weakref.WeakValueDictionary[int, Hand]()  # those being read, by their id
         self._spec = self._first_spec()
@@ -54,11 +54,11 @@ class _Files:
             yield from own
 
         if self.policy.is_exact:
-            return self.dealer.as_it_is(read)
-        return self.dealer.evened(read, records_a_step)
+            return self.sharder.as_it_is(read)
+        return self.sharder.evened(read, records_a_step)
 
     def look(self, own: Any) -> Any:
-        self._hand = Hand(self.dealer.first_paths(), None)
+        self._hand = Hand(self.sharder.first_paths(), None)
         return next(iter(own))
 
     def following(self, own: Any) -> Source:
@@ -95,7 +95,7 @@ class _Files:
             yield _dataset_of(files), np.array(plan, np.int64)
 
     def _first_spec(self) -> Any:
-        for path in self.dealer.first_paths():
+        for path in self.sharder.first_paths():
             content = self._content(path)
             if isinstance(content, tf.data.Dataset):
                 return content.element_spec
@@ -137,8 +137,8 @@ class _Files:
             )
         return content
 
-    def _examine(self, path: str) -> Evidence:
-        return examine(lambda: self._open(path)).evidence
+    def _examine(self, path: str) -> Fingerprints:
+        return examine(lambda: self._open(path)).fingerprints
 
 
 def _dataset_of(datasets: list[Any]) -> Any:

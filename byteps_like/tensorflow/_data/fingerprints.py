@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from byteps_like._core import job as _job
 from byteps_like._log import logger
-from byteps_like._training.data.order_check import REORDERED, Evidence, Hashes
+from byteps_like._training.data.order_check import REORDERED, Fingerprints, Hashes
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._ops.graphs import Tensor, no_autograph
 
@@ -24,7 +24,7 @@ _HASHED_AT_ONCE = 1024
 @dataclass(frozen=True)
 class Examined:
     count: int
-    evidence: Evidence
+    fingerprints: Fingerprints
     # For the columns that do not change by chance: their places, and each element's hash of them.
     columns: list[int]
     hashes: Any
@@ -54,15 +54,15 @@ class Examined:
 def examine(make: Callable[[], Any]) -> Examined:
     """Reads the data set that `make` gives, and its start once more."""
     hashes = _hashes_of(make())
-    evidence = Evidence(hashes, lambda: hashes, lambda: _rows_of(make()))
+    fingerprints = Fingerprints(hashes, lambda: hashes, lambda: _rows_of(make()))
     if not _job.has_peers() or not len(hashes):  # a rank alone gets every element in any order
-        return Examined(len(hashes), evidence, [], None)
+        return Examined(len(hashes), fingerprints, [], None)
     start = _hashes_of(make().take(min(len(hashes), _READ_AGAIN)))
     if len(start) < min(len(hashes), _READ_AGAIN):
         raise UsageError(changed_length(len(hashes), f"{len(start)}"))
-    columns = np.flatnonzero(evidence.check_second_pass(start)).tolist()
+    columns = np.flatnonzero(fingerprints.check_second_pass(start)).tolist()
     combined = tf.constant(np.bitwise_xor.reduce(hashes[:, columns], axis=1))
-    return Examined(len(hashes), evidence, columns, combined)
+    return Examined(len(hashes), fingerprints, columns, combined)
 
 
 def changed_length(counted: int, found: str) -> str:

@@ -16,8 +16,8 @@ from byteps_like._core import job as _job
 from byteps_like._keras.internals import loading_of
 from byteps_like._keras.versions import legacy_keras
 from byteps_like._training.data.equal_steps import Policy
-from byteps_like._training.data.nested import as_arrays, columns_of, evidence_of, map_arrays
-from byteps_like._training.data.order_check import Evidence, hash_of
+from byteps_like._training.data.nested import as_arrays, columns_of, fingerprints_of, map_arrays
+from byteps_like._training.data.order_check import Fingerprints, hash_of
 from byteps_like._training.data.own_data import own_policy
 from byteps_like._training.data.sharding import Cursor, Sampler
 from byteps_like.errors import UsageError
@@ -35,7 +35,7 @@ from byteps_like.tensorflow._data.tf_data_internals import (
 from byteps_like.tensorflow._ops.dialect import BYTEPS
 from byteps_like.tensorflow._ops.graphs import Tensor, no_autograph
 
-_Sample = Callable[[int, Evidence], Sampler]
+_Sample = Callable[[int, Fingerprints], Sampler]
 
 _KERAS_BATCH_SIZE = 32
 
@@ -230,8 +230,8 @@ def samplers_in(data: Any) -> set[Sampler]:
 
 
 def cursors_in(data: Any) -> set[Cursor]:
-    dealers = (each.dealer for each in stages_of(data) if isinstance(each, EvenDataset))
-    return {*samplers_in(data), *filter(None, dealers)}
+    sharders = (each.sharder for each in stages_of(data) if isinstance(each, EvenDataset))
+    return {*samplers_in(data), *filter(None, sharders)}
 
 
 def sources_in(data: Any) -> list[Sampler | Policy]:
@@ -259,7 +259,7 @@ def _for_each_pass(begin: Callable[[], Any], expand: Callable[[Tensor], Any]) ->
 
 def _of_arrays(data: Any, sample: _Sample, batch_size: int) -> ShardedDataset:
     arrays, samples = as_arrays(data)
-    sampler, flat = sample(samples, evidence_of(arrays, samples)), tf.nest.flatten(arrays)
+    sampler, flat = sample(samples, fingerprints_of(arrays, samples)), tf.nest.flatten(arrays)
     specs = specs_of([map_arrays(lambda each: each[:1], arrays)])
     rows = _for_each_pass(
         lambda: sampler.begin_pass().indices(samples),
@@ -295,7 +295,7 @@ def _of_batches(data: Any, sample: _Sample) -> ShardedDataset:
 
     few = [item(index) for index in sorted({0, count // 2, count - 1}) if count]
     hashes = np.array([list(map(hash_of, columns_of(each))) for each in few], np.int64)
-    sampler = sample(count, Evidence(hashes, lambda: hashes, rows))
+    sampler = sample(count, Fingerprints(hashes, lambda: hashes, rows))
     indices = _for_each_pass(begin, tf.data.Dataset.from_tensor_slices)
     threads, ahead = loading_of(data)
     load = loader(lambda index: tf.nest.flatten(item(index)), specs_of(few))
@@ -311,7 +311,7 @@ def _of_dataset(data: Any, sample: _Sample, buffer_size: int) -> ShardedDataset:
             "an endless data set has no epochs to share out; repeat() after shard_data"
         )
     examined = examine(lambda: data)
-    sampler = sample(count := examined.count, examined.evidence)
+    sampler = sample(count := examined.count, examined.fingerprints)
     numbered = data.apply(tf.data.experimental.assert_cardinality(count)).enumerate()
 
     def begin() -> Any:

@@ -51,7 +51,7 @@ class BackingUp(Callback):
         self._period = 0 if save_freq == "epoch" else whole_number("save_freq", save_freq, 1)
         self._epoch = self._step = self._unsaved = 0
         self._undo_epoch_begin: Callable[[], None] | None = None
-        self._has_looked_for_strays = False
+        self._has_saved = False
 
     def set_params(self, params: Any) -> None:
         """It runs last: the others see a fresh model begin, and have acted before a save."""
@@ -124,21 +124,21 @@ class BackingUp(Callback):
 
         def take_snapshot() -> Snapshot:
             state = RankState(self.model, self._others)
-            self._warn_of_strays(state)
+            self._warn_of_unsaved_parts(state)
             stored = None if position is None else list(position)
             progress = Progress(epoch, step, _job.size(), stored, state.model_state.builds())
             return Snapshot(progress, state.arrays(with_metrics=step > 0), state.streams())
 
         self._store.save(take_snapshot)
 
-    def _warn_of_strays(self, state: RankState) -> None:
-        if is_root() and not self._has_looked_for_strays and (strays := state.strays()):
+    def _warn_of_unsaved_parts(self, state: RankState) -> None:
+        if is_root() and not self._has_saved and (parts := state.unsaved_parts()):
             warnings.warn(
-                f"A backup cannot hold {', '.join(strays)}, so a resumed run would differ. Make "
+                f"A backup cannot hold {', '.join(parts)}, so a resumed run would differ. Make "
                 "each trained variable an attribute of the model, and use Keras's optimizers.",
                 stacklevel=1,
             )
-        self._has_looked_for_strays = True
+        self._has_saved = True
 
     def _restore_once(self) -> None:
         """After a reset an elastic job has something newer."""

@@ -95,10 +95,10 @@ class Broadcasting(_Guarding):
     def on_train_begin(self, logs: Logs = None) -> None:
         super().on_train_begin(logs)
         model, optimizer = self.model, self.model.optimizer
-        trainees = [model, optimizer] if updates_of(optimizer) else [model]
-        if self._has_begun and not all(each in self._served for each in trainees):
+        trained = [model, optimizer] if updates_of(optimizer) else [model]
+        if self._has_begun and not all(each in self._served for each in trained):
             self.broadcast_done = False
-        self._served.update(trainees)
+        self._served.update(trained)
         self._has_begun = True
         if _job.is_elastic() and self._generation != _job.current().member.roster.generation:
             # A rank that has just joined will broadcast.

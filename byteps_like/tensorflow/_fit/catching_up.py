@@ -16,7 +16,7 @@ from byteps_like.tensorflow._train.model_state import ModelState
 from byteps_like.tensorflow._v1.session import current_session
 
 
-class Trainee:
+class TrainedModel:
     """The model of one `fit`."""
 
     def __init__(self, model: Any) -> None:
@@ -24,7 +24,7 @@ class Trainee:
         self._has_stepped = False
         self._count_step: Action | None = None
         self._final_digests: list[str] | None = None
-        _job.current().trainee = self
+        _job.current().trained_model = self
 
     def begin_step(self) -> None:
         """A step of the program's own may use no optimizer at all."""

@@ -12,7 +12,7 @@ from byteps_like._core import job as _job
 from byteps_like._core.process_sets import global_process_set, rounds_by_set
 from byteps_like._keras.internals import one_step_at_a_time
 from byteps_like._keras.variables import assign, is_local, is_variable, value_of
-from byteps_like._training.data.equal_steps import Evening, Policy, Reader
+from byteps_like._training.data.equal_steps import EvenPass, Policy, Reader
 from byteps_like._training.data.sharding import exactly
 from byteps_like.tensorflow._data.sharding import check_samplers, sources_in
 from byteps_like.tensorflow._ops.dialect import Dialect
@@ -33,12 +33,12 @@ class ExactPass:
         policy = Policy(call, pads=True, identity="", remedy=None, awaits_votes=True)
         policy.choose_name()
         self._reader, self._dialect = Reader(batches), dialect
-        self._evening = Evening(self._reader, policy)
+        self._pass = EvenPass(self._reader, policy)
         self.batches = self._batches(ignoring)
 
     @property
     def own_steps(self) -> int:
-        return self._evening.own_steps
+        return self._pass.own_steps
 
     def finish(self) -> None:
         """If a callback has stopped the pass early, the other ranks still await its votes."""
@@ -50,9 +50,9 @@ class ExactPass:
     def _batches(self, ignoring: Callable[[], Any]) -> Iterator[Any]:
         exchanges, has_run = False, False
         with contextlib.ExitStack() as standing_in:
-            for batch in self._evening.elements():
-                is_own = self._evening.steps == self.own_steps
-                if self._evening.steps == self.own_steps + 1:
+            for batch in self._pass.elements():
+                is_own = self._pass.steps == self.own_steps
+                if self._pass.steps == self.own_steps + 1:
                     standing_in.enter_context(ignoring())
                 if is_own or exchanges or not has_run:
                     before = rounds_by_set()

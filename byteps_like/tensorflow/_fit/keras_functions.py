@@ -1,6 +1,7 @@
 """What the Keras modules of both namespaces share: plain values, and `load_model`."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
@@ -8,12 +9,13 @@ from tensorflow.python.eager import context
 
 from byteps_like._keras import optimizer_state
 from byteps_like.tensorflow._ops import xla
-from byteps_like.tensorflow._ops.dialect import Dialect
+from byteps_like.tensorflow._ops.dialect import BYTEPS, HOROVOD
 from byteps_like.tensorflow._ops.graphs import Tensor
 from byteps_like.tensorflow._train.optimizers import distribute_in_place
 from byteps_like.tensorflow._train.pipeline import Pipeline
 from byteps_like.tensorflow._train.subclassing import updates_of
 from byteps_like.tensorflow._train.updates import Updates
+from byteps_like.tensorflow.compression import Compression
 
 
 def of_value(value: Any, collective: Callable[[Tensor], Tensor]) -> Any:
@@ -24,13 +26,41 @@ def of_value(value: Any, collective: Callable[[Tensor], Tensor]) -> Any:
         return collective(tf.convert_to_tensor(value)).numpy()
 
 
-def load_distributed(
-    package: Any,
-    dialect: Dialect,
-    filepath: Any,
-    custom_optimizers: Any,
-    custom_objects: Any,
-    compression: Any,
+@dataclass(frozen=True)
+class ModelLoader:
+    """Each Keras module exports one of these methods as its `load_model`."""
+
+    package: Any  # the Keras that loads the model
+
+    def as_byteps(
+        self,
+        filepath: Any,
+        custom_optimizers: Any = None,
+        custom_objects: Any = None,
+        compression: Any = Compression.none,
+    ) -> Any:
+        """Loads a model with its optimizer wrapped, and that optimizer's saved state."""
+        pipeline = Pipeline(BYTEPS, compression=compression)
+        return _load(self.package, pipeline, filepath, custom_optimizers, custom_objects)
+
+    def as_horovod(
+        self,
+        filepath: Any,
+        custom_optimizers: Any = None,
+        custom_objects: Any = None,
+        compression: Any = Compression.none,
+        legacy_opts: bool = False,
+    ) -> Any:
+        """Loads a model with its optimizer wrapped, and that optimizer's saved state.
+
+        The file says whether the optimizer is a legacy one, so `legacy_opts` changes nothing.
+        """
+        pipeline = Pipeline(HOROVOD, compression=compression)
+        return _load(self.package, pipeline, filepath, custom_optimizers, custom_objects)
+
+
+def _load(
+    package: Any, pipeline: Pipeline, filepath: Any, custom_optimizers: Any, custom_objects: Any
 ) -> Any:
     """Keras restores the stock optimizer and its state, in any format; it is wrapped after."""
     objects = {each.__name__: each for each in custom_optimizers or []} | dict(custom_objects or {})
@@ -42,7 +72,7 @@ def load_distributed(
             # From a SavedModel tf_keras makes a new optimizer, though it has the old one's state.
             optimizer_state.build(optimizer, model.trainable_variables)
             model.load_weights(checkpoint).expect_partial()
-        distribute_in_place(optimizer, Updates(Pipeline(dialect, compression=compression)))
+        distribute_in_place(optimizer, Updates(pipeline))
         if model.jit_compile and not xla.fall_back(True):
             model.jit_compile = False
     return model

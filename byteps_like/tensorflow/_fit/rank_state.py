@@ -60,7 +60,7 @@ class RankState:
             streams.of(variables[key])
         return {key: streams.of(each) for key, each in variables.items() if streams.has(each)}
 
-    def strays(self) -> list[str]:
+    def unsaved_parts(self) -> list[str]:
         """What the model trains or trains with, but a backup cannot hold."""
         state = self.model_state
         known = set(map(identity_of, state.trainable().values()))

@@ -18,9 +18,9 @@ from byteps_like.tensorflow._data.sharding import (
     evened_if_needed,
     samplers_in,
 )
-from byteps_like.tensorflow._fit.catching_up import Trainee
+from byteps_like.tensorflow._fit.catching_up import TrainedModel
 from byteps_like.tensorflow._fit.epoch_length import EpochLength
-from byteps_like.tensorflow._fit.stop_vote import Lockstep
+from byteps_like.tensorflow._fit.stop_vote import FitStopVote
 
 _running: weakref.WeakKeyDictionary[Any, "Fit"] = weakref.WeakKeyDictionary()  # by callback list
 
@@ -60,8 +60,8 @@ class Fit:
         self._data = data = known.get("x")
         self._model: Any = None if model is None else weakref.proxy(model)
         self.shard = data if isinstance(data, ShardedDataset) else None
-        self._dealer = data.dealer if isinstance(data, EvenDataset) else None
-        self._cursor = self._dealer if self.shard is None else self.shard.sampler
+        self._sharder = data.sharder if isinstance(data, EvenDataset) else None
+        self._cursor = self._sharder if self.shard is None else self.shard.sampler
         self._last_epoch = known.get("epochs", 0) - 1
         # Then one iterator runs on through the epochs.
         whole = None if self.shard is None else int(self.shard.cardinality())
@@ -72,8 +72,8 @@ class Fit:
         self._length = EpochLength(model, feed) if known else None
         self._has_begun = self._is_in_step = False
         is_shared = is_layer(model) and _job.has_peers()
-        self._trainee = Trainee(model) if is_shared else None
-        self._lockstep = Lockstep(self._model) if is_shared and known else None
+        self._trained_model = TrainedModel(model) if is_shared else None
+        self._stop_vote = FitStopVote(self._model) if is_shared and known else None
         self._skipped = self.steps_done = self._epoch = 0
 
     def build(self) -> None:
@@ -116,19 +116,19 @@ class Fit:
             self._feed.skip_steps(self.steps_done, reads_them=self._cursor is None)
 
     def begin_step(self, _: int) -> None:
-        if self._trainee is not None:
-            self._trainee.begin_step()
+        if self._trained_model is not None:
+            self._trained_model.begin_step()
 
     def run_step(self) -> None:
         """The callbacks have had their turn."""
         self._is_in_step = True
-        if self._lockstep is not None:
-            self._lockstep.begin_step()
+        if self._stop_vote is not None:
+            self._stop_vote.begin_step()
 
     def end_step(self, step: int) -> None:
         self._is_in_step = False
-        if self._lockstep is not None:
-            self._lockstep.end_step()
+        if self._stop_vote is not None:
+            self._stop_vote.end_step()
         if self.shard is not None:
             steps = step + 1 - self.steps_done if self._feed.is_current else 1
             self.shard.count_steps(steps, self._is_continuous)
@@ -138,8 +138,8 @@ class Fit:
         if self._length is None:
             return
         left = self._length.steps_left(self.steps_done, self._model.stop_training)
-        if self._lockstep is not None and self._length.is_told:
-            self._lockstep.after_step(left, self._epoch >= self._last_epoch)
+        if self._stop_vote is not None and self._length.is_told:
+            self._stop_vote.after_step(left, self._epoch >= self._last_epoch)
 
     def begin_validation(self, model: Any) -> None:
         self._end_steps()
@@ -153,19 +153,19 @@ class Fit:
             self.shard.sampler.finish_epoch()
 
     def after_epoch(self) -> None:
-        if self._lockstep is not None:
-            self._lockstep.after_epoch()
+        if self._stop_vote is not None:
+            self._stop_vote.after_epoch()
 
     def end(self) -> None:
-        if self._trainee is not None:
-            self._trainee.end_fit()
+        if self._trained_model is not None:
+            self._trained_model.end_fit()
 
     def _begin_pass(self, epoch: int) -> int:
         """Returns the steps of it that are done."""
         if self.shard is None:
-            assert self._dealer is not None
-            self._dealer.begin_epoch(epoch)
-            return self._dealer.steps_done()
+            assert self._sharder is not None
+            self._sharder.begin_epoch(epoch)
+            return self._sharder.steps_done()
         self.shard.sampler.follow(self.shard.step, epoch)
         left = self.shard.steps(self.shard.sampler.position.offset)
         if self._feed.is_legacy:  # it would end `fit` at a short epoch

@@ -21,7 +21,7 @@ from byteps_like.tensorflow._train.subclassing import (
     Distributed,
     Pairs,
     Variables,
-    graft,
+    subclass_in_place,
     tape_gradients,
     updates_of,
 )
@@ -42,7 +42,7 @@ def distribute_in_place(optimizer: Any, updates: Updates) -> None:
         mixin = _Updating
     else:
         mixin = _Dispatching
-    graft(optimizer, mixin, updates, distribute_in_place)
+    subclass_in_place(optimizer, mixin, updates, distribute_in_place)
 
 
 class _Outer(Distributed, Computing, _Optimizer):

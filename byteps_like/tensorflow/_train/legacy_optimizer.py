@@ -14,7 +14,7 @@ from byteps_like.tensorflow._train.subclassing import (
     Distributed,
     Pairs,
     Variables,
-    graft,
+    subclass_in_place,
     tape_gradients,
 )
 from byteps_like.tensorflow._train.updates import Updates
@@ -29,7 +29,7 @@ def distribute_in_place(optimizer: Any, updates: Updates) -> None:
         mixin = _Outer if _is_new(optimizer) else _OldOuter
     else:
         mixin = _New if _is_new(optimizer) else _Old
-    graft(optimizer, mixin, updates, distribute_in_place)
+    subclass_in_place(optimizer, mixin, updates, distribute_in_place)
 
 
 def is_finalized_by_fit(optimizer: Any) -> bool:
@@ -65,7 +65,7 @@ class _Outer(Distributed, _Base):
         if may_differ and internals.is_inside_scaler(self):
             finite = [tf.reduce_all(tf.math.is_finite(getattr(g, "values", g))) for g in local]
             overflows = updates.method.any_rank(tf.logical_not(tf.reduce_all([True, *finite])))
-            pairs[0] = (_spoilt_if(overflows, pairs[0][0]), pairs[0][1])
+            pairs[0] = (_nan_if(overflows, pairs[0][0]), pairs[0][1])
         with within_rank():
             return stock(pairs)
 
@@ -155,9 +155,9 @@ class _Old(Computing, _OldOuter):
         return self._apply(lambda pairs: stock(pairs, *args, **kwargs), grads_and_vars, aggregates)
 
 
-def _spoilt_if(condition: Tensor, gradient: Tensor) -> Tensor:
+def _nan_if(condition: Tensor, gradient: Tensor) -> Tensor:
     if isinstance(gradient, tf.IndexedSlices):
-        values = _spoilt_if(condition, gradient.values)
+        values = _nan_if(condition, gradient.values)
         return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
     return tf.where(condition, tf.constant(float("nan"), gradient.dtype), gradient)
 

@@ -2,11 +2,9 @@
 
 import copy
 import dataclasses
-import operator
 import threading
-import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import tensorflow as tf
@@ -22,6 +20,7 @@ from byteps_like._keras.variables import (
     label_of,
     notes_of,
 )
+from byteps_like._training.groups import Groups
 from byteps_like._training.notes import Origin
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._ops.dialect import Dialect
@@ -31,11 +30,17 @@ from byteps_like.tensorflow._ops.reductions import Reduction
 from byteps_like.tensorflow._ops.rows import divided, merged
 from byteps_like.tensorflow.compression import Compression
 
+_OPTIONS = (
+    *("op", "compression", "device_dense", "device_sparse", "sparse_as_dense", "process_set"),
+    *("gradient_predivide_factor", "num_groups", "groups", "scale_local_gradients"),
+)
+
 
 class Pipeline:
     def __init__(
         self,
         dialect: Dialect,
+        *,
         op: Op = AVERAGE,
         compression: Any = Compression.none,
         device_dense: str = "",
@@ -46,7 +51,6 @@ class Pipeline:
         groups: Any = None,
         process_set: ProcessSet = global_process_set,
         scale_local_gradients: bool = True,
-        *,
         widens: bool = False,
     ) -> None:
         operation, factor = code_of(op), float(gradient_predivide_factor)
@@ -62,9 +66,14 @@ class Pipeline:
         self.reduction = dataclasses.replace(self.reduction, process_set=process_set, widens=widens)
         self.sparse_as_dense = sparse_as_dense
         self.scale_local_gradients = scale_local_gradients
-        self._groups = _checked_groups(groups, num_groups)
+        self._groups = Groups(groups, num_groups, identity_of)
         self._local: dict[object, Any] = {}  # it keeps them alive, since a key may be an id()
         self.origin: Origin | None = None  # of an optimizer's
+
+    @classmethod
+    def of_wrapper(cls, dialect: Dialect, arguments: Mapping[str, Any], **changes: Any) -> Self:
+        """Takes its options by name from a public wrapper's `arguments`, which must have all."""
+        return cls(dialect, **{name: arguments[name] for name in _OPTIONS} | changes)
 
     def copy(self) -> Self:
         result = copy.copy(self)
@@ -114,7 +123,7 @@ class Pipeline:
             own = tf.convert_to_tensor(results[index]) if self.sparse_as_dense else results[index]
             results[index] = merged(own) if self.reduction.keeps_sparse(own) else own
         # A group's members follow its first, and the dense ones among them share an op.
-        leaders = self._leaders(present, sources)
+        leaders = self._groups.leaders(present, sources)
         order = sorted(present, key=leaders.__getitem__)
         batches = Counter(leaders[i] for i in order if not self.reduction.keeps_sparse(results[i]))
         detail = f"one of {len(shared)} gradients, with None at {summary(absent)}"
@@ -187,19 +196,6 @@ class Pipeline:
             return gradient
         return divided(gradient, live_size(self.reduction.process_set, gradient))
 
-    def _leaders(self, present: list[int], sources: Sequence[Any]) -> dict[int, int]:
-        """For each gradient, the first of its group."""
-        if isinstance(self._groups, int):
-            size, longer = divmod(len(present), self._groups)
-            lengths = [size + (each < longer) for each in range(min(self._groups, len(present)))]
-            keys: list[object] = [each for each, n in enumerate(lengths) for _ in range(n)]
-        elif self._groups:
-            keys = [self._groups.get(identity_of(sources[i]), ("alone", i)) for i in present]
-        else:
-            keys = list(present)
-        first: dict[object, int] = {}
-        return {i: first.setdefault(key, i) for i, key in zip(present, keys, strict=True)}
-
 
 def _prefix_for(origin: Origin | None) -> str:
     """Models that were handed to other threads may train at once, so each needs its own names."""
@@ -208,17 +204,3 @@ def _prefix_for(origin: Origin | None) -> str:
     if tf.distribute.has_strategy():  # its threads take turns
         return ""
     return origin.title and f"{origin.title}/"
-
-
-def _checked_groups(groups: Any, num_groups: int) -> int | dict[object, int] | None:
-    if num_groups != 0:
-        warnings.warn("num_groups is deprecated; use groups", DeprecationWarning, stacklevel=4)
-        groups = num_groups if groups is None else groups
-    if groups is None:
-        return None
-    if isinstance(groups, list | tuple) and all(isinstance(g, list | tuple) for g in groups):
-        numbered = reversed(list(enumerate(groups)))
-        return {identity_of(each): number for number, group in numbered for each in group}
-    if not hasattr(groups, "__index__") or operator.index(groups) <= 0:
-        raise UsageError(f"groups must be above 0, or a list of lists of variables, not {groups!r}")
-    return operator.index(groups)

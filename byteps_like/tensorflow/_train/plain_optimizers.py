@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from byteps_like._core import job as _job
-from byteps_like._keras.internals import IS_LOST_COPY, trained_by
+from byteps_like._keras.internals import IS_PLAIN_COPY, trained_by
 from byteps_like._keras.variables import is_variable
 from byteps_like._keras.versions import with_legacy_keras
 from byteps_like.tensorflow._train.reduced import take_notes
@@ -62,7 +62,7 @@ def _updating(optimizer: Any, given: Sequence[Any], apply: Callable[[], Any]) ->
     variables = list(filter(is_variable, given))
     result = counting_update(variables, apply)
     was_reduced = any(take_notes(variables))
-    if vars(optimizer).pop(IS_LOST_COPY, False) and _job.has_peers() and not was_reduced:
+    if vars(optimizer).pop(IS_PLAIN_COPY, False) and _job.has_peers() and not was_reduced:
         warnings.warn(
             "A copy of a wrapped optimizer is a plain one, so each rank trains on its own. Wrap "
             "the copy with DistributedOptimizer.",

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from byteps_like._core.process_sets import ProcessSet
 from byteps_like._keras.attributes import layers_of
-from byteps_like._keras.internals import COMPUTE, IS_LOST_COPY
+from byteps_like._keras.internals import COMPUTE, IS_PLAIN_COPY
 from byteps_like._keras.variables import backing
 from byteps_like.tensorflow._ops.graphs import Tensor, no_autograph
 from byteps_like.tensorflow._train.updates import Updates
@@ -43,28 +43,28 @@ class Computing:
         return getattr(self, COMPUTE)(loss, var_list, tape=tape)
 
 
-class _Grafted:
-    """What every class that `graft` makes has."""
+class _Subclassed:
+    """What every class that `subclass_in_place` makes has."""
 
     _updates: Updates
     _distribute: Callable[[Any, Updates], None]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """Only a clone, such as from `from_config`, gets here. It must not share any state."""
-        grafted = type(self)
+        subclass = type(self)
         _set_class(self, self.__class__)
         type(self).__init__(self, *args, **kwargs)
-        grafted._distribute(self, grafted._updates.for_clone())
+        subclass._distribute(self, subclass._updates.for_clone())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Like a saved optimizer, a pickled or copied one is of the stock class."""
         return self._as_stock().__reduce_ex__(protocol)
 
     def __copy__(self) -> Any:
-        return _as_lost(copy.copy(self._as_stock()))
+        return _as_plain_copy(copy.copy(self._as_stock()))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _as_lost(copy.deepcopy(self._as_stock(), memo))
+        return _as_plain_copy(copy.deepcopy(self._as_stock(), memo))
 
     def _as_stock(self) -> Any:
         stock = object.__new__(self.__class__)
@@ -79,7 +79,7 @@ class Variables(list[Any]):
         return list(self)
 
 
-def graft(
+def subclass_in_place(
     optimizer: Any, mixin: type, updates: Updates, distribute: Callable[[Any, Updates], None]
 ) -> None:
     """Makes the optimizer an instance of a new subclass of its own class.
@@ -96,7 +96,7 @@ def graft(
         "_updates": updates,
         "_distribute": staticmethod(distribute),
     }
-    _set_class(optimizer, type(stock)(stock.__name__, (_Grafted, mixin, stock), members))
+    _set_class(optimizer, type(stock)(stock.__name__, (_Subclassed, mixin, stock), members))
     vars(optimizer).update(updates.readings)  # past Keras, which would save them
 
 
@@ -127,6 +127,6 @@ def _set_class(optimizer: Any, kind: type) -> None:
     vars(object)["__class__"].__set__(optimizer, kind)
 
 
-def _as_lost(optimizer: Any) -> Any:
-    vars(optimizer)[IS_LOST_COPY] = True
+def _as_plain_copy(optimizer: Any) -> Any:
+    vars(optimizer)[IS_PLAIN_COPY] = True
     return optimizer

@@ -4,72 +4,22 @@ from typing import Any
 
 import tensorflow as tf
 
-from byteps_like._core.job import (
-    cross_rank,
-    cross_size,
-    is_initialized,
-    local_rank,
-    local_size,
-    rank,
-    size,
-    start_timeline,
-    stop_timeline,
-)
-from byteps_like._core.lifecycle import init, shutdown
+from byteps_like._core import exports as _exports
+from byteps_like._core.exports import *
 from byteps_like._core.operations import Average, Op, Sum
-from byteps_like._core.process_sets import (
-    ProcessSet,
-    add_process_set,
-    global_process_set,
-    remove_process_set,
-)
-from byteps_like._core.stopping import should_stop
+from byteps_like._exporting import export as _export
 from byteps_like.tensorflow import _wrappers, ops
-from byteps_like.tensorflow._data_api import evaluate, even_out, predict, shard_data
-from byteps_like.tensorflow._fit.keras_functions import load_distributed, of_value
-from byteps_like.tensorflow._ops.dialect import BYTEPS
+from byteps_like.tensorflow._data_api import (
+    evaluate as evaluate,
+    even_out as even_out,
+    predict as predict,
+    shard_data as shard_data,
+)
+from byteps_like.tensorflow._fit.keras_functions import ModelLoader, of_value
 from byteps_like.tensorflow._v1.session import run_now
-from byteps_like.tensorflow.compression import Compression
-from byteps_like.tensorflow.keras import callbacks, elastic
-from byteps_like.tensorflow.ops import settle_weights
-
-__all__ = [
-    "Average",
-    "Compression",
-    "DistributedOptimizer",
-    "PartialDistributedOptimizer",
-    "ProcessSet",
-    "Sum",
-    "add_process_set",
-    "allgather",
-    "allreduce",
-    "broadcast",
-    "broadcast_global_variables",
-    "callbacks",
-    "cross_rank",
-    "cross_size",
-    "elastic",
-    "evaluate",
-    "even_out",
-    "global_process_set",
-    "init",
-    "is_initialized",
-    "load_model",
-    "local_rank",
-    "local_size",
-    "predict",
-    "push_pull",
-    "rank",
-    "reducescatter",
-    "remove_process_set",
-    "settle_weights",
-    "shard_data",
-    "should_stop",
-    "shutdown",
-    "size",
-    "start_timeline",
-    "stop_timeline",
-]
+from byteps_like.tensorflow.compression import Compression as Compression
+from byteps_like.tensorflow.keras import callbacks as callbacks, elastic as elastic
+from byteps_like.tensorflow.ops import settle_weights as settle_weights
 
 
 def DistributedOptimizer(
@@ -123,13 +73,18 @@ def broadcast_global_variables(root_rank: int) -> None:
     run_now(ops.broadcast_global_variables(root_rank))
 
 
-def load_model(
-    filepath: Any,
-    custom_optimizers: Any = None,
-    custom_objects: Any = None,
-    compression: Any = Compression.none,
-) -> Any:
-    """Loads a model with its optimizer wrapped, and that optimizer's saved state."""
-    return load_distributed(
-        tf.keras, BYTEPS, filepath, custom_optimizers, custom_objects, compression
-    )
+load_model = ModelLoader(tf.keras).as_byteps
+
+
+_export(
+    __name__,
+    _exports,
+    "Compression",
+    "callbacks",
+    "elastic",
+    "evaluate",
+    "even_out",
+    "predict",
+    "settle_weights",
+    "shard_data",
+)

@@ -4,20 +4,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from byteps_like._exporting import export as _export
 from byteps_like.tensorflow._fit.backup import BackingUp
 from byteps_like.tensorflow._fit.callbacks import Averaging, Broadcasting
 from byteps_like.tensorflow._fit.rate_callbacks import Scheduling, WarmingUp
 from byteps_like.tensorflow._fit.step_times import StepTiming
 from byteps_like.tensorflow._ops.dialect import BYTEPS
-
-__all__ = [
-    "BackupAndRestore",
-    "BroadcastGlobalVariablesCallback",
-    "LearningRateScheduleCallback",
-    "LearningRateWarmupCallback",
-    "MetricAverageCallback",
-    "StepTimeCallback",
-]
 
 
 class BroadcastGlobalVariablesCallback(Broadcasting):
@@ -111,3 +103,6 @@ def _expect_rate(initial_lr: float | None) -> None:
     if initial_lr is None:
         message = "give initial_lr; without it, the optimizer's rate when training begins is used"
         warnings.warn(message, DeprecationWarning, stacklevel=3)
+
+
+_export(__name__)

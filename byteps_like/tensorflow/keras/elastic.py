@@ -6,18 +6,11 @@ import keras
 
 from byteps_like._arguments import whole_number
 from byteps_like._core import job as _job
-from byteps_like._core.elastic import run
+from byteps_like._core.elastic import run as run
+from byteps_like._exporting import export as _export
 from byteps_like.tensorflow._fit.callbacks import Callback, Logs
 from byteps_like.tensorflow._fit.running import fit_of, run_last
 from byteps_like.tensorflow.elastic import TensorFlowKerasState
-
-__all__ = [
-    "CommitStateCallback",
-    "KerasState",
-    "UpdateBatchStateCallback",
-    "UpdateEpochStateCallback",
-    "run",
-]
 
 
 class KerasState(TensorFlowKerasState):
@@ -89,3 +82,6 @@ class UpdateEpochStateCallback(Callback):
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self.state.epoch += 1
+
+
+_export(__name__, "run")

@@ -2,90 +2,29 @@
 
 from typing import Any
 
-from byteps_like._core.job import stop_timeline
-from byteps_like.horovod._basics import start_timeline
 from byteps_like.horovod.tensorflow import mpi_ops
 
 # isort: split
 import tensorflow as tf
 
-from byteps_like._core.job import (
-    cross_rank,
-    cross_size,
-    is_initialized,
-    local_rank,
-    local_size,
-    rank,
-    size,
-)
-from byteps_like._core.lifecycle import shutdown
 from byteps_like._core.operations import Op, code_of, resolve_average
-from byteps_like._core.process_sets import ProcessSet, global_process_set
+from byteps_like._core.process_sets import ProcessSet as ProcessSet, global_process_set
+from byteps_like._exporting import export as _export
+from byteps_like.horovod import _exports
 from byteps_like.horovod._basics import (
     Average,
-    Sum,
-    add_process_set,
-    ccl_built,
-    cuda_built,
-    ddl_built,
-    gloo_built,
-    gloo_enabled,
-    init,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    nccl_built,
-    remove_process_set,
-    rocm_built,
+    add_process_set as add_process_set,
+    remove_process_set as remove_process_set,
 )
-from byteps_like.horovod.tensorflow.keras import callbacks, elastic
-from byteps_like.tensorflow._fit.keras_functions import load_distributed, of_value
+from byteps_like.horovod._exports import *
+from byteps_like.horovod.tensorflow.keras import callbacks as callbacks, elastic as elastic
+from byteps_like.tensorflow._fit.keras_functions import ModelLoader, of_value
 from byteps_like.tensorflow._ops.dialect import HOROVOD
 from byteps_like.tensorflow._train.optimizers import distribute_optimizer
 from byteps_like.tensorflow._train.pipeline import Pipeline
 from byteps_like.tensorflow._v1.broadcast import broadcast_globals
 from byteps_like.tensorflow._v1.session import run_now
-from byteps_like.tensorflow.compression import Compression
-
-__all__ = [
-    "Average",
-    "Compression",
-    "DistributedOptimizer",
-    "ProcessSet",
-    "Sum",
-    "add_process_set",
-    "allgather",
-    "allreduce",
-    "broadcast",
-    "broadcast_global_variables",
-    "callbacks",
-    "ccl_built",
-    "cross_rank",
-    "cross_size",
-    "cuda_built",
-    "ddl_built",
-    "elastic",
-    "global_process_set",
-    "gloo_built",
-    "gloo_enabled",
-    "init",
-    "is_initialized",
-    "load_model",
-    "local_rank",
-    "local_size",
-    "mpi_built",
-    "mpi_enabled",
-    "mpi_threads_supported",
-    "nccl_built",
-    "rank",
-    "reducescatter",
-    "remove_process_set",
-    "rocm_built",
-    "shutdown",
-    "size",
-    "start_timeline",
-    "stop_timeline",
-]
+from byteps_like.tensorflow.compression import Compression as Compression
 
 
 def DistributedOptimizer(
@@ -106,19 +45,7 @@ def DistributedOptimizer(
 ) -> Any:
     """Returns a copy of a Keras optimizer, state included, that applies the ranks' average."""
     factor = gradient_predivide_factor if code_of(op) == Average else 1
-    pipeline = Pipeline(
-        HOROVOD,
-        op,
-        compression,
-        device_dense,
-        device_sparse,
-        sparse_as_dense,
-        factor,
-        num_groups,
-        groups,
-        process_set,
-        scale_local_gradients,
-    )
+    pipeline = Pipeline.of_wrapper(HOROVOD, locals(), gradient_predivide_factor=factor)
     passes = backward_passes_per_step, average_aggregated_gradients
     return distribute_optimizer(optimizer, pipeline, name, *passes)
 
@@ -157,17 +84,16 @@ def broadcast_global_variables(root_rank: int) -> None:
     run_now(broadcast_globals(HOROVOD, root_rank))
 
 
-def load_model(
-    filepath: Any,
-    custom_optimizers: Any = None,
-    custom_objects: Any = None,
-    compression: Any = Compression.none,
-    legacy_opts: bool = False,
-) -> Any:
-    """Loads a model with its optimizer wrapped, and that optimizer's saved state.
+load_model = ModelLoader(tf.keras).as_horovod
 
-    The file says whether the optimizer is a legacy one, so `legacy_opts` changes nothing.
-    """
-    return load_distributed(
-        tf.keras, HOROVOD, filepath, custom_optimizers, custom_objects, compression
-    )
+
+_export(
+    __name__,
+    _exports,
+    "Compression",
+    "ProcessSet",
+    "add_process_set",
+    "callbacks",
+    "elastic",
+    "remove_process_set",
+)

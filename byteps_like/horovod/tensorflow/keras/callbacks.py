@@ -4,22 +4,13 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from byteps_like._exporting import export as _export
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._fit.backup import BackingUp
 from byteps_like.tensorflow._fit.callbacks import Averaging, Broadcasting
 from byteps_like.tensorflow._fit.rate_callbacks import Scheduling, WarmingUp
 from byteps_like.tensorflow._fit.step_times import StepTiming
 from byteps_like.tensorflow._ops.dialect import HOROVOD
-
-__all__ = [
-    "BackupAndRestore",
-    "BestModelCheckpoint",
-    "BroadcastGlobalVariablesCallback",
-    "LearningRateScheduleCallback",
-    "LearningRateWarmupCallback",
-    "MetricAverageCallback",
-    "StepTimeCallback",
-]
 
 
 class BroadcastGlobalVariablesCallback(Broadcasting):
@@ -115,3 +106,6 @@ class BestModelCheckpoint(tf.keras.callbacks.ModelCheckpoint):
 def _expect_rate(initial_lr: float | None) -> None:
     if initial_lr is None:
         raise UsageError("give initial_lr, the rate that the multiplier applies to")
+
+
+_export(__name__)
