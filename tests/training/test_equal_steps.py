@@ -267,3 +267,44 @@ def test_arrays_that_differ_between_ranks_are_refused_or_warned_of():
     noise = own.normal(size=(2000, 2))
     assert warnings_of(lambda: list(bps.shard_data({"x": noise, "y": ids % 10}))) == []
     assert "cannot tell" in warnings_of(lambda: list(bps.shard_data(noise)))[0]
+
+
+def _lines(path):
+    return map(int, Path(path).read_text().split())
+
+
+def _all_records(pattern):
+    with warnings.catch_warnings(action="ignore"):
+        own = [int(each) for batch in bps.shard_data(pattern, read=_lines) for each in batch]
+    return sorted(set().union(*bps.allgather_object(own)))
+
+
+@pytest.mark.parametrize("pattern", ["**/*.txt", "**"])
+def test_two_stars_reach_every_depth_and_no_hidden_file(job, tmp_path, pattern):
+    (tmp_path / "u/v").mkdir(parents=True)
+    for number, name in enumerate(["a.txt", "u/a.txt", "u/v/a.txt", "._a.txt"]):
+        (tmp_path / name).write_text(str(number))
+    assert job.run(_all_records, f"{tmp_path}/{pattern}") == [[0, 1, 2]] * 3
+
+
+def _error_of(pattern):
+    with pytest.raises((ValueError, bps.JobError)) as caught:
+        list(bps.shard_data(pattern, read=_lines, batch_size=2))
+    bps.barrier()
+    return str(caught.value)
+
+
+def test_a_failure_before_the_first_batch_reaches_every_rank(job, tmp_path):
+    for number, first in enumerate(["1000", "oops", "3000"]):
+        (tmp_path / str(number)).write_text(first + " 1" * 60)
+    assert all("'oops'" in each for each in job.run(_error_of, f"{tmp_path}/*"))
+
+
+def _warnings_when_dropping(path):
+    return warnings_of(lambda: list(bps.shard_data(path, remainder="drop", read=_lines)))
+
+
+def test_a_repeat_in_spite_of_drop_is_warned_of(job, tmp_path):
+    (tmp_path / "one").write_text("7")
+    said = job.run(_warnings_when_dropping, tmp_path / "one")[0]
+    assert sum("in spite of remainder='drop'" in each for each in said) == 2

@@ -1,9 +1,7 @@
 """`shard_data` and `even_out` for NumPy arrays and plain iterables."""
 
-import glob
 import itertools
 import operator
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,14 +9,13 @@ import numpy as np
 
 from byteps_like._arguments import whole_number
 from byteps_like._training.data.file_sharding import FileSharder, Hand
-from byteps_like._training.data.files import FileSystem, listed_files
+from byteps_like._training.data.files import listed_files
 from byteps_like._training.data.nested import as_arrays, columns_of, fingerprints_of, map_arrays
 from byteps_like._training.data.order_check import Fingerprints, hash_of
 from byteps_like._training.data.own_data import OwnData, copied, opener_of, own_policy
 from byteps_like._training.data.sharding import Sampler
 from byteps_like.errors import UsageError
 
-_LOCAL = FileSystem(glob.glob, os.path.getsize, os.path.isdir, os.walk, OSError)
 _SHUFFLED_AT_ONCE = 10_000
 
 
@@ -54,9 +51,7 @@ class FileBatches:
         self, files: Any, read: Callable[[str], Any], batch_size: int, **terms: Any
     ) -> None:
         self._read, self._batch_size = read, batch_size
-        self._sharder = FileSharder(
-            listed_files(files, _LOCAL), self._records, self._fingerprints, **terms
-        )
+        self._sharder = FileSharder(listed_files(files), self._records, self._fingerprints, **terms)
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next iteration that epoch."""

@@ -9,6 +9,7 @@ each the number of ranks, and the number of groups that all of them finished.
 import bisect
 import heapq
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
@@ -17,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from byteps_like._core import job as _job, objects
+from byteps_like._core.arrays import decline
 from byteps_like._core.positions import Position
 from byteps_like._training.data.equal_steps import NOBODY, EvenPass, Policy, Reader
 from byteps_like._training.data.files import File
@@ -151,10 +153,17 @@ class FileSharder(Cursor):
         """The first step needs no other rank, so that one alone may look at it."""
         if not reader.has_more():
             if reader.failure is not None:
+                decline(self.policy.name, None, reader.failure)  # the others' next vote fails
                 raise reader.failure
             reader.spares = list(itertools.islice(again(), 1))
             if not reader.spares:
                 raise UsageError("the files that shard_data was given do not fill one batch")
+            if not self.pads:
+                warnings.warn(
+                    f"The files of rank {_job.rank()} do not fill one batch, so it repeats another "
+                    f"rank's, in spite of remainder='drop'. {_REMEDY}",
+                    stacklevel=1,
+                )
         yield even_pass.take()
         if shared is not None:  # the ranks that share a file must find its records in one order
             self._fingerprints = self._fingerprints or self._examine(shared)

@@ -1,5 +1,7 @@
 """Finds the files that a program names, and their sizes."""
 
+import functools
+import glob
 import os
 import posixpath  # pathlib would spoil a URL
 from collections.abc import Callable, Iterable
@@ -23,13 +25,22 @@ class FileSystem:
     error: type[Exception]
 
 
-def listed_files(given: Any, system: FileSystem) -> list[File]:
+_LOCAL = FileSystem(
+    functools.partial(glob.glob, recursive=True), os.path.getsize, os.path.isdir, os.walk, OSError
+)
+
+
+def listed_files(given: Any, remote: FileSystem = _LOCAL) -> list[File]:
     """`given` is one pattern, or several paths. Files without a byte are left out."""
+
+    def system_of(path: str) -> FileSystem:
+        return remote if "://" in path else _LOCAL
+
     if isinstance(given, str | bytes | os.PathLike):
-        paths = _matches(os.fsdecode(given), system)
+        paths = _matches(os.fsdecode(given), system_of(os.fsdecode(given)))
     else:
         paths = [_path_of(each) for each in given]
-    files = [File(path, _size_of(path, system)) for path in paths]
+    files = [File(path, _size_of(path, system_of(path))) for path in paths]
     if not any(each.size for each in files):
         reason = f"all {len(files)} are empty" if files else "the list is empty"
         raise UsageError(f"shard_data has no files to read: {reason}")
@@ -43,9 +54,13 @@ def _matches(pattern: str, system: FileSystem) -> list[str]:
     try:
         system.size(pattern)
     except system.error:
-        if not (paths := sorted(system.glob(pattern))):
+        if "**" in pattern and system is not _LOCAL:
+            raise UsageError(f"** works only for local files; list those of {pattern!r}") from None
+        if not (paths := set(system.glob(pattern))):
             raise UsageError(f"no file matches {pattern!r}") from None
-        return paths
+        # `**` matches folders along with their files, which would then be read twice.
+        folders = {posixpath.dirname(each.rstrip("/")) for each in paths}
+        return sorted(each for each in paths if each.rstrip("/") not in folders)
     return [pattern]  # whatever characters its name has
 
 

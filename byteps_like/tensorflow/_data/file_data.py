@@ -20,7 +20,7 @@ from byteps_like.tensorflow._data.tf_data_internals import shuffled
 from byteps_like.tensorflow._ops.graphs import Tensor, no_autograph
 
 _gfile = tf.io.gfile
-_ANYWHERE = FileSystem(
+_REMOTE = FileSystem(
     _gfile.glob, lambda path: _gfile.stat(path).length, _gfile.isdir, _gfile.walk, tf.errors.OpError
 )
 _COUNTED_AT_ONCE = 64
@@ -41,7 +41,7 @@ class _Files:
     def __init__(self, files: Any, read: Callable[[str], Any], terms: dict[str, Any]) -> None:
         self._read = read
         self._spec: Any = None
-        listed = listed_files(files, _ANYWHERE)
+        listed = listed_files(files, _REMOTE)
         self.sharder = FileSharder(listed, lambda p: iter(self._open(p)), self._examine, **terms)
         self.policy = self.sharder.policy
         self._hand = Hand([], None)  # the one that the pipeline reads next

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from byteps_like._training.data.equal_steps import Opener
+from byteps_like.errors import UsageError
 from byteps_like.tensorflow._data.tf_data_internals import LazyDataset, LazyIterator, LazyOptional
 from byteps_like.tensorflow._ops.dialect import BYTEPS
 from byteps_like.tensorflow._ops.graphs import Tensor, no_autograph
@@ -89,7 +90,10 @@ def as_element(value: Any) -> Any:
 
 
 def specs_of(elements: Sequence[Any], is_batch: bool = True) -> Any:
-    """An axis that differs between the elements may have any length, as in Keras."""
+    """An axis that differs between the elements may have any length, as in Keras.
+
+    Numbers get the type that holds those of all the elements.
+    """
 
     def spec(*arrays: Any) -> Any:
         if not isinstance(arrays[0], np.ndarray | tf.Tensor):  # ragged, sparse or None
@@ -99,7 +103,7 @@ def specs_of(elements: Sequence[Any], is_batch: bool = True) -> Any:
         shape = [each[0] if len(set(each)) == 1 else None for each in sizes]
         if is_batch and shape:
             shape[0] = None
-        return tf.TensorSpec(shape, _dtype_of(arrays[0]))
+        return tf.TensorSpec(shape, _dtype_of(arrays))
 
     return tf.nest.map_structure(spec, *elements)
 
@@ -115,11 +119,7 @@ def common_spec(specs: Sequence[Any]) -> Any:
 
 def generated(begin: Opener, spec: Any) -> Any:
     """A data set of what `as_element` gives."""
-
-    def typed(value: Any, own: Any) -> Any:
-        return np.asarray(value, own.dtype.as_numpy_dtype) if _is_float(value, own) else value
-
-    convert = functools.partial(tf.nest.map_structure, typed)
+    convert = functools.partial(tf.nest.map_structure, _typed)
     return tf.data.Dataset.from_generator(
         lambda: (convert(each, spec) for each in begin()), output_signature=spec
     )
@@ -130,8 +130,7 @@ def loader(load: Callable[[Any], list[Any]], specs: Any) -> Any:
     flat = tf.nest.flatten(specs)
 
     def typed(key: Any) -> list[Any]:
-        pairs = zip(load(key), flat, strict=True)
-        return [np.asarray(array, spec.dtype.as_numpy_dtype) for array, spec in pairs]
+        return [_typed(np.asarray(each), spec) for each, spec in zip(load(key), flat, strict=True)]
 
     def read(key: Tensor) -> Any:
         tensors = tf.nest.flatten(tf.numpy_function(typed, [key], [each.dtype for each in flat]))
@@ -164,15 +163,26 @@ def in_windows(data: Any, size: Tensor, note: Callable[[Tensor], Any] = lambda _
     return data.window(size).flat_map(no_autograph(open_window))
 
 
-def _dtype_of(array: Any) -> Any:
-    if isinstance(array, np.ndarray) and array.dtype.kind in "OSU":
+def _dtype_of(arrays: Sequence[Any]) -> Any:
+    if tensors := list(filter(tf.is_tensor, arrays)):
+        return tensors[0].dtype
+    if arrays[0].dtype.kind in "OSU":
         return tf.string
-    is_double = isinstance(array, np.ndarray) and array.dtype == np.float64
-    return keras.config.floatx() if is_double else array.dtype
+    common = np.result_type(*(each.dtype for each in arrays))
+    return keras.config.floatx() if common == np.float64 else common
 
 
-def _is_float(value: Any, spec: Any) -> bool:
-    return isinstance(value, np.ndarray) and bool(spec.dtype.is_floating)
+def _typed(value: Any, spec: Any) -> Any:
+    """Casts an array to the data set's type. TensorFlow would cut 0.75 to 0 without a word."""
+    if not isinstance(value, np.ndarray) or spec.dtype == tf.string:
+        return value
+    cast = np.asarray(value, spec.dtype.as_numpy_dtype)
+    if cast is not value and not spec.dtype.is_floating and not np.array_equal(cast, value):
+        raise UsageError(
+            f"the first elements of the data were {spec.dtype.name}, which cannot hold the later "
+            f"{value.dtype} value {value[cast != value][0]}; give all elements one type"
+        )
+    return cast
 
 
 def _any_rows(spec: Any) -> Any:

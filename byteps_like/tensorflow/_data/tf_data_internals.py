@@ -119,3 +119,9 @@ def shuffled(data: Any, buffer_size: Tensor, seed: Tensor) -> Any:
         **data._flat_structure,
     )
     return dataset_ops._VariantDataset(variant, data.element_spec)
+
+
+def has_seeded_shuffle(data: Any) -> bool:
+    """Whether a stage takes each epoch's order from a seed and its own count of the epochs."""
+    shuffles = (each for each in stages_of(data) if getattr(each, "_reshuffle_each_iteration", 0))
+    return any(int(each._seed) or int(each._seed2) for each in shuffles)

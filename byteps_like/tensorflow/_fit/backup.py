@@ -161,6 +161,7 @@ class BackingUp(Callback):
             self._load(copy)
         if is_root():
             callback_state.warn_of_lost_best_weights(self._others)
+            self._fit.warn_of_other_data(progress.epoch)
 
         has_ended = collectives.push_pull(
             int(callback_state.has_stopped(self._others)), "backup", Max

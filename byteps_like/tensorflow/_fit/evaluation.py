@@ -1,6 +1,7 @@
 """Metrics over all ranks' samples, from the sums of their state."""
 
 import contextlib
+import inspect
 import itertools
 import json
 from collections.abc import Callable, Iterator
@@ -25,6 +26,9 @@ from byteps_like.tensorflow._ops.dialect import Dialect
 def evaluate(model: Any, data: Any, dialect: Dialect, options: dict[str, Any]) -> Any:
     options = dict(options)
     as_dict = options.pop("return_dict", False)
+    if inspect.isgenerator(data):  # Keras would refuse an empty one, on this rank alone
+        first = list(itertools.islice(data, 1))
+        data = (each for each in itertools.chain(first, data)) if first else ()
     with as_one_process(model, data, dialect), contextlib.ExitStack() as running:
         finishers: list[Callable[[], None]] = []
 

@@ -1,6 +1,7 @@
 """A running `fit`, of which Keras tells its callbacks too little."""
 
 import inspect
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ from byteps_like.tensorflow._data.sharding import (
     evened_if_needed,
     samplers_in,
 )
+from byteps_like.tensorflow._data.tf_data_internals import has_seeded_shuffle
 from byteps_like.tensorflow._fit.catching_up import TrainedModel
 from byteps_like.tensorflow._fit.epoch_length import EpochLength
 from byteps_like.tensorflow._fit.stop_vote import FitStopVote
@@ -95,6 +97,28 @@ class Fit:
         self._skipped = step * size // _job.size()
         if self._cursor is not None and position is not None:
             self._cursor.seek(position)
+
+    def warn_of_other_data(self, epoch: int) -> None:
+        """If a run that resumes in this epoch gets other batches than an undisturbed one would.
+
+        Reading all earlier epochs again would make them the same, but could take hours.
+        """
+        data, steps = self._feed.dataset, self._feed.steps()
+        if epoch == 0 or data is None:
+            return
+        if self._is_continuous and not cursors_in(data) and int(data.cardinality()) != steps:
+            warnings.warn(
+                "With steps_per_epoch the data runs on through the epochs, but this resumed run "
+                f"reads it from its start again, not after the {epoch * (steps or 0)} batches of "
+                "the earlier epochs. Use shard_data, whose place a backup keeps.",
+                stacklevel=1,
+            )
+        elif has_seeded_shuffle(data):
+            warnings.warn(
+                "A backup cannot hold the state of Dataset.shuffle, so this resumed run has other "
+                "orders than an undisturbed one. For the same weights, let shard_data shuffle.",
+                stacklevel=1,
+            )
 
     def begin_epoch(self, epoch: int) -> None:
         is_first, self._has_begun, self._epoch = not self._has_begun, True, epoch

@@ -1,8 +1,11 @@
 """Training on files of uneven size, generators and data sets of unknown length."""
 
 import itertools
+import json
+import os
 import warnings
 from collections import Counter
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -276,3 +279,59 @@ def test_even_out_stays_even_through_transformations_and_graphs():
     assert sorted(sum(counts_by_epoch(by_epoch), Counter())) == list(range(100, 112))
     with pytest.raises(TypeError, match="not whole arrays"):
         bps.even_out((np.ones(4), np.ones(4)))
+
+
+@on_every_rank
+def test_numbers_from_python_are_widened_or_refused_but_never_cut():
+    assert [float(each) for each in bps.even_out(lambda: iter([0, 0.75, 1]))] == [0, 0.75, 1]
+    assert [int(each) for each in bps.even_out(lambda: iter([0, 1, 2.0]))] == [0, 1, 2]
+    for values in ([0, 1, 0.75], [np.uint8([1]), np.uint8([2]), np.array([300])]):
+        with pytest.raises(tf.errors.OpError, match=r"cannot hold the later .* (0.75|300)"):
+            list(bps.even_out(values))
+
+
+def _records_as_json(pattern):
+    data = bps.shard_data(pattern, read=lambda path: json.loads(Path(path).read_text()))
+    return sorted(set().union(*allgather_object([float(each) for each in data])))
+
+
+def test_files_are_matched_as_a_shell_would(pair, tmp_path):
+    names = ["a.json", os.fsdecode(b"caf\xe9.json"), "._a.json"]
+    for number, name in enumerate(names):
+        (tmp_path / name).write_text(json.dumps([number, number + 0.5]))
+    assert pair.run(_records_as_json, f"{tmp_path}/*.json") == [[0, 0.5, 1, 1.5]] * 2
+
+
+@on_every_rank
+def test_evaluate_takes_a_generator_that_is_empty_on_one_rank():
+    model = recorder(keras, [])
+    model.set_weights([np.zeros((1, 1)), np.zeros(1)])
+    batches = ((np.ones((2, 1)), np.full((2, 1), y)) for y in [1.0, 3.0] * bps.rank())
+    assert bps.evaluate(model, batches) == 5
+
+
+def _warnings_of_a_resume(folder, kind):
+    def run(epochs):
+        rows = tf.data.Dataset.from_tensor_slices((np.ones((8, 1)),) * 2)
+        data = bps.even_out((rows.shuffle(4, seed=1) if kind == "shuffled" else rows).batch(2))
+        backup = bps.callbacks.BackupAndRestore(folder, delete_checkpoint=False)
+        fit(keras, data, epochs, [backup], steps_per_epoch=2 if kind == "running on" else None)
+
+    run(1)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        run(2)
+    return [str(each.message) for each in caught if "resumed run" in str(each.message)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        slow("plain", []),
+        slow("shuffled", ["other orders"]),
+        ("running on", ["after the 2 batches"]),
+    ],
+)
+def test_a_resume_on_other_batches_is_warned_of(pair, tmp_path, kind, expected):
+    first, second = pair.run(_warnings_of_a_resume, tmp_path, kind)
+    assert [part in text for part, text in zip(expected, first, strict=True)] == [True] * len(first)
+    assert second == []
