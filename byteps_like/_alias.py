@@ -73,7 +73,7 @@ class _Finder(MetaPathFinder, Loader):
     def exec_module(self, module: ModuleType) -> None:
         sys.modules[module.__name__] = importlib.import_module(_real_name(module.__name__))
         if module.__name__ == "byteps.server":  # in BytePS, importing it plays the role
-            importlib.import_module("byteps_like.server.roles").serve_environment()
+            importlib.import_module("byteps_like.server.roles").serve()
 
 
 def _real_name(name: str) -> str:

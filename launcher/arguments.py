@@ -4,6 +4,9 @@ import argparse
 from collections.abc import Callable
 from typing import TypeVar
 
+from byteps_like._config import values
+from byteps_like._config.settings import MAX_PROCESSES
+
 _T = TypeVar("_T")
 
 
@@ -15,3 +18,7 @@ def argument(parse: Callable[[str], _T]) -> Callable[[str], _T]:
             raise argparse.ArgumentTypeError(f"{text!r} is not {expected}") from None
 
     return checked
+
+
+def integer(lowest: int, highest: int = MAX_PROCESSES) -> Callable[[str], int]:
+    return argument(values.integer(lowest, highest))

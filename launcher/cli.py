@@ -6,22 +6,21 @@ import signal
 import sys
 import textwrap
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from byteps_like import _alias
 from byteps_like._config import values
-from byteps_like._config.environment import read_settings
-from byteps_like._config.settings import MAX_PROCESSES, TRANSPORTS, VARIABLES
+from byteps_like._config.settings import TRANSPORTS, VARIABLES
 from byteps_like._keras import advice
 from byteps_like._version import __version__
 from byteps_like.errors import UsageError
 from byteps_like.launcher import horovodrun
-from byteps_like.launcher.arguments import argument
+from byteps_like.launcher.arguments import argument, integer
+from byteps_like.launcher.jobs.elastic import ElasticOptions, run_elastic_job
+from byteps_like.launcher.jobs.fixed import Shape, run_job, run_machine
 from byteps_like.launcher.start import hosts
-from byteps_like.launcher.start.console import Logging
-from byteps_like.launcher.start.site import Wishes
-from byteps_like.launcher.supervise.elastic_job import Elasticity, run_elastic_job
-from byteps_like.launcher.supervise.jobs import Shape, run_job, run_machine
+from byteps_like.launcher.start.console import LogOptions
+from byteps_like.launcher.start.spawner import WorkerOptions
 from byteps_like.server.roles import exit_code_of, serve
 
 _DESCRIPTION = """\
@@ -62,29 +61,31 @@ def _launch(arguments: Sequence[str] | None) -> int | None:
         if not role:
             parser.error("give -np N for a job on this host, before the command, or set DMLC_ROLE")
         if role != "worker":
-            serve(read_settings())
+            serve()
             return None
     if not command:
         parser.error("give the command that the workers run")
     os.environ.update(_alias.environment_for(options.alias, options.legacy_keras))
-    logging = Logging(options.output_filename, options.prefix_output_with_timestamp)
+    logging = LogOptions(options.output_filename, options.prefix_output_with_timestamp)
     advises = bool(options.alias) and not advice.is_legacy()
-    wishes = Wishes(command, exported, options.gpus_per_worker, logging, options.verbose, advises)
+    workers = WorkerOptions(
+        command, exported, options.gpus_per_worker, logging, options.verbose, advises
+    )
     if shape is None:
-        return run_machine(wishes)
+        return run_machine(workers)
     if not any(elastic):
         if os.environ.get("BYTEPS_MIN_WORKERS"):
             parser.error("with -np, give --min-np instead of BYTEPS_MIN_WORKERS")
         if options.max_restarts is not None:
             parser.error("--max-restarts is for an elastic job; give --min-np too")
-        return run_job(shape, wishes)
+        return run_job(shape, workers)
     restarts = 10 if options.max_restarts is None else options.max_restarts
-    elasticity = Elasticity(*elastic, options.slots_per_host, restarts)
-    return run_elastic_job(shape, wishes, elasticity)
+    elasticity = ElasticOptions(*elastic, options.slots_per_host, restarts)
+    return run_elastic_job(shape, workers, elasticity)
 
 
 def _shape(options: argparse.Namespace) -> Shape | None:
-    """None for a role."""
+    """The whole job that the options ask for, or None if this process only plays a DMLC_ROLE."""
     listed = None
     if options.hosts is not None:
         listed = hosts.parse_list(",".join(options.hosts), options.slots_per_host, "-H")
@@ -95,7 +96,7 @@ def _shape(options: argparse.Namespace) -> Shape | None:
 
 
 def _export(entries: Sequence[str]) -> list[str]:
-    """Sets those that have a value, and returns all names."""
+    """Sets the variables of `-x NAME=VALUE`, and returns the names of all `-x` options."""
     names = []
     for name, has_value, value in (entry.partition("=") for entry in entries):
         if name and has_value:
@@ -108,7 +109,7 @@ def _export(entries: Sequence[str]) -> list[str]:
 
 def _servers(text: str) -> int | hosts.Hosts:
     if text.strip().lstrip("-").isdecimal():
-        return _count(0)(text)
+        return integer(0)(text)
     try:
         return hosts.parse_list(text, 1, "--servers")
     except UsageError as error:
@@ -116,13 +117,13 @@ def _servers(text: str) -> int | hosts.Hosts:
 
 
 def _exit_with_input() -> None:
-    """For a caller that holds the other end, and may be killed. The job dies with the launcher."""
-    lifeline = os.dup(0)
+    """Kills this launcher, and so its job, when its input ends: the caller has then gone."""
+    caller = os.dup(0)
     with open(os.devnull, "rb") as nothing:  # noqa: PTH123
         os.dup2(nothing.fileno(), 0)
 
     def watch() -> None:
-        while os.read(lifeline, 4096):
+        while os.read(caller, 4096):
             continue
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -138,7 +139,9 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("-np", "--num-proc", dest="np", type=_count(1), metavar="N", help="workers")
+    parser.add_argument(
+        "-np", "--num-proc", dest="np", type=integer(1), metavar="N", help="workers"
+    )
     parser.add_argument(
         "--servers",
         type=_servers,
@@ -155,7 +158,7 @@ def _parser() -> argparse.ArgumentParser:
         help="for the workers to save after SIGTERM or SIGUSR1 (default: 7s)",
     )
     parser.add_argument(
-        "--gpus-per-worker", type=_count(1), metavar="G", help="each worker sees only its own"
+        "--gpus-per-worker", type=integer(1), metavar="G", help="each worker sees only its own"
     )
     parser.add_argument(
         "--output-filename", metavar="DIR", help="also write DIR/rank.N/stdout and stderr"
@@ -181,7 +184,7 @@ def _parser() -> argparse.ArgumentParser:
     cluster.add_argument(
         "--slots-per-host",
         "--slots",
-        type=_count(1),
+        type=integer(1),
         default=1,
         metavar="N",
         help="where a host names none",
@@ -195,8 +198,10 @@ def _parser() -> argparse.ArgumentParser:
         ("max", "the most workers (default: all slots)"),
     ):
         spellings = f"--{flag}-np", f"--{flag}-num-proc"
-        elastic.add_argument(*spellings, type=_count(1), metavar="N", help=meaning)
-    elastic.add_argument("--max-restarts", type=_count(0), metavar="R", help="in all (default: 10)")
+        elastic.add_argument(*spellings, type=integer(1), metavar="N", help=meaning)
+    elastic.add_argument(
+        "--max-restarts", type=integer(0), metavar="R", help="in all (default: 10)"
+    )
     parser.add_argument("--exit-with-input", action="store_true", help=argparse.SUPPRESS)
     _alias.add_options(parser)
     horovodrun.add_options(parser)
@@ -205,10 +210,6 @@ def _parser() -> argparse.ArgumentParser:
         "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="run as it is, by no shell"
     )
     return parser
-
-
-def _count(lowest: int) -> Callable[[str], int]:
-    return argument(values.integer(lowest, MAX_PROCESSES))
 
 
 def _environment_help() -> str:

@@ -2,11 +2,10 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from byteps_like._config import values
-from byteps_like._config.settings import MAX_PROCESSES
-from byteps_like.launcher.arguments import argument
+from byteps_like.launcher.arguments import argument, integer
 from byteps_like.launcher.tools.bench import bench
 from byteps_like.launcher.tools.doctor import doctor
 from byteps_like.launcher.tools.models import MODELS
@@ -50,9 +49,14 @@ def _parser() -> argparse.ArgumentParser:
     model = argument(values.one_of(*MODELS))
     model_help = f"a model's gradients: {', '.join(MODELS)}"
 
-    summary = "show a running job's processes, what they wait for, and the straggler"
-    command = commands.add_parser("status", help=summary, description=summary)
-    command.set_defaults(action=_status)
+    def add(name: str, action: Callable[..., int | None], summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(action=action)
+        return command
+
+    command = add(
+        "status", _status, "show a running job's processes, what they wait for, and the straggler"
+    )
     job = command.add_mutually_exclusive_group()
     job.add_argument(
         "--scheduler",
@@ -62,49 +66,27 @@ def _parser() -> argparse.ArgumentParser:
     )
     job.add_argument(
         "--pid",
-        type=argument(values.integer(1, 1 << 31)),
+        type=integer(1, 1 << 31),
         help="the launcher or scheduler of one of several jobs on this host",
     )
     command.add_argument("--watch", action="store_true", help="again every second")
     command.add_argument("--json", action="store_true", help="as one line of JSON")
 
-    summary = "check this host, and run a small job on it"
-    command = commands.add_parser("doctor", help=summary, description=summary)
-    command.set_defaults(action=lambda _: doctor())
+    add("doctor", lambda _: doctor(), "check this host, and run a small job on it")
 
-    summary = "time sums on a real job: bpslaunch ... bpsctl bench"
-    command = commands.add_parser("bench", help=summary, description=summary)
-    command.set_defaults(action=_bench)
+    command = add("bench", _bench, "time sums on a real job: bpslaunch ... bpsctl bench")
     work = command.add_mutually_exclusive_group()
     work.add_argument(
         "--sizes", type=_sizes, default="4KiB,64KiB,1MiB,16MiB,64MiB", help="default: %(default)s"
     )
     work.add_argument("--model", type=model, help=model_help)
     command.add_argument("--fuse", action="store_true", help="the model's bytes as one tensor")
-    command.add_argument(
-        "--warm-up", type=argument(values.integer(0, 10**6)), default=5, metavar="N"
-    )
-    command.add_argument(
-        "--steps", type=argument(values.integer(1, 10**6)), default=10, metavar="N"
-    )
+    command.add_argument("--warm-up", type=integer(0, 10**6), default=5, metavar="N")
+    command.add_argument("--steps", type=integer(1, 10**6), default=10, metavar="N")
 
-    summary = "predict the step time of n worker machines and k spare ones"
-    command = commands.add_parser("plan", help=summary, description=summary)
-    command.set_defaults(action=_plan)
-    command.add_argument(
-        "-n",
-        "--nodes",
-        type=argument(values.integer(2, MAX_PROCESSES)),
-        required=True,
-        help="worker machines",
-    )
-    command.add_argument(
-        "-k",
-        "--spares",
-        type=argument(values.integer(0, MAX_PROCESSES)),
-        default=0,
-        help="spare machines",
-    )
+    command = add("plan", _plan, "predict the step time of n worker machines and k spare ones")
+    command.add_argument("-n", "--nodes", type=integer(2), required=True, help="worker machines")
+    command.add_argument("-k", "--spares", type=integer(0), default=0, help="spare machines")
     command.add_argument(
         "--link-speed", type=argument(values.link_speed), required=True, help="such as 25Gbit"
     )

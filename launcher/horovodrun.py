@@ -10,9 +10,9 @@ from typing import Any
 from byteps_like._config import values as _values
 from byteps_like._config.environment import read_settings
 from byteps_like._version import __version__
-from byteps_like.launcher.arguments import argument
+from byteps_like.launcher.arguments import argument, integer
 
-# Those that set a variable: the flags, the variable, and the value's name or else the value.
+# Flags that set a variable: the flag, the variable, and the value's name or else the value.
 _SETTING = [
     ("--start-timeout", "BYTEPS_START_TIMEOUT", "TIME"),
     ("--elastic-timeout", "BYTEPS_ELASTIC_TIMEOUT", "TIME"),
@@ -22,7 +22,7 @@ _SETTING = [
     ("--no-stall-check", "HOROVOD_STALL_CHECK_DISABLE", "1"),
     ("--stall-check", "HOROVOD_STALL_CHECK_DISABLE", "0"),
 ]
-# Why, and the flags. Each `=` stands for a value.
+# Flags without effect, by the reason. Each `=` stands for a value.
 _WITHOUT_EFFECT = {
     "the engine needs neither Gloo nor MPI": "--gloo --mpi --mpi-threads-disable "
     "--no-mpi-threads-disable --tcp --num-nccl-streams=",
@@ -50,14 +50,13 @@ _REFUSED = {
 _LEVELS = ("trace", "debug", "info", "warning", "error", "fatal")
 
 
-class _Notice(argparse.Action):
+class _Unsupported(argparse.Action):
+    """`const` says why the flag has no effect, or what replaces a flag that is refused."""
+
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        if flag in _REFUSED:
+            parser.error(f"{flag} is not supported; {self.const}")
         print(f"bpslaunch: {flag} has no effect: {self.const}", file=sys.stderr)
-
-
-class _Refusal(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
-        parser.error(f"{flag} is not supported; {self.const}")
 
 
 class _CheckBuild(argparse.Action):
@@ -70,7 +69,7 @@ class _CheckBuild(argparse.Action):
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("as in horovodrun", "Its other flags say what replaces them.")
-    group.add_argument("-p", "--ssh-port", type=argument(_values.integer(1, 65535)), metavar="PORT")
+    group.add_argument("-p", "--ssh-port", type=integer(1, 65535), metavar="PORT")
     group.add_argument("-i", "--ssh-identity-file", metavar="FILE")
     group.add_argument(
         "--network-interface",
@@ -92,14 +91,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="sets BYTEPS_LOG_LEVEL",
     )
     group.add_argument("-cb", "--check-build", action=_CheckBuild, nargs=0, help=argparse.SUPPRESS)
+    hidden: Any = {"action": _Unsupported, "help": argparse.SUPPRESS}
     for why, flags in _WITHOUT_EFFECT.items():
         for flag in flags.split():
-            name, values = flag.rstrip("="), flag.count("=")
-            group.add_argument(
-                name, action=_Notice, nargs=values, const=why, help=argparse.SUPPRESS
-            )
+            group.add_argument(flag.rstrip("="), nargs=flag.count("="), const=why, **hidden)
     for flag, remedy in _REFUSED.items():
-        group.add_argument(flag, action=_Refusal, nargs="*", const=remedy, help=argparse.SUPPRESS)
+        group.add_argument(flag, nargs="*", const=remedy, **hidden)
 
 
 def variables(options: argparse.Namespace) -> dict[str, str]:

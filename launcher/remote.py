@@ -1,7 +1,11 @@
 """What ssh runs on another host: the parent of one worker or server.
 
-It greets, and then reads its order. The command and the environment, with the secret, come that
-way, so no shell sees them. After that come the numbers of signals, and the input's end kills all.
+It writes a greeting, and then reads a start request from its input. The request holds the command
+and the environment, with the secret, so no shell sees them. Later input is the numbers of signals
+to pass on. When the input ends, it kills its child.
+
+Launchers of other versions run this module by name, to be message that the versions differ. So keep
+the name, the greeting, and the request's `version` key.
 """
 
 import os
@@ -19,28 +23,31 @@ from byteps_like._core.stopping import WARNINGS
 from byteps_like._network.secret import find_scheduler
 from byteps_like._version import __version__
 from byteps_like.errors import UsageError
-from byteps_like.launcher.start.console import Passage
+from byteps_like.launcher.start.console import PlainOutput
 from byteps_like.launcher.start.group import GREETING, ProcessGroup
-from byteps_like.launcher.start.host_share import Seat
+from byteps_like.launcher.start.host_share import HostShare
 from byteps_like.server.roles import exit_code_of
 
 _TICK = 0.05
 _TIME_TO_REACH_LAUNCHER = 30.0
 
 
-def order(
-    command: Sequence[str], environment: Mapping[str, str], seat: Seat, addresses: Sequence[str]
+def start_request(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    share: HostShare,
+    addresses: Sequence[str],
 ) -> bytes:
     """`addresses` are the launcher's. Texts travel as bytes: the hosts' encodings may differ."""
-    details = {
+    request = {
         "version": __version__,
         "command": [os.fsencode(word) for word in command],
         "environment": [list(map(os.fsencode, each)) for each in environment.items()],
         "folder": os.fsencode(_working_folder()),
-        "seat": vars(seat),
+        "share": vars(share),
         "addresses": list(addresses),
     }
-    return bytes(msgpack.packb(details))
+    return bytes(msgpack.packb(request))
 
 
 def _working_folder() -> Path:
@@ -50,8 +57,8 @@ def _working_folder() -> Path:
         raise UsageError("the working folder has been deleted; launch from another") from error
 
 
-def _heard() -> Iterator[Any]:
-    """What the launcher sends, with None while it is silent. It ends when the launcher has."""
+def _messages() -> Iterator[Any]:
+    """Yields what the launcher sends, and None while it is silent, until the input ends."""
     unpacker = msgpack.Unpacker()
     while True:
         if not select.select([0], [], [], 0)[0]:
@@ -63,25 +70,25 @@ def _heard() -> Iterator[Any]:
             return
 
 
-def _environment(details: Mapping[str, Any]) -> dict[str, str]:
-    if details["version"] != __version__:
+def _environment(request: Mapping[str, Any]) -> dict[str, str]:
+    if request["version"] != __version__:
         raise UsageError(
-            f"this host has byteps_like {__version__}, but the launcher has {details['version']}"
+            f"this host has byteps_like {__version__}, but the launcher has {request['version']}"
         )
-    given = {os.fsdecode(name): os.fsdecode(text) for name, text in details["environment"]}
-    environment, seat = os.environ | given, Seat(**details["seat"])
-    folder = os.fsdecode(details["folder"])
+    given = {os.fsdecode(name): os.fsdecode(text) for name, text in request["environment"]}
+    environment, share = os.environ | given, HostShare(**request["share"])
+    folder = os.fsdecode(request["folder"])
     try:
         os.chdir(folder)
         environment["PWD"] = folder
     except OSError as error:
-        if seat.index is not None:
+        if share.index is not None:
             raise UsageError(
                 f"cannot enter {folder!r} on this host: {error.strerror}; launch from a folder "
                 "that all hosts have"
             ) from error
-    environment |= seat.variables(environment)
-    return environment | {"DMLC_PS_ROOT_URI": _launchers_address(details["addresses"], environment)}
+    environment |= share.variables(environment)
+    return environment | {"DMLC_PS_ROOT_URI": _launchers_address(request["addresses"], environment)}
 
 
 def _launchers_address(addresses: list[str], environment: Mapping[str, str]) -> str:
@@ -97,25 +104,25 @@ def _launchers_address(addresses: list[str], environment: Mapping[str, str]) -> 
     return found[0]
 
 
-def _obey() -> int:
+def _serve() -> int:
     os.write(1, GREETING)
-    heard = _heard()
-    details: Mapping[str, Any] | None
-    while (details := next(heard, {})) is None:
+    messages = _messages()
+    request: Mapping[str, Any] | None
+    while (request := next(messages, {})) is None:
         select.select([0], [], [])
-    if not details:
+    if not request:
         return 1
-    environment, is_warned = _environment(details), False
-    # A host that is about to go may tell all its processes. This one's end would kill the worker.
+    environment, is_warned = _environment(request), False
+    # Pass these signals on instead of dying, which would kill the worker before it has saved.
     signalled = list[int]()
     for warning in WARNINGS:
         signal.signal(warning, lambda number, _: signalled.append(number))
-    with ProcessGroup(Passage()) as group:
+    with ProcessGroup(PlainOutput()) as group:
         child = group.start(
-            None, "", [os.fsdecode(each) for each in details["command"]], environment
+            None, "", [os.fsdecode(each) for each in request["command"]], environment
         )
-        for told in heard:
-            number = signalled.pop() if told is None and signalled else told
+        for message in messages:
+            number = signalled.pop() if message is None and signalled else message
             if number is not None:
                 group.signal(number)
                 is_warned |= number in WARNINGS
@@ -123,9 +130,9 @@ def _obey() -> int:
             elif not child.running and not (is_warned and group.has_writers()):
                 return child.exit_code
             else:
-                group.attend(_TICK)
+                group.poll(_TICK)
     return 128 + signal.SIGKILL
 
 
 if __name__ == "__main__":
-    sys.exit(exit_code_of("bpslaunch", _obey))
+    sys.exit(exit_code_of("bpslaunch", _serve))

@@ -12,15 +12,15 @@ from byteps_like.server.roles import exit_code_of, serve
 
 def _main() -> None:
     parser = argparse.ArgumentParser(prog="python -m byteps_like.server", description=__doc__)
-    # How rank 0 hosts a scheduler when there is no bpslaunch.
-    parser.add_argument("--meeting-points", nargs="+", help=argparse.SUPPRESS)
+    # With these options rank 0 starts a scheduler, when there is no bpslaunch.
+    parser.add_argument("--endpoints", nargs="+", help=argparse.SUPPRESS)
     parser.add_argument("--parent", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.meeting_points is None:
-        serve(read_settings())
+    if options.endpoints is None:
+        serve()
     else:
         with contextlib.suppress(JobError):  # the workers say what went wrong
-            run_scheduler(options.meeting_points, read_settings(), _tell_parent, options.parent)
+            run_scheduler(options.endpoints, read_settings(), _tell_parent, options.parent)
 
 
 def _tell_parent(endpoint: str) -> None:

@@ -1,11 +1,13 @@
-"""One assembly after another: workers that have shut down may call `init` again.
+"""Runs the generations of a job of a fixed size, by the decisions of `admission`.
 
-So a job is over only when its last generation has ended and some process has gone for good.
+Workers that have shut down may call `init` again, which starts another generation. So a job is
+over only when its last generation has ended and some process has gone for good.
 """
 
 from byteps_like._config.settings import Settings
 from byteps_like._control.messages import Done, Goodbye, Message, Refusal, Register
-from byteps_like.errors import PeerLostError, SettingsError
+from byteps_like.errors import PeerLostError
+from byteps_like.server import admission
 from byteps_like.server.assembly import Assembly
 
 
@@ -22,8 +24,9 @@ class Generations:
 
     @property
     def current(self) -> Assembly:
-        """Servers sign up for the next generation at once, whether or not it will be wanted."""
-        return self.latest if self.latest.has_workers or not self._previous else self._previous
+        """The latest generation that has a worker. Servers register for the next in any case."""
+        has_workers = any(not each.is_server for each in self.latest.participants.values())
+        return self.latest if has_workers or not self._previous else self._previous
 
     @property
     def has_started(self) -> bool:
@@ -52,28 +55,28 @@ class Generations:
             assembly.on_loss(sender)
         if self._ending is None:
             reason = f"the job cannot start again, since {participant.label} has left it for good"
-            self._ending = Refusal(PeerLostError.__name__, reason)
+            self._ending = Refusal.of(PeerLostError, reason)
         if assembly is not self.latest:
-            self.latest.fail(PeerLostError, self._ending.reason)
+            self.latest.fail(self._ending)
 
     def remind(self) -> None:
         self.latest.remind()
 
     def dismiss(self) -> None:
-        """Leaves word for those that may yet call `init` again."""
+        """Tells the processes that may call `init` again why no generation will follow."""
         refusal = self.current.refusal or self._ending
         if refusal is not None:
             self.outbox.extend((address, refusal) for address in self.connected)
 
-    def farewell(self, rank: int | None, name: str) -> Done | None:
+    def done_message(self, rank: int | None, name: str) -> Done | None:
         """The last message of a rank, or of the server with this name."""
         for each in self.current.participants.values():
-            if each.register.process == name if each.is_server else each.settings.rank == rank:
+            if each.name == name if each.is_server else each.settings.rank == rank:
                 return each.done
         return None
 
-    def has_lost(self, rank: int) -> bool:
-        """Whether it fell silent without a last message."""
+    def has_lost(self, rank: int | None) -> bool:
+        """Whether the rank disconnected without sending Done."""
         workers = (each for each in self.current.participants.values() if not each.is_server)
         return any(each.lost for each in workers if each.settings.rank == rank)
 
@@ -83,8 +86,11 @@ class Generations:
         return self._previous
 
     def _register(self, sender: bytes, register: Register) -> None:
-        refusal = self._reason_to_refuse(sender, register)
-        if refusal is not None:
+        member = (
+            self._assembly_of(sender).participants[sender] if sender in self.connected else None
+        )
+        refusal = admission.check_generation(register.generation, self.latest.generation, member)
+        if refusal := refusal or (self._ending if member else None):
             self.outbox.append((sender, refusal))
             return
         if register.generation > self.latest.generation:
@@ -93,18 +99,3 @@ class Generations:
         self.latest.admit(sender, register)
         if sender in self.latest.participants:
             self.connected.add(sender)
-
-    def _reason_to_refuse(self, sender: bytes, register: Register) -> Refusal | None:
-        if sender in self.connected:
-            assembly = self._assembly_of(sender)
-            own = assembly.participants[sender]
-            if own.ready and own.done and register.generation == assembly.generation + 1:
-                return self._ending
-            reason = "this process has registered already"
-        elif register.generation != 1:
-            reason = "this process is of an earlier job, whose scheduler has gone; start it anew"
-        elif self._previous is not None:
-            reason = "its job has all its processes already; use another port"
-        else:
-            return None
-        return Refusal(SettingsError.__name__, reason)

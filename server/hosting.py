@@ -1,19 +1,23 @@
 """Runs a scheduler for as long as its job needs it."""
 
 import os
+import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from byteps_like._config.settings import Settings
-from byteps_like.errors import DeadlineError, JobError, PeerLostError
+from byteps_like._control.messages import Refusal
+from byteps_like.errors import JobError, PeerLostError
+from byteps_like.server import admission
 from byteps_like.server.elastic import Memberships
 from byteps_like.server.generations import Generations
-from byteps_like.server.grace import stay_for_workers
 from byteps_like.server.scheduler import Scheduler
 
-# They should hear why the start failed. But a new attempt will soon want the port.
+# After a failed start, the scheduler stays to tell late processes why. It stays only this long,
+# since a new attempt will want the port.
 _TIME_FOR_LATECOMERS = 5.0
 
 
@@ -27,13 +31,28 @@ def run_scheduler(
     job: Any = Memberships(settings, _say) if settings.is_elastic else Generations(settings)
     scheduler = Scheduler(endpoints, settings, job)
     on_listening(scheduler.endpoint)
-    stay_for_workers(settings.grace_period, scheduler.has_workers)
+    defer_termination(settings.grace_period, scheduler.has_workers)
     if not settings.is_elastic:
-        _run_fixed_job(scheduler, job, settings.start_timeout, parent)
+        _run_fixed_job(scheduler, job, settings, parent)
         return
     scheduler.serve_until(lambda: job.is_over)
     if job.failure is not None:
         raise JobError(f"the job failed: {job.failure.reason}")
+
+
+def defer_termination(grace_period: float, has_workers: Callable[[], bool]) -> None:
+    """Delays the exit on SIGTERM while a job runs, so that its workers can still save."""
+    timer = threading.Timer(grace_period, os._exit, [128 + signal.SIGTERM])
+    timer.daemon = True
+
+    def on_termination(number: int, _: object) -> None:
+        if not has_workers():
+            os._exit(128 + number)
+        signal.signal(number, signal.SIG_IGN)
+        timer.start()
+
+    signal.signal(signal.SIGTERM, on_termination)
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 
 
 def _say(notice: str) -> None:
@@ -41,24 +60,22 @@ def _say(notice: str) -> None:
 
 
 def _run_fixed_job(
-    scheduler: Scheduler[Generations], job: Generations, timeout: float, parent: int | None
+    scheduler: Scheduler[Generations], job: Generations, settings: Settings, parent: int | None
 ) -> None:
-    deadline = time.monotonic() + timeout
-    last_call = deadline
+    began = time.monotonic()
+    exit_at = began + settings.start_timeout
 
     def is_over() -> bool:
-        nonlocal last_call
+        nonlocal exit_at
         now = time.monotonic()
-        if now > deadline and not job.has_started:
-            job.latest.fail(
-                DeadlineError,
-                f"waited {timeout:g} s (BYTEPS_START_TIMEOUT) for {job.latest.missing()}",
-            )
-        if parent not in (None, os.getppid()) and not job.has_started:
-            job.latest.fail(PeerLostError, "rank 0 has exited")
+        if not job.has_started:
+            admitted = job.latest.participants.values()
+            job.latest.fail(admission.start_failure(admitted, settings, began, now))
+            if parent not in (None, os.getppid()):
+                job.latest.fail(Refusal.of(PeerLostError, "rank 0 has exited"))
         if job.is_over and not job.has_started and not job.latest.is_complete:
-            last_call = min(last_call, now + _TIME_FOR_LATECOMERS)
-            return now > last_call
+            exit_at = min(exit_at, now + _TIME_FOR_LATECOMERS)
+            return now > exit_at
         return job.is_over
 
     scheduler.serve_until(is_over)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from byteps_like.server.status import Status
 
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 _CREDENTIALS = struct.Struct("iII")
 
 
@@ -20,7 +20,7 @@ def _prefix() -> str:
 
 
 def _is_own_user(connection: socket.socket) -> bool:
-    """Abstract sockets leave no file behind, but have no permissions either."""
+    """Checks the peer's user id, since an abstract socket has no permissions."""
     raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return bool(_CREDENTIALS.unpack(raw)[1] == os.geteuid())
 
@@ -34,7 +34,7 @@ class LocalStatus(socketserver.ThreadingUnixStreamServer):
     def __init__(self, status: Callable[[], Status]) -> None:
         class Handler(socketserver.BaseRequestHandler):
             def handle(self) -> None:
-                self.request.settimeout(_PATIENCE)
+                self.request.settimeout(_TIMEOUT)
                 self.request.sendall(json.dumps(status()).encode())
 
         # Containers may share a network, and so these names, and yet have equal process ids.
@@ -44,7 +44,7 @@ class LocalStatus(socketserver.ThreadingUnixStreamServer):
         return isinstance(request, socket.socket) and _is_own_user(request)
 
     def handle_error(self, request: object, client_address: object) -> None:
-        """A reader that hangs up is no news for the job's log."""
+        """Prints nothing, since a reader that hangs up does not concern the job."""
 
 
 def local_jobs() -> dict[str, int]:
@@ -57,7 +57,7 @@ def local_jobs() -> dict[str, int]:
 def read_local_status(name: str) -> bytes:
     """Raises OSError if the job has ended, or does not answer."""
     with socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(_PATIENCE)
+        connection.settimeout(_TIMEOUT)
         connection.connect(f"\0{name}")
         if not _is_own_user(connection):
             raise PermissionError("the job is another user's")

@@ -13,11 +13,27 @@ _REPORTS_KEPT = 10
 
 
 @dataclass
-class Participant:
+class Process:
+    """A worker, or one thread of a server, that has registered."""
+
     register: Register
     settings: Settings
-    label: str
+
+    @property
+    def name(self) -> str:
+        return self.register.process
+
+    @property
+    def is_server(self) -> bool:
+        return self.settings.role == "server"
+
+
+@dataclass
+class Participant(Process):
+    """A process in one generation."""
+
     rank: int  # of a worker
+    server_number: int | None = None  # once the generation has formed
     report: Report | None = None
     ready: bool = False
     done: Done | None = None
@@ -26,32 +42,30 @@ class Participant:
     reports: deque[Progress] = field(default_factory=lambda: deque(maxlen=_REPORTS_KEPT))
 
     @property
-    def host(self) -> str:
-        return _host(self.register)
-
-    @property
-    def is_server(self) -> bool:
-        return self.settings.role == "server"
+    def label(self) -> str:
+        server = "a server" if self.server_number is None else f"server {self.server_number}"
+        return label_of(server if self.is_server else f"rank {self.rank}", self.register)
 
     @property
     def is_present(self) -> bool:
         return self.done is None and not self.lost
 
 
-def place_of(each: Participant) -> tuple[bool, int, str, int, str]:
+def index_order(each: Participant) -> tuple[bool, int, str, int, str]:
+    """Sorts the workers by rank, and the servers' threads after them."""
     rank = 0 if each.is_server else each.rank
-    return each.is_server, rank, each.register.host, each.register.pid, each.register.process
+    return each.is_server, rank, each.register.host, each.register.pid, each.name
 
 
 def label_of(role: str, register: Register) -> str:
-    return f"{role} (pid {register.pid} on {_host(register)})"
+    return f"{role} (pid {register.pid} on {printable_host(register)})"
 
 
-def _host(register: Register) -> str:
+def printable_host(register: Register) -> str:
     name = register.host[:255]
     return name if name.isprintable() else repr(name)
 
 
-def some(names: list[str]) -> str:
+def abbreviated(names: list[str]) -> str:
     more = len(names) - _MOST_NAMED
     return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")

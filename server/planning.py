@@ -7,18 +7,17 @@ from byteps_like._config.environment import read_settings
 from byteps_like._control.messages import Plan, Roster
 from byteps_like._control.shares import fill_in_speeds, group_nodes, shard_weights
 from byteps_like.server import subnets
-from byteps_like.server.participant import Participant, label_of
+from byteps_like.server.participant import Participant
 
 
 def rosters(
     everyone: Sequence[Participant], generation: int, agreed: dict[str, str]
 ) -> list[Roster]:
-    """It also numbers the servers."""
+    """Makes each participant's Roster, and gives the servers their numbers."""
     workers = [each for each in everyone if not each.is_server]
     numbers: dict[str, int] = {}
     for server in everyone[len(workers) :]:
-        number = numbers.setdefault(server.register.process, len(numbers))
-        server.label = label_of(f"server {number}", server.register)
+        server.server_number = numbers.setdefault(server.name, len(numbers))
     common = (
         len(workers),
         generation,
@@ -41,7 +40,7 @@ def plan(everyone: Sequence[Participant], agreed: dict[str, str]) -> Plan:
     # A server's threads share one link, even where each counts as a host of its own.
     machines, first_host = list(hosts), dict[str, int]()
     for index in range(len(workers), len(hosts)):
-        machines[index] = first_host.setdefault(everyone[index].register.process, hosts[index])
+        machines[index] = first_host.setdefault(everyone[index].name, hosts[index])
     nodes = group_nodes(hosts, _machines(workers))
     own = [each.settings for each in workers]
     return Plan(
@@ -51,7 +50,7 @@ def plan(everyone: Sequence[Participant], agreed: dict[str, str]) -> Plan:
         shard_weights(machines, nodes, speeds),
         speeds,
         machines,
-        wishes=[report.wish for report in reports[: len(workers)]],
+        init_digests=[report.init_digest for report in reports[: len(workers)]],
         claimed_ranks=[each.rank if each.global_rank is None else each.global_rank for each in own],
         rdma=not _rdma_obstacle(everyone, agreed),
     )

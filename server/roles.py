@@ -2,7 +2,6 @@
 
 import contextlib
 import ipaddress
-import resource
 import signal
 import sys
 from collections.abc import Callable
@@ -11,30 +10,30 @@ from concurrent.futures import ThreadPoolExecutor
 from byteps_like import _native
 from byteps_like._config.cores import server_threads, usable_cores
 from byteps_like._config.environment import read_settings
-from byteps_like._config.other_variables import doubts
+from byteps_like._config.limits import raise_file_limit
+from byteps_like._config.other_variables import unknown_variable_warnings
 from byteps_like._config.settings import Settings
 from byteps_like._control import rendezvous
 from byteps_like._control.client import ControlClient, Dismissal
 from byteps_like._log import logger, set_level
+from byteps_like._network import ports
 from byteps_like._observe.reporter import report_status
 from byteps_like.errors import JobError, PeerLostError, SettingsError, UsageError
-from byteps_like.server.grace import stay_for_workers
-from byteps_like.server.hosting import run_scheduler
+from byteps_like.server.hosting import defer_termination, run_scheduler
 
 SETTINGS_EXIT_CODE = 2
 
 
-def serve(settings: Settings) -> None:
-    """Returns when the job has ended well."""
+def serve() -> None:
+    """Plays the role that the environment names. Returns when the job has ended well."""
+    settings = read_settings()
     if settings.role not in ("server", "scheduler"):
         raise SettingsError("DMLC_ROLE must be 'server' or 'scheduler'")
     set_level(settings.log_level)
-    for doubt in doubts():
-        logger.warning("%s", doubt)
+    for warning in unknown_variable_warnings():
+        logger.warning("%s", warning)
     # Each peer takes a descriptor or more, and so does each stranger until it is turned away.
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with contextlib.suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    raise_file_limit()
     if not settings.distributed:
         print(
             f"byteps_like: one worker machine needs no {settings.role}, unless "
@@ -42,20 +41,14 @@ def serve(settings: Settings) -> None:
             file=sys.stderr,
         )
     elif settings.role == "scheduler":
-        run_scheduler(
-            [_listening_endpoint(settings)], settings, lambda _: say_how_to_watch(settings)
-        )
+        endpoints = _listening_endpoints(settings)
+        run_scheduler(endpoints, settings, lambda _: say_how_to_watch(settings))
     else:
         _run_server(settings)
 
 
-def serve_environment() -> None:
-    """What `import byteps.server` does under the alias."""
-    serve(read_settings())
-
-
 def say_how_to_watch(settings: Settings) -> None:
-    """On the scheduler's own host, `bpsctl status` finds a job by itself."""
+    """Prints the `bpsctl status` command for other hosts. A job on loopback needs no options."""
     if settings.distributed and _loopback_address(settings) is None:
         command = f"bpsctl status --scheduler {settings.scheduler_host}:{settings.scheduler_port}"
         secret = "" if settings.secret is None else ", with the job's BYTEPS_SECRET"
@@ -74,14 +67,14 @@ def exit_code_of(program: str, action: Callable[[], int | None]) -> int:
 
 
 def _run_server(settings: Settings) -> None:
-    """Each thread is a whole engine, with its own links, memory and share, so none takes a lock."""
+    """Runs one engine on each thread. Each has its own links, memory and share, and no lock."""
     count = settings.server_threads or server_threads(usable_cores())
     endpoint = rendezvous.scheduler_endpoint(settings)
-    # Only the main thread would see KeyboardInterrupt. The workers report a server's death anyway.
+    # Ctrl-C kills the process, since KeyboardInterrupt would reach only the main thread.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     serving = set[int]()
-    stay_for_workers(settings.grace_period, lambda: bool(serving))
+    defer_termination(settings.grace_period, lambda: bool(serving))
 
     def run_engine(number: int) -> None:
         control = ControlClient(endpoint, settings)
@@ -118,9 +111,9 @@ def _loopback_address(settings: Settings) -> str | None:
         return None
 
 
-def _listening_endpoint(settings: Settings) -> str:
-    """Loopback if the job names it. Any other name may stand for a service or a NAT address."""
+def _listening_endpoints(settings: Settings) -> list[str]:
+    """Loopback if the job names it. Else all interfaces: the name may be a service's or a NAT's."""
     host = _loopback_address(settings)
     if host is None and settings.secret is None:
         logger.warning("anyone who can reach the scheduler can join this job; set BYTEPS_SECRET")
-    return f"tcp://{host or '0.0.0.0'}:{settings.scheduler_port}"
+    return ports.listening_endpoints(host, [settings.scheduler_port])

@@ -6,21 +6,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar
-from urllib.parse import urlsplit
 
 import zmq
 
 from byteps_like._config.settings import Settings
-from byteps_like._control.messages import (
-    MAX_REQUEST_BYTES,
-    Answer,
-    Message,
-    Question,
-    Refusal,
-    Waiting,
-    decode,
-    encode,
-)
+from byteps_like._control import messages
+from byteps_like._network import ports
 from byteps_like._network.secret import protect_scheduler
 from byteps_like._version import __version__
 from byteps_like.errors import SettingsError
@@ -56,25 +47,21 @@ class Scheduler(Generic[_J]):
             self.endpoint = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
             self._local = resources.enter_context(LocalStatus(self._locked_status))
             if settings.metrics_port is not None:
-                host = (
-                    urlsplit(self.endpoint).hostname if self.endpoint.startswith("tcp:") else None
-                )
-                resources.enter_context(
-                    serving_metrics(host or "127.0.0.1", settings.metrics_port, self._locked_status)
-                )
+                host, port = ports.tcp_host(self.endpoint) or "127.0.0.1", settings.metrics_port
+                resources.enter_context(serving_metrics(host, port, self._locked_status))
             self._resources = resources.pop_all()
 
     def _listen(self, endpoints: Sequence[str]) -> None:
-        patience_ms = int(min(max(self._settings.heartbeat_timeout, 2), 3600) * 1000)
+        timeout_ms = int(min(max(self._settings.heartbeat_timeout, 2), 3600) * 1000)
         for option, value in (
             (zmq.ROUTER_MANDATORY, 1),
-            (zmq.MAXMSGSIZE, MAX_REQUEST_BYTES),
+            (zmq.MAXMSGSIZE, messages.MAX_REQUEST_BYTES),
             (zmq.RCVHWM, _QUEUE_LENGTH),
             (zmq.SNDHWM, 8 * _QUEUE_LENGTH),
             (zmq.HANDSHAKE_IVL, _HANDSHAKE_MS),
             (zmq.BACKLOG, 4096),
-            (zmq.HEARTBEAT_IVL, min(patience_ms // 8, 2000)),
-            (zmq.HEARTBEAT_TIMEOUT, patience_ms * 3 // 4),
+            (zmq.HEARTBEAT_IVL, min(timeout_ms // 8, 2000)),
+            (zmq.HEARTBEAT_TIMEOUT, timeout_ms * 3 // 4),
         ):
             self._socket.setsockopt(option, value)
         protect_scheduler(self._socket, self._settings)
@@ -94,12 +81,12 @@ class Scheduler(Generic[_J]):
 
     @contextlib.contextmanager
     def job(self) -> Iterator[_J]:
-        """Lends its state to another thread."""
+        """Gives another thread the job's state, under the lock."""
         with self._lock:
             yield self._job
 
     def has_workers(self) -> bool:
-        """For a signal handler, which must not take the lock."""
+        """Whether a job is running. It takes no lock, since a signal handler calls it."""
         return self._job.current.started and not self._job.current.finished
 
     def serve_until(self, is_over: Callable[[], bool]) -> None:
@@ -120,7 +107,7 @@ class Scheduler(Generic[_J]):
                         search_until = now + _SEARCH_TIME
                     if next_search <= min(now, search_until):
                         next_search = now + _POLL_MS / 1000
-                        self._find_the_lost()
+                        self._find_disconnected()
                     if now > next_reminder:
                         next_reminder = now + _REMINDER_INTERVAL
                         self._job.remind()
@@ -141,28 +128,29 @@ class Scheduler(Generic[_J]):
                 return
             sender, *frames = self._socket.recv_multipart()
             try:
-                message = decode(frames[0])
+                message = messages.decode(frames[0])
             except ValueError:
                 reason = f"this process does not speak the protocol of byteps_like {__version__}"
-                self._send(sender, Refusal(SettingsError.__name__, reason))
+                self._send(sender, messages.Refusal.of(SettingsError, reason))
                 continue
-            if isinstance(message, Question):
+            if isinstance(message, messages.Question):
                 status = status_of(self._job.current, time.monotonic())
-                self._send(sender, Answer(json.dumps(status)))
+                self._send(sender, messages.Answer(json.dumps(status)))
             else:
                 self._job.on_message(sender, message)
 
-    def _find_the_lost(self) -> None:
-        """A disconnection does not say whose it is, so this tries everyone's route."""
-        unreachable = [each for each in self._job.connected if not self._send(each, Waiting(""))]
-        self._receive()  # their last words
+    def _find_disconnected(self) -> None:
+        """A disconnection does not say whose it is, so this sends to everyone to find out."""
+        probe = messages.Waiting("")
+        unreachable = [each for each in self._job.connected if not self._send(each, probe)]
+        self._receive()  # what they sent before they went
         for address in unreachable:
             self._job.on_disconnection(address)
 
-    def _send(self, address: bytes, message: Message) -> bool:
+    def _send(self, address: bytes, message: messages.Message) -> bool:
         """Returns whether the peer is still connected."""
         try:
-            self._socket.send_multipart([address, encode(message)], zmq.NOBLOCK)
+            self._socket.send_multipart([address, messages.encode(message)], zmq.NOBLOCK)
         except zmq.ZMQError as error:
             return error.errno != zmq.EHOSTUNREACH
         return True

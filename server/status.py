@@ -7,11 +7,11 @@ from typing import Any
 
 from byteps_like._control.messages import report_interval
 from byteps_like.server.assembly import Assembly
-from byteps_like.server.participant import Participant
+from byteps_like.server.participant import Participant, printable_host
 
 Status = dict[str, Any]
 
-# Less is the jitter of any operating system.
+# A smaller lag is the operating system's jitter, and makes no rank a straggler.
 _LEAST_LAG = 0.002
 _MISSED_REPORTS = 3
 
@@ -30,7 +30,7 @@ def status_of(assembly: Assembly, now: float) -> Status:
 
     threads: defaultdict[object, list[Participant]] = defaultdict(list)
     for each in everyone:
-        threads[each.register.process if each.is_server else each.rank].append(each)
+        threads[each.name if each.is_server else each.rank].append(each)
     processes, servers, hosts = [], 0, Counter(e.report.host for e in everyone if e.report)
     for first, *others in threads.values():
         state = _state(first, now - first.heard_at >= silence)
@@ -39,7 +39,7 @@ def status_of(assembly: Assembly, now: float) -> Status:
             {
                 "role": "server" if first.is_server else "worker",
                 "index": servers if first.is_server else first.rank,
-                "host": first.host,
+                "host": printable_host(first.register),
                 "pid": first.register.pid,
                 "state": state,
                 "transport": _transport(first, hosts),

@@ -10,12 +10,12 @@ _Host = tuple[str, tuple[str, ...]]
 
 
 def host_of(register: Register) -> _Host:
-    """Machines that were cloned may share a name, but not all their addresses."""
+    """Identifies a host by its name and addresses, since cloned machines may share a name."""
     return register.host, tuple(sorted(own for own, _ in register.networks))
 
 
 def directions(everyone: Sequence[Register]) -> list[str]:
-    """For each, the address towards which it sends. Empty means the scheduler's."""
+    """For each process, the address towards which it sends. Empty means the scheduler's."""
     by_host = {host_of(each): each for each in everyone}
     if len({addresses for _, addresses in by_host}) == 1:
         return [""] * len(everyone)

@@ -25,7 +25,7 @@ def usable_cores(
 def thread_settings(
     cores: int, workers: int, index: int, environment: Mapping[str, str]
 ) -> dict[str, str]:
-    """Thread counts for one of `workers`, but for those that the user has set."""
+    """Thread counts for one of `workers`, except the counts that the user has set."""
     share = max(1, cores // workers + (index < cores % workers))
     counts = {
         "OMP_NUM_THREADS": share,
@@ -37,7 +37,7 @@ def thread_settings(
 
 
 def server_threads(cores: int) -> int:
-    """Half are left to the kernel's network stack. Each thread is one more link for a worker."""
+    """Leaves half the cores to the kernel. At most 4, as each thread costs every worker a link."""
     return min(max(cores // 2, 1), 4)
 
 

@@ -22,12 +22,12 @@ class Launch:
     is_one_host: bool
     identity: str  # alike on all ranks of a host, and without `broadcast` on all hosts
     machine: str | None = None
-    # How the others find rank 0: by its host's name, or by a word from it.
+    # How the others find rank 0: by its host's name, or by a broadcast from it.
     first_host: str | None = None
     broadcast: pmi.Broadcast | None = None
 
     def variables(self) -> dict[str, str]:
-        """To lay over the environment. They stay out of it, or child processes would claim them."""
+        """The rank, as settings. They stay out of os.environ, or a child would claim the rank."""
         own = {"BYTEPS_RANK": self.rank, "BYTEPS_SIZE": self.size}
         own |= {} if self.machine is None else {"DMLC_WORKER_ID": self.machine}
         if bool(os.environ.get("DMLC_PS_ROOT_PORT")) and not os.environ.get("DMLC_PS_ROOT_URI"):
@@ -45,13 +45,13 @@ def current(environment: Mapping[str, str] = os.environ) -> Launch | None:
         "MPI_LOCALNRANKS": _mpich,
         "SLURM_STEP_NUM_TASKS": _srun,
     }
-    sign = next((name for name in readers if name in environment), None)
+    marker = next((name for name in readers if name in environment), None)
     try:
-        return None if sign is None else readers[sign](environment)
+        return None if marker is None else readers[marker](environment)
     except KeyError as lacking:
         raise SettingsError(
-            f"{sign} shows that a launcher has started this process, but {lacking.args[0]} is not "
-            f"set; pass on all of its variables, or unset {sign} to run alone"
+            f"{marker} shows that a launcher has started this process, but {lacking.args[0]} is "
+            f"not set; pass on all of its variables, or unset {marker} to run alone"
         ) from None
 
 
@@ -91,7 +91,7 @@ def _mpich(environment: Mapping[str, str]) -> Launch:
 
 def _srun(environment: Mapping[str, str]) -> Launch | None:
     step = environment.get("SLURM_STEP_ID", "")
-    if not step.isdecimal() or int(step) >= _FIRST_SPECIAL_STEP or _is_typed_in(environment):
+    if not step.isdecimal() or int(step) >= _FIRST_SPECIAL_STEP or _is_interactive(environment):
         return None
     return Launch(
         environment["SLURM_PROCID"],
@@ -103,8 +103,8 @@ def _srun(environment: Mapping[str, str]) -> Launch | None:
     )
 
 
-def _is_typed_in(environment: Mapping[str, str]) -> bool:
-    """Whether the task is the shell of `srun --pty`, whose fellow tasks will never join."""
+def _is_interactive(environment: Mapping[str, str]) -> bool:
+    """Whether the task is the shell of `srun --pty`. The step's other tasks will never join."""
     task = environment.get("SLURM_TASK_PID", "")
     if "SLURM_PTY_PORT" in environment and task.isdecimal():
         with contextlib.suppress(OSError):

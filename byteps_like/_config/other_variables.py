@@ -1,4 +1,4 @@
-"""The environment variables that are no settings: those of older systems, and misspelt ones."""
+"""The environment variables that are not settings: those of older systems, and misspelt ones."""
 
 import difflib
 import fnmatch
@@ -56,8 +56,8 @@ _WITHOUT_EFFECT = [
 _ACCEPTED = [name for names, _ in _WITHOUT_EFFECT for name in names.split()]
 
 
-def doubts(environment: Mapping[str, str] = os.environ) -> list[str]:
-    """A line for each BYTEPS_ name that means nothing. No error: images set their own."""
+def unknown_variable_warnings(environment: Mapping[str, str] = os.environ) -> list[str]:
+    """A warning for each unknown BYTEPS_ name. It is no error: container images set their own."""
     lines = []
     for name in sorted(environment):
         if not name.upper().startswith("BYTEPS_") or name in VARIABLES or name in _ACCEPTED:

@@ -64,7 +64,7 @@ def _call(function: Any, *arguments: Any) -> None:
 
 @functools.cache
 def _pmix() -> tuple[ctypes.CDLL, _Process]:
-    """Connected until exit: starting PMIx again, after finalizing it, crashes or hangs."""
+    """Connects once, until exit. Starting PMIx again after finalizing it crashes or hangs."""
     pmix, own = ctypes.CDLL(_launchers_pmix(), ctypes.RTLD_GLOBAL), _Process()
     _call(pmix.PMIx_Init, ctypes.byref(own), None, ctypes.c_size_t(0))
     _at_own_exit(lambda: pmix.PMIx_Finalize(None, ctypes.c_size_t(0)))
@@ -72,14 +72,16 @@ def _pmix() -> tuple[ctypes.CDLL, _Process]:
 
 
 def _launchers_pmix() -> str:
-    """Open MPI often brings its own, which is on no search path."""
-    pid = os.getpid()
-    with contextlib.suppress(OSError):
-        while pid > 0:
-            maps = Path(f"/proc/{pid}/maps").read_text(errors="surrogateescape")
+    """Finds the PMIx that an ancestor process has loaded. Open MPI's own is on no search path."""
+    import psutil
+
+    with contextlib.suppress(OSError, psutil.Error):
+        process = psutil.Process()
+        while process is not None:
+            maps = Path(f"/proc/{process.pid}/maps").read_text(errors="surrogateescape")
             if found := re.search(r"/.*/libpmix(-\w+)?\.so[.0-9]*$", maps, re.MULTILINE):
                 return found[0]
-            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+            process = process.parent()
     return "libpmix.so.2"
 
 
@@ -94,7 +96,7 @@ def by_pmi(text: str | None) -> str:
 
 
 def proxy_pid() -> int:
-    """Of MPICH's process on this host, which the job's ranks here share."""
+    """The id of MPICH's process on this host, which the job's ranks here share."""
     try:
         with _pmi_socket() as link:
             credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
@@ -127,12 +129,12 @@ def _ask(command: str) -> dict[str, str]:
     return answer
 
 
-def _at_own_exit(goodbye: Callable[[], object]) -> None:
-    """To mpirun, a rank that has spoken and exits without a goodbye has crashed."""
+def _at_own_exit(finalize: Callable[[], object]) -> None:
+    """Finalizes at exit, but not in a forked child. Otherwise mpirun reports a crash."""
     pid = os.getpid()
 
     @atexit.register
-    def say() -> None:
+    def at_exit() -> None:
         with contextlib.suppress(OSError, PmiError):
             if os.getpid() == pid:
-                goodbye()
+                finalize()

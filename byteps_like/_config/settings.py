@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from typing import Any
 
 from byteps_like._config import values
 from byteps_like.errors import SettingsError
 
 MAX_PROCESSES = 65536
 TRANSPORTS = ("auto", "shm", "ucx")
-
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -25,15 +23,15 @@ class Variable:
 def _setting(
     name: str,
     parse: Callable[[str], Any],
-    default: _T,
+    default: str | None,
     meaning: str,
     *,
     shown: str | None = None,
     agreed: bool = False,
-) -> _T:
-    written = "unset" if default is None else str(default)
-    variable = Variable(name, parse, meaning, shown or written, agreed)
-    return field(default=default, metadata={"variable": variable})
+) -> Any:
+    """Declares a field. `default` is a text for `parse`, and `shown` describes it in words."""
+    variable = Variable(name, parse, meaning, shown or default or "unset", agreed)
+    return field(default=default and parse(default), metadata={"variable": variable})
 
 
 _count = values.integer(1, MAX_PROCESSES)
@@ -41,7 +39,7 @@ _index = values.integer(0, MAX_PROCESSES - 1)
 _step = values.integer(1, 10**15)
 
 
-@dataclass(frozen=True, repr=False)  # it holds the secret
+@dataclass(frozen=True, repr=False)  # no repr, since it holds the secret
 class Settings:
     role: str | None = _setting(
         "DMLC_ROLE",
@@ -49,10 +47,10 @@ class Settings:
         None,
         "What `bpslaunch` runs when it has no `-np`: `worker`, `server` or `scheduler`.",
     )
-    machines: int = _setting("DMLC_NUM_WORKER", _count, 1, "The number of worker machines.")
-    worker_id: int = _setting("DMLC_WORKER_ID", _index, 0, "This worker machine's index, from 0.")
+    machines: int = _setting("DMLC_NUM_WORKER", _count, "1", "The number of worker machines.")
+    worker_id: int = _setting("DMLC_WORKER_ID", _index, "0", "This worker machine's index, from 0.")
     servers: int = _setting(
-        "DMLC_NUM_SERVER", _index, 0, "The number of server processes. With 0 the workers sum."
+        "DMLC_NUM_SERVER", _index, "0", "The number of server processes. With 0 the workers sum."
     )
     scheduler_host: str | None = _setting(
         "DMLC_PS_ROOT_URI", values.host, None, "The scheduler's host name or IPv4 address."
@@ -89,13 +87,13 @@ class Settings:
     local_size: int = _setting(
         "BYTEPS_LOCAL_SIZE",
         _count,
-        1,
+        "1",
         "Workers on each machine; the same on all, unless ranks are set.",
     )
     local_rank: int = _setting(
         "BYTEPS_LOCAL_RANK",
         _index,
-        0,
+        "0",
         "This worker's index on its machine. Given one, `bpslaunch` starts only that worker.",
     )
     stated_size: int | None = _setting(
@@ -105,7 +103,7 @@ class Settings:
         "The number of workers, for machines that differ. It stands in for `DMLC_NUM_WORKER`.",
     )
     stated_rank: int = _setting(
-        "BYTEPS_RANK", _index, 0, "With `BYTEPS_SIZE`, this worker's rank.", shown="unset"
+        "BYTEPS_RANK", _index, "0", "With `BYTEPS_SIZE`, this worker's rank.", shown="unset"
     )
     global_rank: int | None = _setting(
         "BYTEPS_GLOBAL_RANK", _index, None, "What `rank()` returns. `resume` sets it."
@@ -113,9 +111,8 @@ class Settings:
     force_distributed: bool = _setting(
         "BYTEPS_FORCE_DISTRIBUTED",
         values.flag,
-        False,
+        "0",
         "Use the scheduler and the servers even with `DMLC_NUM_WORKER=1`.",
-        shown="0",
     )
     transport: str = _setting(
         "BYTEPS_TRANSPORT",
@@ -126,7 +123,7 @@ class Settings:
     )
     rdma: bool | None = _setting(
         "DMLC_ENABLE_RDMA",
-        values.rdma_wish,
+        values.rdma_choice,
         None,
         "`1` or `ibverbs` insists on RDMA between hosts, and `0` or `zmq` on TCP.",
         shown="RDMA if every process can use it",
@@ -143,7 +140,7 @@ class Settings:
     credit: int = _setting(
         "BYTEPS_SCHEDULING_CREDIT",
         values.integer(0, 1 << 20),
-        0,
+        "0",
         "How many pieces a node may have on the network at once. With 0 that adapts to the link.",
         agreed=True,
     )
@@ -164,48 +161,42 @@ class Settings:
     telemetry: bool = _setting(
         "BYTEPS_TELEMETRY_ON",
         values.flag,
-        True,
+        "1",
         "Whether `get_pushpull_speed()` gives samples. Nothing is sent anywhere.",
-        shown="1",
     )
     timeout: float = _setting(
         "BYTEPS_TIMEOUT",
         values.seconds,
-        1800.0,
+        "30min",
         "How long a tensor waits for a late rank before the job fails.",
-        shown="30min",
         agreed=True,
     )
     stall_time: float = _setting(
         "BYTEPS_STALL_TIME",
         values.seconds,
-        60.0,
+        "60s",
         "How long a tensor waits before a report says for whom.",
-        shown="60s",
         agreed=True,
     )
     finds_deadlocks: bool = _setting(
         "BYTEPS_CHECK_DEADLOCKS",
         values.flag,
-        True,
+        "1",
         "Ends the job within seconds once its ranks are certain to wait for each other.",
-        shown="1",
         agreed=True,
     )
     heartbeat_timeout: float = _setting(
         "BYTEPS_HEARTBEAT_TIMEOUT",
         values.seconds,
-        30.0,
+        "30s",
         "The time within which a process that is frozen or cut off fails the job.",
-        shown="30s",
         agreed=True,
     )
     start_timeout: float = _setting(
         "BYTEPS_START_TIMEOUT",
         values.seconds,
-        600.0,
+        "10min",
         "How long a process waits for the rest of the job to start.",
-        shown="10min",
     )
     min_workers: int | None = _setting(
         "BYTEPS_MIN_WORKERS",
@@ -223,9 +214,8 @@ class Settings:
     elastic_timeout: float = _setting(
         "BYTEPS_ELASTIC_TIMEOUT",
         values.seconds,
-        600.0,
+        "10min",
         "For an elastic job's scheduler: how long the job waits for its next membership.",
-        shown="10min",
     )
     ssh: str = _setting(
         "BYTEPS_SSH",
@@ -236,16 +226,14 @@ class Settings:
     grace_period: float = _setting(
         "BYTEPS_GRACE_PERIOD",
         values.seconds,
-        7.0,
+        "7s",
         "How long workers have to save after SIGTERM or SIGUSR1. The other roles stay for it.",
-        shown="7s",
     )
     most_bytes_in_flight: int = _setting(
         "BYTEPS_MAX_BYTES_IN_FLIGHT",
         values.size(1 << 10, 1 << 50),
-        256 << 30,
+        "256GiB",
         "A call is refused if the rank's unfinished tensors would add up to more.",
-        shown="256GiB",
     )
     metrics_port: int | None = _setting(
         "BYTEPS_METRICS_PORT",
@@ -253,16 +241,14 @@ class Settings:
         None,
         "The port on which the scheduler serves the job's status to Prometheus.",
     )
-    trace: bool = _setting(
-        "BYTEPS_TRACE_ON", values.flag, False, "Records a timeline of some steps.", shown="0"
-    )
+    trace: bool = _setting("BYTEPS_TRACE_ON", values.flag, "0", "Records a timeline of some steps.")
     trace_folder: str = _setting(
         "BYTEPS_TRACE_DIR", str, "./trace", "Rank 0 writes that timeline to `0/comm.json` in it."
     )
     first_traced_step: int = _setting(
-        "BYTEPS_TRACE_START_STEP", _step, 10, "Its first step. Each name's uses count, from 1."
+        "BYTEPS_TRACE_START_STEP", _step, "10", "Its first step. Each name's uses count, from 1."
     )
-    last_traced_step: int = _setting("BYTEPS_TRACE_END_STEP", _step, 20, "Its last step.")
+    last_traced_step: int = _setting("BYTEPS_TRACE_END_STEP", _step, "20", "Its last step.")
     horovod_timeline: str | None = _setting(
         "HOROVOD_TIMELINE",
         str,
@@ -285,9 +271,8 @@ class Settings:
     asynchronous: bool = _setting(
         "BYTEPS_ENABLE_ASYNC",
         values.flag,
-        False,
+        "0",
         "The servers hold the weights, and no worker waits for another's step.",
-        shown="0",
         agreed=True,
     )
     max_staleness: int | None = _setting(
@@ -301,9 +286,8 @@ class Settings:
     least_compressed_bytes: int = _setting(
         "BYTEPS_MIN_COMPRESS_BYTES",
         values.size(0, 1 << 50),
-        64 << 10,
+        "64KiB",
         "`Compression.onebit` and its kin leave smaller tensors as they are.",
-        shown="64KiB",
         agreed=True,
     )
     weight_check: str = _setting(
@@ -316,9 +300,8 @@ class Settings:
     dynamic_process_sets: bool = _setting(
         "HOROVOD_DYNAMIC_PROCESS_SETS",
         values.flag,
-        False,
+        "0",
         "Lets Horovod's `add_process_set` and `remove_process_set` work.",
-        shown="0",
     )
     horovod_stall_time: float | None = _setting(
         "HOROVOD_STALL_CHECK_TIME_SECONDS",
@@ -329,7 +312,7 @@ class Settings:
     horovod_timeout: int = _setting(
         "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
         values.integer(0, 10**7),
-        0,
+        "0",
         "Stands in for `BYTEPS_TIMEOUT`, unless it is shorter than the time until a report.",
     )
     horovod_start_timeout: float | None = _setting(
@@ -341,9 +324,8 @@ class Settings:
     horovod_ignores_stalls: bool = _setting(
         "HOROVOD_STALL_CHECK_DISABLE",
         values.flag,
-        False,
+        "0",
         "Turns off the report, and Horovod's shutdown time. `BYTEPS_TIMEOUT` still ends a wait.",
-        shown="0",
     )
 
     # The text of each variable that was set.

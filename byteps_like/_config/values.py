@@ -69,8 +69,8 @@ def one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
-def rdma_wish(text: str) -> bool | None:
-    """BytePS also takes the name of a ps-lite transport here."""
+def rdma_choice(text: str) -> bool | None:
+    """A flag, or as in BytePS the name of a ps-lite transport. None leaves the choice open."""
     named = {"ibverbs": True, "zmq": False, "auto": None, "ucx": None, "fabric": None}
     try:
         return named[text.lower()] if text.lower() in named else flag(text)

@@ -11,31 +11,21 @@ import zmq
 
 from byteps_like import _native
 from byteps_like._config.settings import Settings
-from byteps_like._control.messages import (
-    DISMISSED,
-    MAX_MESSAGE_BYTES,
-    Accepted,
-    Goodbye,
-    Message,
-    News,
-    Refusal,
-    Waiting,
-    decode,
-    encode,
-)
+from byteps_like._control import messages
+from byteps_like._control.messages import Message
 from byteps_like._log import logger
-from byteps_like._network import interfaces, ucx
+from byteps_like._network import interfaces, ports, ucx
 from byteps_like._network.secret import Handshakes
 from byteps_like.errors import DeadlineError, JobError, PeerLostError, SettingsError
 
 _M = TypeVar("_M", bound=Message)
 
 _REFUSALS = {error.__name__: error for error in (SettingsError, DeadlineError, PeerLostError)}
-_FIRST_NOTICE = 10.0
+FIRST_NOTICE = 10.0
 _NOTICE_INTERVAL = 60.0
 # The scheduler speaks every second or so while a job starts.
 _SHORTEST_SILENCE = 3.0
-_FAREWELL_MS = 1000
+_GOODBYE_MS = 1000
 _NAME_RETRY = 0.5
 
 
@@ -44,7 +34,7 @@ class Dismissal(SystemExit):
 
 
 class ControlClient:
-    """It outlasts a generation: the scheduler knows a process by its connection."""
+    """One connection for all generations, since the scheduler knows a process by it."""
 
     def __init__(self, endpoint: str, settings: Settings) -> None:
         self.endpoint = endpoint
@@ -52,33 +42,33 @@ class ControlClient:
         self._where = f"the scheduler at {endpoint.removeprefix('tcp://')}"
         self.outdated = 0  # the latest generation that should end
         self.is_cut_off = False
-        self._last_word: BaseException | None = None
+        self._final_error: BaseException | None = None
         self._awaits_acceptance = False
         self._heard_at: float | None = None
         self._kept_from_children = _native.JobSockets()
         self._start_clock(settings)
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.DEALER)
-        self._socket.setsockopt(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
+        self._socket.setsockopt(zmq.MAXMSGSIZE, messages.MAX_MESSAGE_BYTES)
         self._socket.setsockopt(zmq.RCVHWM, 0)  # with a full queue it would answer no heartbeat
         self._handshakes = Handshakes(self._socket, endpoint, settings)
         self._socket.connect(endpoint)
 
     def begin_generation(self, settings: Settings) -> None:
         self.generation += 1
-        # What was meant for an attempt that has failed may still be on its way.
+        # Ignore messages until Accepted, since those for a failed attempt may still arrive.
         self._awaits_acceptance = settings.is_elastic and self.generation > 1
         self._start_clock(settings)
 
     def _start_clock(self, settings: Settings) -> None:
         self._settings = settings
         self._began = time.monotonic()
-        self._next_notice = self._began + min(_FIRST_NOTICE, settings.start_timeout / 2)
+        self._next_notice = self._began + min(FIRST_NOTICE, settings.start_timeout / 2)
         self._missing = ""
 
     def await_names(self) -> None:
-        """In Kubernetes or Compose a name resolves only some time after its container's start."""
-        scheduler = urlsplit(self.endpoint).hostname if self.endpoint.startswith("tcp:") else None
+        """Waits for host names to resolve. In Kubernetes or Compose they do only after a while."""
+        scheduler = ports.tcp_host(self.endpoint)
         names = {"DMLC_PS_ROOT_URI": scheduler, "DMLC_NODE_HOST": self._settings.node_host}
         for variable, name in names.items() if self._heard_at is None else ():
             while name is not None:
@@ -93,16 +83,16 @@ class ControlClient:
 
     def send(self, message: Message) -> None:
         with contextlib.suppress(zmq.Again):  # after a refused handshake there is nowhere to send
-            self._socket.send(encode(message), zmq.NOBLOCK)
+            self._socket.send(messages.encode(message), zmq.NOBLOCK)
 
     def ask(self, question: Message, kind: type[_M]) -> _M:
-        if self._last_word is not None and self._settings.is_elastic:
-            raise self._last_word  # it came while the job was running
+        if self._final_error is not None and self._settings.is_elastic:
+            raise self._final_error  # it came while the job was running
         self.send(question)
         if self._heard_at is not None:
-            self._heard_at = time.monotonic()  # until now it had no reason to speak
+            self._heard_at = time.monotonic()  # its silence counts only from this question
         while True:
-            is_lost = self.has_lost_scheduler()  # before reading its last words
+            is_lost = self.has_lost_scheduler()  # first, so that its last messages are still read
             message = self.poll(0 if is_lost else 0.1)
             if isinstance(message, kind):
                 return message
@@ -110,42 +100,42 @@ class ControlClient:
                 raise JobError(f"{self._where} sent {type(message).__name__} out of turn")
             if is_lost:
                 raise self._loss(f"lost {self._where}; it has exited, or dropped this process")
-            self._check_patience()
+            self._check_deadlines()
 
     def poll(self, seconds: float) -> Message | None:
         """Returns the next message that is not a mere notice. Raises if the start has failed."""
         while self._socket.poll(int(seconds * 1000)):
             try:
-                message = decode(self._socket.recv())
+                message = messages.decode(self._socket.recv())
             except ValueError as error:
                 raise JobError(f"{self._where} is not one of this version: {error}") from error
             if self._heard_at is None:
                 self._keep_from_children()
             self._heard_at = time.monotonic()
             seconds = 0
-            if isinstance(message, Refusal):
+            if isinstance(message, messages.Refusal):
                 self._on_refusal(message)
-            elif isinstance(message, Accepted):
+            elif isinstance(message, messages.Accepted):
                 self._awaits_acceptance &= message.generation != self.generation
-            elif isinstance(message, News):
+            elif isinstance(message, messages.EndGeneration):
                 self.outdated = max(self.outdated, message.generation)
-            elif isinstance(message, Waiting):
+            elif isinstance(message, messages.Waiting):
                 self._missing = message.missing or self._missing
             elif not self._awaits_acceptance:
                 return message
         return None
 
-    def _on_refusal(self, refusal: Refusal) -> None:
-        if refusal.error == DISMISSED:
-            self._last_word = Dismissal(0)
+    def _on_refusal(self, refusal: messages.Refusal) -> None:
+        if refusal.error == messages.DISMISSED:
+            self._final_error = Dismissal(0)
         elif refusal.error != PeerLostError.__name__ or not self._settings.is_elastic:
             error = _REFUSALS.get(refusal.error, JobError)
-            self._last_word = error(f"{self._where}: {refusal.reason}")
+            self._final_error = error(f"{self._where}: {refusal.reason}")
         elif self._awaits_acceptance:
             return
         else:
             raise PeerLostError(f"{self._where}: {refusal.reason}")
-        raise self._last_word
+        raise self._final_error
 
     def _loss(self, reason: str) -> BaseException:
         self.is_cut_off = True
@@ -153,16 +143,17 @@ class ControlClient:
             reason += (
                 ". The membership cannot change without it; run the job again, from its backup"
             )
-            return self._last_word or PeerLostError(reason)
+            return self._final_error or PeerLostError(reason)
         return PeerLostError(reason)
 
     def close(self, has_finished: bool = False) -> None:
-        self.send(Goodbye(has_finished))
+        self.send(messages.Goodbye(has_finished))
         is_heard = self._heard_at is not None and not self.has_lost_scheduler()
         self._socket.disable_monitor()
-        self._context.destroy(linger=_FAREWELL_MS if is_heard else 0)
+        self._context.destroy(linger=_GOODBYE_MS if is_heard else 0)
 
     def _keep_from_children(self) -> None:
+        """Has forked children close this connection, so that it ends when this process does."""
         address = urlsplit(self.endpoint)
         if address.scheme != "tcp":
             return
@@ -173,7 +164,7 @@ class ControlClient:
                     int(IPv4Address(host)) << 16 | (address.port or 0)
                 )
 
-    def _check_patience(self) -> None:
+    def _check_deadlines(self) -> None:
         now = time.monotonic()
         silence = max(self._settings.heartbeat_timeout * 3 / 4, _SHORTEST_SILENCE)
         if self._heard_at is not None and now - self._heard_at > silence:

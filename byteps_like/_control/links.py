@@ -1,4 +1,4 @@
-"""A process's ways to its peers: what it has to offer, and what it opens for a job."""
+"""A process's transports: which it offers to the scheduler, and which it opens for a job."""
 
 from byteps_like import _native
 from byteps_like._config.settings import Settings
@@ -16,10 +16,10 @@ class Links:
             self._requested = interfaces.requested_interfaces(settings)
             self._rdma = rdma.survey(settings)
             route = interfaces.address_towards(self._scheduler) or ""
-        # The end of a Register.
+        # The last fields of a Register.
         self.offer = interfaces.networks(self._requested), route, self._rdma.obstacle
 
-    def open(self, roster: Roster, settings: Settings, wish: str) -> Report:
+    def open(self, roster: Roster, settings: Settings, init_digest: str) -> Report:
         """Finds out who shares this host, and opens UCX if someone does not."""
         neighbours = [
             index
@@ -28,17 +28,17 @@ class Links:
             or (settings.transport != "ucx" and _native.shm_reachable(address))
         ]
         if len(neighbours) == len(roster.labels):
-            return Report(host=0, ucx_address=b"", link_speed=0.0, wish=wish)
+            return Report(host=0, ucx_address=b"", link_speed=0.0, init_digest=init_digest)
         if settings.transport == "shm":
-            stranger = next(label for i, label in enumerate(roster.labels) if i not in neighbours)
+            remote = next(label for i, label in enumerate(roster.labels) if i not in neighbours)
             raise SettingsError(
-                f"BYTEPS_TRANSPORT is 'shm', but {stranger} is on another host or runs as another "
+                f"BYTEPS_TRANSPORT is 'shm', but {remote} is on another host or runs as another "
                 "user; use 'auto'"
             )
         with ucx.environment_lock:
             opener = self._open_tcp if roster.rdma_obstacle else self._open_rdma
             address, speed = opener(roster, settings)
-        return Report(neighbours[0], address, settings.link_speed or speed, wish)
+        return Report(neighbours[0], address, settings.link_speed or speed, init_digest)
 
     def _open_rdma(self, _: Roster, settings: Settings) -> tuple[bytes, float]:
         logger.info("gradients travel by RDMA, through %s", self._rdma.library)

@@ -1,16 +1,22 @@
-"""The control plane's messages, and their encoding in msgpack."""
+"""The control plane's messages, and their encoding in msgpack.
 
-from dataclasses import dataclass, field
-from typing import Any, get_args, get_origin
+A message travels as its class's name and a map of its fields. Keep that layout, and keep Register,
+Accepted and Refusal as they are: they tell a process of another version that the versions differ.
+"""
+
+from typing import Annotated, Self, get_args
 
 import msgpack
+import msgspec
 
 MAX_MESSAGE_BYTES = 64 << 20  # from the scheduler
 MAX_REQUEST_BYTES = 256 << 10  # to it
 MOST_LISTED = 64  # ranks, in a Progress
-
-
 DISMISSED = "Dismissed"  # as a Refusal's error: the process is no longer needed, and exits with 0
+
+# No number may be negative, NaN, or too large for the engine's int64.
+_Int = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_Float = Annotated[float, msgspec.Meta(ge=0, lt=2.0**63)]
 
 
 def report_interval(processes: int) -> float:
@@ -18,170 +24,149 @@ def report_interval(processes: int) -> float:
     return max(1.0, processes / 500)
 
 
-@dataclass(frozen=True)
-class Register:
+class _Message(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Register(_Message, frozen=True):
     """To the scheduler: the first message of a worker, or of each thread of a server."""
 
     version: str
     host: str
-    pid: int
+    pid: _Int
     shm_address: str
     settings: dict[str, str]
-    process: str  # random; containers may share host names and process ids
-    threads: int
-    generation: int  # 1, and one more each time that the process starts again
-    commit: int = 0  # of an elastic worker: the number of the newest that it has; 0 for none
-    networks: list[tuple[str, float]] = field(default_factory=list)  # address/prefix, and speed
+    process: str  # a random name, since containers may share host names and process ids
+    threads: _Int
+    generation: _Int  # 1, and one more each time that the process starts again
+    commit: _Int = 0  # of an elastic worker: the number of the newest that it has; 0 for none
+    networks: list[tuple[str, _Float]] = []  # address/prefix, and speed
     route: str = ""  # its own address on the way to the scheduler
     rdma_obstacle: str = "it did not say"  # empty if it can use RDMA
 
 
-@dataclass(frozen=True)
-class Waiting:
+class Waiting(_Message, frozen=True):
     """From the scheduler, regularly, until the job has started."""
 
     missing: str
 
 
-@dataclass(frozen=True)
-class Roster:
+class Roster(_Message, frozen=True):
     """From the scheduler once all have registered. Lists are by index: ranks, then servers."""
 
-    index: int
-    workers: int
-    generation: int
+    index: _Int
+    workers: _Int
+    generation: _Int
     token: bytes
     labels: list[str]
     shm_addresses: list[str]
     agreed: dict[str, str]
-    seats: list[tuple[int, int]]  # by rank: the machine, and BYTEPS_LOCAL_RANK
+    slots: list[tuple[_Int, _Int]]  # by rank: the machine, and BYTEPS_LOCAL_RANK
     towards: str = ""  # gradients use the interface that leads to this address
     rdma_obstacle: str = "the job has no network"  # empty if it uses RDMA
 
 
-@dataclass(frozen=True)
-class Report:
+class Report(_Message, frozen=True):
     """To the scheduler. `host` is the lowest index whose Unix socket the process can reach."""
 
-    host: int
+    host: _Int
     ucx_address: bytes
-    link_speed: float  # in bits a second; 0 if unknown
-    wish: str  # a digest of a worker's `comm` and `process_sets`
+    link_speed: _Float  # in bits a second; 0 if unknown
+    init_digest: str  # of the `comm` and `process_sets` that a worker gave to `init`
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(_Message, frozen=True):
     """From the scheduler once all have reported: the tree, and each index's weight as a shard."""
 
-    hosts: list[int]
+    hosts: list[_Int]
     ucx_addresses: list[bytes]
-    nodes: list[list[int]]
-    weights: list[int]
-    speeds: list[float]  # all 0 if no host knows its own
-    machines: list[int]  # as `hosts`, but a server's threads are always on one
-    wishes: list[str]  # by rank, like the next
-    claimed_ranks: list[int]  # BYTEPS_GLOBAL_RANK, where it is set
+    nodes: list[list[_Int]]
+    weights: list[_Int]
+    speeds: list[_Float]  # all 0 if no host knows its own
+    machines: list[_Int]  # as `hosts`, but a server's threads are always on one
+    init_digests: list[str]  # by rank, like the next
+    claimed_ranks: list[_Int]  # BYTEPS_GLOBAL_RANK, where it is set
     rdma: bool = False
 
 
-@dataclass(frozen=True)
-class Ready:
+class Ready(_Message, frozen=True):
     """To the scheduler: the process is connected to its peers."""
 
 
-@dataclass(frozen=True)
-class Refusal:
+class Refusal(_Message, frozen=True):
     """From the scheduler. `error` names the exception that the process raises."""
 
     error: str
     reason: str
 
+    @classmethod
+    def of(cls, error: type[Exception], reason: str) -> Self:
+        return cls(error.__name__, reason)
 
-@dataclass(frozen=True)
-class Done:
+
+class Done(_Message, frozen=True):
     """To the scheduler: the end of a generation. `left_at` is a Unix time."""
 
     failure: str
-    left_at: float
+    left_at: _Float
 
 
-@dataclass(frozen=True)
-class Goodbye:
+class Goodbye(_Message, frozen=True):
     """To the scheduler: the process will not start again."""
 
-    has_finished: bool = False  # its elastic training
+    has_finished: bool = False  # whether it has completed its elastic training
 
 
-@dataclass(frozen=True)
-class Accepted:
+class Accepted(_Message, frozen=True):
     """From an elastic job's scheduler: what follows answers the Register with this `generation`."""
 
-    generation: int
+    generation: _Int
 
 
-@dataclass(frozen=True)
-class News:
+class EndGeneration(_Message, frozen=True):
     """From an elastic job's scheduler: this generation should end at the next commit."""
 
-    generation: int
+    generation: _Int
 
 
-@dataclass(frozen=True)
-class Progress:
+class Progress(_Message, frozen=True):
     """To the scheduler, regularly, while the job runs. See csrc/sum/gauges.h."""
 
-    time: float
-    total_bytes: int
-    lateness: list[tuple[int, float, int]]  # rank, seconds, rounds
-    open_rounds: list[tuple[str, str, float, list[int]]]  # key, title, seconds, missing ranks
-    own_waits: list[tuple[str, str, float]]  # key, title, seconds
+    time: _Float
+    total_bytes: _Int
+    lateness: list[tuple[_Int, _Float, _Int]]  # rank, seconds, rounds
+    open_rounds: list[tuple[str, str, _Float, list[_Int]]]  # key, title, seconds, missing ranks
+    own_waits: list[tuple[str, str, _Float]]  # key, title, seconds
 
 
-@dataclass(frozen=True)
-class Question:
+class Question(_Message, frozen=True):
     """To the scheduler, from `bpsctl status`."""
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(_Message, frozen=True):
     """From the scheduler."""
 
     status: str  # JSON
 
 
 _StartUp = Register | Waiting | Roster | Report | Plan | Ready | Refusal
-Message = _StartUp | Accepted | News | Done | Goodbye | Progress | Question | Answer
+Message = _StartUp | Accepted | EndGeneration | Done | Goodbye | Progress | Question | Answer
 _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in get_args(Message)}
 
 
 def encode(message: Message) -> bytes:
-    # The environment, and so an error's text, may hold bytes that are no UTF-8.
-    return bytes(msgpack.packb([type(message).__name__, vars(message)], unicode_errors="replace"))
+    # Host names and variables may hold bytes that are not UTF-8. msgspec's own encoder would raise
+    # on them, whereas msgpack's replaces them.
+    parts = [type(message).__name__, msgspec.structs.asdict(message)]
+    return bytes(msgpack.packb(parts, unicode_errors="replace"))
 
 
 def decode(data: bytes) -> Message:
-    """Raises ValueError unless `data` is a well-formed message."""
+    """Raises ValueError unless `data` is a well-formed message, with every number in range."""
     try:
-        name, values = msgpack.unpackb(data)
-        message = _KINDS[name](**values)
+        name, fields = msgpack.unpackb(data)
+        return msgspec.convert(fields, _KINDS[name], builtin_types=(bytes,))
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{name} is malformed: {error}") from error
     except (KeyError, TypeError, ValueError, msgpack.UnpackException) as error:
         raise ValueError("not a control message of this version") from error
-    for part, expected in type(message).__annotations__.items():
-        if not _has_type(getattr(message, part), expected):
-            raise ValueError(f"{name}.{part} has the wrong type, or is out of range")
-    return message
-
-
-def _has_type(value: Any, expected: Any) -> bool:
-    if get_origin(expected) is tuple:  # msgpack has only lists
-        parts = get_args(expected)
-        return (
-            type(value) is list and len(value) == len(parts) and all(map(_has_type, value, parts))
-        )
-    if type(value) is not (get_origin(expected) or expected):
-        return False
-    if isinstance(value, list):
-        return all(_has_type(item, get_args(expected)[0]) for item in value)
-    if isinstance(value, dict):
-        return all(type(key) is str and type(item) is str for key, item in value.items())
-    return not isinstance(value, float | int) or 0 <= value < 2**63

@@ -1,4 +1,4 @@
-"""Joins a job: meets the other processes through the scheduler, and starts the engine."""
+"""Joins a job: finds the other processes through the scheduler, and starts the engine."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ from byteps_like._config.settings import Settings
 from byteps_like._control import tuning
 from byteps_like._control.client import ControlClient
 from byteps_like._control.links import Links
-from byteps_like._control.messages import Done, Plan, Ready, Register, Roster
+from byteps_like._control.messages import Done, Plan, Ready, Register, Report, Roster
 from byteps_like._version import __version__
 from byteps_like.errors import JobError, PeerLostError, SettingsError
 
@@ -24,7 +24,7 @@ _Starter = Callable[[_native.Transports, _native.Membership, _native.Layout], _E
 
 PROCESS_NAME = "_BYTEPS_PROCESS"  # by which a launcher knows its child at the scheduler
 _PROCESS = os.environ.get(PROCESS_NAME) or secrets.token_hex(8)
-_TIME_FOR_NEWS = 1.0
+_TIME_TO_HEAR_OF_A_DEATH = 1.0
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,10 @@ class Member(Generic[_E]):
     roster: Roster
     plan: Plan
     agreed: Settings  # the process's own, and those of the whole job
-    # It stops whichever thread uses `control` while the job runs.
+    # Closed before Done is sent, to stop the thread that uses `control` while the job runs.
     before_done: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
-    def has_news(self) -> bool:
+    def is_outdated(self) -> bool:
         """Whether the scheduler wants another membership."""
         return self.control is not None and self.control.outdated >= self.roster.generation
 
@@ -62,7 +62,7 @@ def alone(settings: Settings) -> Member[_native.Worker]:
     roster = Roster(
         0, 1, 0, bytes(16), ["rank 0"], [""], {}, [(settings.worker_id, settings.local_rank)]
     )
-    plan = Plan([0], [b""], [[0]], [1], [0.0], machines=[0], wishes=[""], claimed_ranks=[0])
+    plan = Plan([0], [b""], [[0]], [1], [0.0], machines=[0], init_digests=[""], claimed_ranks=[0])
     membership, layout = _membership(roster, plan, settings), tuning.layout(plan, settings)
     engine = _native.start_worker(_native.Transports(), membership, layout)
     return Member(engine, None, roster, plan, settings)
@@ -73,71 +73,56 @@ def join(
     settings: Settings,
     start: _Starter[_E],
     threads: int = 1,
-    wish: str = "",
+    init_digest: str = "",
     commit: int = 0,
 ) -> Member[_E]:
     """Joins the job's next generation. After a failure, `control` is good only for closing."""
     while True:
+        control.begin_generation(settings)
+        engine = links = None  # also frees the ports and memory of an attempt that failed
         try:
-            return _join_once(control, settings, start, threads, wish, commit)
-        except PeerLostError:
-            # To an elastic job, a loss while a membership forms is just another loss.
-            if not settings.is_elastic or control.is_cut_off:
+            control.await_names()
+            links, given = Links(settings), settings.public()
+            place = socket.gethostname(), os.getpid(), links.transports.open_shm()
+            identity = __version__, *place, given, _PROCESS, threads
+            register = Register(*identity, control.generation, commit, *links.offer)
+            roster = control.ask(register, Roster)
+            agreed = read_settings(given | roster.agreed)
+            agreed.check_asynchronous(roster.workers, len(roster.labels) - roster.workers)
+            plan = control.ask(_open_links(links, control, roster, agreed, init_digest), Plan)
+            membership, layout = _membership(roster, plan, agreed), tuning.layout(plan, agreed)
+            engine = start(links.transports, membership, layout)
+            while not engine.wait_connected(0.1):
+                control.poll(0)
+            control.send(Ready())
+            return Member(engine, control, roster, plan, agreed)
+        except BaseException as error:
+            reason = str(error) or type(error).__name__
+            if engine is not None:
+                if plan.rdma and any(plan.ucx_addresses):
+                    error.add_note("The job tried RDMA. With DMLC_ENABLE_RDMA=0 it uses TCP.")
+                engine.abort(f"could not start: {reason}")
+            control.send(Done(reason, time.time()))
+            # An elastic job tries again if it loses a process while a generation forms.
+            if not (isinstance(error, PeerLostError) and settings.is_elastic) or control.is_cut_off:
                 raise
-
-
-def _join_once(
-    control: ControlClient,
-    settings: Settings,
-    start: _Starter[_E],
-    threads: int,
-    wish: str,
-    commit: int,
-) -> Member[_E]:
-    control.begin_generation(settings)
-    engine = None
-    try:
-        control.await_names()
-        links, given = Links(settings), settings.public()
-        place = socket.gethostname(), os.getpid(), links.transports.open_shm()
-        register = Register(
-            __version__, *place, given, _PROCESS, threads, control.generation, commit, *links.offer
-        )
-        roster = control.ask(register, Roster)
-        settings = read_settings(given | roster.agreed)
-        settings.check_asynchronous(roster.workers, len(roster.labels) - roster.workers)
-        try:
-            report = links.open(roster, settings, wish)
-        except SettingsError:
-            _wait_for_news_of_a_death(control)
-            raise
-        plan = control.ask(report, Plan)
-        engine = start(
-            links.transports, _membership(roster, plan, settings), tuning.layout(plan, settings)
-        )
-        while not engine.wait_connected(0.1):
-            control.poll(0)
-        control.send(Ready())
-    except BaseException as error:
-        if engine is not None and plan.rdma and any(plan.ucx_addresses):
-            error.add_note("The job tried RDMA. With DMLC_ENABLE_RDMA=0 it uses TCP.")
-        reason = str(error) or type(error).__name__
-        if engine is not None:
-            engine.abort(f"could not start: {reason}")
-        control.send(Done(reason, time.time()))
-        raise
-    return Member(engine, control, roster, plan, settings)
 
 
 def scheduler_endpoint(settings: Settings) -> str:
     return f"tcp://{settings.scheduler_host}:{settings.scheduler_port}"
 
 
-def _wait_for_news_of_a_death(control: ControlClient) -> None:
-    """A dead process is as unreachable as one on another host, but the scheduler can tell."""
-    deadline = time.monotonic() + _TIME_FOR_NEWS
-    while time.monotonic() < deadline:
-        control.poll(0.1)
+def _open_links(
+    links: Links, control: ControlClient, roster: Roster, settings: Settings, init_digest: str
+) -> Report:
+    try:
+        return links.open(roster, settings, init_digest)
+    except SettingsError:
+        # A dead peer looks like one on another host, so give the scheduler time to report a death.
+        deadline = time.monotonic() + _TIME_TO_HEAR_OF_A_DEATH
+        while time.monotonic() < deadline:
+            control.poll(0.1)
+        raise
 
 
 def _membership(roster: Roster, plan: Plan, settings: Settings) -> _native.Membership:

@@ -2,28 +2,31 @@
 
 import hashlib
 import os
-import queue
 import secrets
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
 
 from byteps_like._config.launchers import Launch
 from byteps_like._config.pmi import Broadcast, PmiError
 from byteps_like._config.settings import Settings
+from byteps_like._control.client import FIRST_NOTICE
 from byteps_like._control.rendezvous import scheduler_endpoint
 from byteps_like._log import logger
 from byteps_like._network import interfaces, ports as _ports
 from byteps_like._network.secret import find_scheduler
 from byteps_like.errors import DeadlineError, SettingsError
 
+_T = TypeVar("_T")
+
 # Below the ports that Linux hands out, and those of torchrun.
 _USUAL_PORTS = range(20000, 29000)
 _PORTS_TRIED = 16
 _MOST_ADDRESSES = 16
-_FIRST_NOTICE = 10.0
 _OTHER_WAY = "give every rank DMLC_PS_ROOT_URI, with rank 0's address, and DMLC_PS_ROOT_PORT"
 
 
@@ -45,10 +48,10 @@ def _local_endpoint(job: str, jobs_left: int) -> str:
 
 
 def host_scheduler(endpoints: Sequence[str], variables: Mapping[str, str]) -> str:
-    """Returns the endpoint that it listens at."""
+    """Starts a scheduler as a child process. Returns the endpoint that it listens at."""
     command = [sys.executable, "-P", "-m", "byteps_like.server", f"--parent={os.getpid()}"]
     scheduler = subprocess.Popen(
-        [*command, "--meeting-points", *endpoints],
+        [*command, "--endpoints", *endpoints],
         env={**os.environ, **variables, "OMP_NUM_THREADS": "1"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -63,8 +66,8 @@ def host_scheduler(endpoints: Sequence[str], variables: Mapping[str, str]) -> st
     raise SettingsError("rank 0 could not start the job's scheduler, which says why above")
 
 
-def meet(launch: Launch, settings: Settings, jobs_left: int) -> Found:
-    """For a worker of mpirun, srun or torchrun."""
+def under_launcher(launch: Launch, settings: Settings, jobs_left: int) -> Found:
+    """Finds the scheduler for a worker of mpirun, srun or torchrun. Rank 0 starts it first."""
     if settings.is_elastic:
         raise SettingsError(
             "an elastic job cannot have its scheduler in rank 0, which may fail; start it with "
@@ -73,16 +76,17 @@ def meet(launch: Launch, settings: Settings, jobs_left: int) -> Found:
     digest = hashlib.blake2b(os.fsencode(f"{launch.identity} {jobs_left}"), digest_size=8)
     if settings.distributed:
         is_local = str(settings.scheduler_host).startswith(("127.", "localhost"))
-        listening = f"tcp://{'127.0.0.1' if is_local else '0.0.0.0'}:{settings.scheduler_port}"
+        host = "127.0.0.1" if is_local else None
+        (listening,) = _ports.listening_endpoints(host, [settings.scheduler_port])
         endpoint = scheduler_endpoint(settings)
         if not is_local:
             _warn_if_open(settings)
     elif launch.is_one_host:
         listening = endpoint = _local_endpoint(digest.hexdigest(), jobs_left)
     elif launch.broadcast is not None:
-        return _meet_by_word(launch.broadcast, settings)
+        return _by_broadcast(launch.broadcast, settings)
     else:
-        return _meet_by_name(str(launch.first_host), digest.hexdigest(), settings)
+        return _by_host_name(str(launch.first_host), digest.hexdigest(), settings)
     if settings.rank == 0:
         host_scheduler([listening], settings.given)
     return Found(endpoint, {})
@@ -93,58 +97,66 @@ def _warn_if_open(settings: Settings) -> None:
         logger.warning("anyone who can reach rank 0 can join this job; set BYTEPS_SECRET")
 
 
-def _meet_by_word(broadcast: Broadcast, settings: Settings) -> Found:
-    word = None
+def _by_broadcast(broadcast: Broadcast, settings: Settings) -> Found:
+    """Rank 0 sends the secret, its port and its addresses to the other ranks through mpirun."""
+    text = None
     if settings.rank == 0:
         made = "" if settings.secret else secrets.token_hex(16)
-        ports = _ports.for_schedulers(settings.ports) if settings.ports else ["*"]
-        port = _listen(settings.scheduler_port, ports, settings, settings.secret or made)
-        word = ",".join([made, str(port), *interfaces.own_addresses()[:_MOST_ADDRESSES]])
-    made, port_text, *hosts = _in_time(broadcast, word, settings.start_timeout).split(",")
+        given = settings.scheduler_port
+        ports = [given] if given else _ports.for_schedulers(settings.ports)
+        port = _listen(ports, settings, settings.secret or made)
+        text = ",".join([made, str(port), *interfaces.own_addresses()[:_MOST_ADDRESSES]])
+    made, port_text, *hosts = _broadcast_in_time(broadcast, text, settings.start_timeout).split(",")
     places = [(host, int(port_text)) for host in hosts]
     return _find(places, settings, made or settings.secret or "unset")
 
 
-def _meet_by_name(host: str, job: str, settings: Settings) -> Found:
-    """Jobs may share a port or two. With the job in its secret, each knows its own scheduler."""
+def _by_host_name(host: str, job: str, settings: Settings) -> Found:
+    """Derives the ports from the job's id. The secret includes that id, as jobs may share ports."""
     _warn_if_open(settings)
     secret = f"{settings.secret or ''}/{job}"
-    among = _ports.for_schedulers(settings.ports) if settings.ports else _USUAL_PORTS
+    among = _ports.for_schedulers(settings.ports, _USUAL_PORTS)
     first = int(job, 16)
     ports = [among[(first + step) % len(among)] for step in range(min(_PORTS_TRIED, len(among)))]
     if settings.rank == 0:
-        ports = [_listen(None, ports, settings, secret)]
+        ports = [_listen(ports, settings, secret)]
     return _find([(host, port) for port in ports], settings, secret)
 
 
-def _listen(port: int | None, others: Sequence[object], settings: Settings, secret: str) -> int:
-    endpoints = [f"tcp://0.0.0.0:{each}" for each in ([port] if port else others)]
+def _listen(ports: Sequence[int], settings: Settings, secret: str) -> int:
+    endpoints = _ports.listening_endpoints(None, ports)
     variables = {**settings.given, "BYTEPS_SECRET": secret}
     return int(host_scheduler(endpoints, variables).rpartition(":")[2])
 
 
-def _in_time(broadcast: Broadcast, word: str | None, patience: float) -> str:
-    """In a thread, since the launcher's wait knows no deadline and no Ctrl-C."""
-    outcome = queue.SimpleQueue[str | Exception]()
+def _wait_for(attempt: Callable[[float], _T | None], timeout: float, state: str, advice: str) -> _T:
+    """`attempt` waits for at most the seconds that it is given. A long wait logs `state`."""
+    early = min(FIRST_NOTICE, timeout / 2)
+    if (result := attempt(early)) is None:
+        logger.warning("%s", state)
+        result = attempt(timeout - early)
+    if result is None:
+        raise DeadlineError(f"no job after {timeout:g} s (BYTEPS_START_TIMEOUT): {state}{advice}")
+    return result
+
+
+def _broadcast_in_time(broadcast: Broadcast, text: str | None, timeout: float) -> str:
+    """Broadcasts in a thread, since the launcher's call has no deadline and ignores Ctrl-C."""
+    outcome = list[str | Exception]()
 
     def run() -> None:
         try:
-            outcome.put(broadcast(word))
+            outcome.append(broadcast(text))
         except Exception as error:
-            outcome.put(error)
+            outcome.append(error)
+
+    def attempt(seconds: float) -> str | Exception | None:
+        asking.join(seconds)
+        return next(iter(outcome), None)
 
     asking = threading.Thread(target=run, name="mpirun", daemon=True)
     asking.start()
-    state, early = "some of mpirun's ranks have not called init()", min(_FIRST_NOTICE, patience / 2)
-    asking.join(early)
-    if asking.is_alive():
-        logger.warning("%s", state)
-    try:
-        heard = outcome.get(timeout=patience - early)
-    except queue.Empty:
-        raise DeadlineError(
-            f"no job after {patience:g} s (BYTEPS_START_TIMEOUT): {state}"
-        ) from None
+    heard = _wait_for(attempt, timeout, "some of mpirun's ranks have not called init()", "")
     if isinstance(heard, OSError | PmiError):
         raise SettingsError(f"cannot ask mpirun where rank 0 is ({heard}); {_OTHER_WAY}")
     if isinstance(heard, Exception):
@@ -155,17 +167,11 @@ def _in_time(broadcast: Broadcast, word: str | None, patience: float) -> str:
 def _find(places: Sequence[tuple[str, int]], settings: Settings, secret: str) -> Found:
     hosts, ports = (", ".join(map(str, dict.fromkeys(e[i] for e in places))) for i in (0, 1))
     state = f"rank 0's scheduler does not answer on {hosts or 'any network'}, at port {ports}"
-    keyed, timeout = replace(settings, secret=secret), settings.start_timeout
-    early = min(_FIRST_NOTICE, timeout / 2)
-    if (found := find_scheduler(places, keyed, early)) is None:
-        logger.warning("%s", state)
-        found = find_scheduler(places, keyed, timeout - early)
-    if found is None:
-        raise DeadlineError(
-            f"no job after {timeout:g} s (BYTEPS_START_TIMEOUT): {state}. If rank 0 has called "
-            f"init(), see that all have one BYTEPS_SECRET, set BYTEPS_PORT_RANGE to open ports, or "
-            f"{_OTHER_WAY}"
-        )
-    host, port = found
+    advice = (
+        ". If rank 0 has called init(), see that all have one BYTEPS_SECRET, set BYTEPS_PORT_RANGE "
+        f"to open ports, or {_OTHER_WAY}"
+    )
+    attempt = partial(find_scheduler, places, replace(settings, secret=secret))
+    host, port = _wait_for(attempt, settings.start_timeout, state, advice)
     variables = {"DMLC_PS_ROOT_URI": host, "DMLC_PS_ROOT_PORT": str(port), "BYTEPS_SECRET": secret}
     return Found(f"tcp://{host}:{port}", variables)

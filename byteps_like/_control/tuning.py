@@ -1,9 +1,10 @@
 """Piece sizes and windows: what follows from a job's plan and its links' speeds."""
 
-import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Sequence
+
+import msgspec
 
 from byteps_like import _native
 from byteps_like._config.settings import Settings
@@ -14,7 +15,7 @@ from byteps_like._control.shares import as_weights, shard_weights
 # copy and the sum.
 _ONE_HOST_PIECE = 512 << 10
 # On a network a result leaves only when its piece is in from everyone, so larger pieces make the
-# pull lag further behind the push. Even a fast link's stay small, in case its speed is a lie.
+# pull lag further behind the push. A fast link's stay small too, as its speed may be wrong.
 _PIECE, _FAST_PIECE, _FAST_LINK = 32 << 10, 64 << 10, 20e9
 # Each piece is a read of its own, asked for and acknowledged.
 _RDMA_PIECE = 256 << 10
@@ -66,7 +67,7 @@ def layout_among(members: Sequence[int], plan: Plan, settings: Settings) -> _nat
         [plan.speeds[index] for index in involved],
     )
     weights = [shares[position[i]] if i in position else 0 for i in range(len(plan.hosts))]
-    return layout(dataclasses.replace(plan, nodes=nodes, weights=weights), settings)
+    return layout(msgspec.structs.replace(plan, nodes=nodes, weights=weights), settings)
 
 
 def _keepers(plan: Plan, settings: Settings) -> _native.Placement | None:
@@ -80,7 +81,7 @@ def _keepers(plan: Plan, settings: Settings) -> _native.Placement | None:
         for speed, machine in zip(plan.speeds[workers:], plan.machines[workers:], strict=True)
     ]
     weights = [0] * workers + as_weights(parts)
-    return placement(dataclasses.replace(plan, weights=weights), settings)
+    return placement(msgspec.structs.replace(plan, weights=weights), settings)
 
 
 def _piece_bytes(plan: Plan, settings: Settings) -> int:
@@ -90,5 +91,5 @@ def _piece_bytes(plan: Plan, settings: Settings) -> int:
 
 
 def _node_speed(plan: Plan) -> float:
-    """That of the slowest node, which sets the pace; 0 if nobody knows."""
+    """The link speed of the slowest node, which sets the pace; 0 if it is unknown."""
     return min(plan.speeds[node[0]] for node in plan.nodes)

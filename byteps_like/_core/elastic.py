@@ -67,7 +67,7 @@ class State:
         job = _job.current()
         if not job.settings.is_elastic:
             return
-        has_news = job.member.has_news()
+        has_news = job.member.is_outdated()
         if not _job.is_asynchronous():
             has_news = bool(collectives.push_pull(int(has_news), "commit", Max))
         if has_news:

@@ -51,7 +51,7 @@ class Job:
 
         machine_sizes, places = Counter[int](), {}
         for rank in sorted(launched):
-            machine, slot = roster.seats[rank]
+            machine, slot = roster.slots[rank]
             # An elastic worker keeps its slot, and with it the GPU that it has chosen.
             places[rank] = machine, slot if settings.is_elastic else machine_sizes[machine]
             machine_sizes[machine] += 1

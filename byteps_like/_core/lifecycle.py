@@ -15,7 +15,7 @@ from byteps_like import _log, _native
 from byteps_like._config import launchers
 from byteps_like._config.environment import read_settings
 from byteps_like._config.launchers import Launch
-from byteps_like._config.other_variables import doubts
+from byteps_like._config.other_variables import unknown_variable_warnings
 from byteps_like._config.settings import MAX_PROCESSES, Settings
 from byteps_like._control import rendezvous, scheduler_lookup
 from byteps_like._control.client import ControlClient
@@ -162,7 +162,7 @@ def _start(comm: Any, static: list[ProcessSet], added: Sequence[ProcessSet] = ()
     settings = read_settings(os.environ | (launch.variables() if launch else {}))
     _log.set_level(settings.log_level)
     is_first = (settings.rank if launch else settings.local_rank) == 0
-    for doubt in doubts() if is_first and _control is None else ():
+    for doubt in unknown_variable_warnings() if is_first and _control is None else ():
         _log.logger.warning("%s", doubt)
     _check_settings(settings)
     launched = _checked_comm(comm, settings)
@@ -180,7 +180,7 @@ def _start(comm: Any, static: list[ProcessSet], added: Sequence[ProcessSet] = ()
         raise
 
     report_status(member)
-    wishes, claimed = member.plan.wishes, member.plan.claimed_ranks
+    wishes, claimed = member.plan.init_digests, member.plan.claimed_ranks
     own = member.roster.index
     if settings.is_elastic:
         launched = list(range(member.roster.workers))
@@ -269,9 +269,9 @@ def _join(settings: Settings, launch: Launch | None, wish: str) -> _Member:
             _control = ControlClient(endpoint, settings)
     else:
         if _control is None:
-            _found = scheduler_lookup.meet(launch, settings, _jobs_left)
+            _found = scheduler_lookup.under_launcher(launch, settings, _jobs_left)
         settings = read_settings({**settings.given, **_found.variables})
         _control = _control or ControlClient(_found.endpoint, settings)
     return rendezvous.join(
-        _control, settings, _native.start_worker, wish=wish, commit=_job.training.commit
+        _control, settings, _native.start_worker, init_digest=wish, commit=_job.training.commit
     )

@@ -1,11 +1,8 @@
-"""This host's network interfaces, routes and ports."""
+"""This host's network interfaces and routes."""
 
-import array
-import contextlib
 import fcntl
 import os
 import socket
-import struct
 import sys
 from collections.abc import Collection
 from ipaddress import IPv4Interface
@@ -14,33 +11,33 @@ from pathlib import Path
 from byteps_like._config.settings import Settings
 from byteps_like.errors import SettingsError
 
-_SIOCGIFCONF, _SIOCGIFFLAGS, _SIOCGIFADDR, _SIOCGIFNETMASK = 0x8912, 0x8913, 0x8915, 0x891B
-_IFF_RUNNING = 0x40
+_SIOCGIFFLAGS, _IFF_RUNNING = 0x8913, 0x40
 _MOST_NETWORKS = 64
 
 
+def _addresses() -> dict[str, list[IPv4Interface]]:
+    """All IPv4 addresses, the primary first, by interface or by a label such as `eth0:1`."""
+    import psutil  # here, so that a job of one process does not pay for the import
+
+    return {
+        name: [IPv4Interface(f"{a.address}/{a.netmask}") for a in own if a.family == socket.AF_INET]
+        for name, own in psutil.net_if_addrs().items()
+    }
+
+
 def interfaces() -> dict[str, IPv4Interface]:
-    """Those that have an IPv4 address."""
-    found = {}
-    for _, name in socket.if_nameindex():
-        with contextlib.suppress(OSError):
-            address, mask = (_ask(name, each)[4:8] for each in (_SIOCGIFADDR, _SIOCGIFNETMASK))
-            found[name] = IPv4Interface((address, int.from_bytes(mask).bit_count()))
-    return found
-
-
-def _ask(interface: str, question: int) -> bytes:
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        return fcntl.ioctl(probe, question, os.fsencode(interface).ljust(40, b"\0"))[16:]
+    """The primary IPv4 address of each interface that has one."""
+    return {name: own[0] for name, own in _addresses().items() if own and ":" not in name}
 
 
 def _is_running(interface: str) -> bool:
+    """Reads its flags. psutil.net_if_stats would raise if any driver refused to give its speed."""
     try:
-        return bool(
-            int.from_bytes(_ask(interface, _SIOCGIFFLAGS)[:2], sys.byteorder) & _IFF_RUNNING
-        )
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            request = fcntl.ioctl(probe, _SIOCGIFFLAGS, os.fsencode(interface).ljust(40, b"\0"))
     except OSError:
         return False
+    return bool(int.from_bytes(request[16:18], sys.byteorder) & _IFF_RUNNING)
 
 
 def networks(among: Collection[str] = ()) -> list[tuple[str, float]]:
@@ -53,12 +50,12 @@ def networks(among: Collection[str] = ()) -> list[tuple[str, float]]:
 
 
 def own_addresses() -> list[str]:
-    """Those at which another host may reach this one, the fastest first."""
+    """The addresses at which another host may reach this one, the fastest first."""
     return [own.partition("/")[0] for own, _ in sorted(networks(), key=lambda each: -each[1])]
 
 
 def requested_interfaces(settings: Settings) -> list[str]:
-    """Those that the user allows, if they said. Raises SettingsError if there is no such one."""
+    """The interfaces that the user has named, if any. Raises SettingsError if none exists."""
     if settings.node_host is not None:
         return [_interface_with(settings.node_host, f"DMLC_NODE_HOST is {settings.node_host!r}")]
     if settings.interface is None:
@@ -79,9 +76,11 @@ def resolves(host: str) -> bool:
 
 
 def address_towards(host: str) -> str | None:
-    """This host's own, on the route there; None if the name or the route is unknown."""
+    """This host's address on the route to `host`; None if the name or the route is unknown."""
     try:
-        return _source_address(host)
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect((host, 1))  # only looks up the route; nothing is sent
+            return str(probe.getsockname()[0])
     except (OSError, UnicodeError):
         return None
 
@@ -89,12 +88,6 @@ def address_towards(host: str) -> str | None:
 def is_this_host(host: str) -> bool:
     own = address_towards(host)
     return own is not None and (own.startswith("127.") or own == socket.gethostbyname(host))
-
-
-def _source_address(host: str) -> str:
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((host, 1))  # only looks up the route; nothing is sent
-        return str(probe.getsockname()[0])
 
 
 def interface_towards(host: str) -> str:
@@ -124,23 +117,10 @@ def _interface_with(host: str, context: str) -> str:
     for name, own in interfaces().items():
         if address == str(own.ip) or (address.startswith("127.") and own.is_loopback):
             return name
-    if name := _all_addresses().get(address, ""):
-        return name
+    for label, addresses in _addresses().items():
+        if any(address == str(each.ip) for each in addresses):
+            return label.partition(":")[0]
     raise _no_such_interface(context)
-
-
-def _all_addresses() -> dict[str, str]:
-    """Their interfaces, by address. It has the secondary ones too."""
-    entry = struct.Struct("16s4x4s16x")  # a struct ifreq
-    table = array.array("B", bytes(entry.size * 4096))
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        said = fcntl.ioctl(
-            probe, _SIOCGIFCONF, struct.pack("iP", len(table), table.buffer_info()[0])
-        )
-    return {
-        socket.inet_ntoa(address): os.fsdecode(label.partition(b"\0")[0]).partition(":")[0]
-        for label, address in entry.iter_unpack(table[: struct.unpack("iP", said)[0]])
-    }
 
 
 def _no_such_interface(context: str) -> SettingsError:

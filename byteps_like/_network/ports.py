@@ -1,11 +1,12 @@
-"""Hands out the ports of BYTEPS_PORT_RANGE."""
+"""Chooses ports, within BYTEPS_PORT_RANGE if it is set, and writes ZeroMQ's TCP endpoints."""
 
 import contextlib
 import random
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from byteps_like._log import logger
 
@@ -14,23 +15,35 @@ _LONGEST_TIME_WAIT = 65.0
 _TIME_WAIT = "06"
 
 
-def for_schedulers(ports: range) -> range:
-    """Apart from UCX's, on which whoever looks for a scheduler must not knock."""
-    return ports[: min(len(ports) // 4, 16)]
+def for_schedulers(ports: range | None, default: range = range(1)) -> range:
+    """The ports to listen at. The default, port 0, lets the kernel choose.
+
+    They are kept apart from UCX's, since a worker tries each of them to find its scheduler.
+    """
+    return ports[: min(len(ports) // 4, 16)] if ports else default
+
+
+def listening_endpoints(loopback: str | None, ports: Iterable[int | None]) -> list[str]:
+    """Endpoints on that loopback address, or without one on all interfaces."""
+    return [f"tcp://{loopback or '0.0.0.0'}:{port or '*'}" for port in ports]
+
+
+def tcp_host(endpoint: str) -> str | None:
+    return urlsplit(endpoint).hostname if endpoint.startswith("tcp:") else None
 
 
 def free_for_ucx(ports: range) -> Iterator[int]:
-    """Until there is no hope of another. UCX cannot reuse a port for a minute after it closed."""
+    """Yields free ports while there may be more. UCX cannot reuse a closed port for a minute."""
     own = ports[len(for_schedulers(ports)) :]
     began = time.monotonic()
-    patience, has_said = _TIME_FOR_NEIGHBOURS, False
+    timeout, has_warned = _TIME_FOR_NEIGHBOURS, False
     while True:
-        is_last_round = time.monotonic() > began + patience
+        is_last_round = time.monotonic() > began + timeout
         # Not from the program's generator, whose seed all ranks may share.
         yield from filter(_is_free, random.Random().sample(own, len(own)))
-        if not has_said and _cooling_down() & set(own):
+        if not has_warned and _in_time_wait() & set(own):
             logger.warning("waiting for an earlier job's ports; widen BYTEPS_PORT_RANGE")
-            patience, has_said = _LONGEST_TIME_WAIT, True
+            timeout, has_warned = _LONGEST_TIME_WAIT, True
         elif is_last_round:
             return
         time.sleep(0.2)
@@ -43,6 +56,6 @@ def _is_free(port: int) -> bool:
     return False
 
 
-def _cooling_down() -> set[int]:
+def _in_time_wait() -> set[int]:
     rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
     return {int(row[1].partition(":")[2], 16) for row in rows if row[3] == _TIME_WAIT}

@@ -29,7 +29,7 @@ def survey(settings: Settings) -> Rdma:
         return Rdma("DMLC_ENABLE_RDMA is off")
     if not (ports := active_ports()):
         return Rdma(NO_DEVICE)
-    # Under any limit a job might run out of it later, where TCP would have done.
+    # Unless the user insists on RDMA, any limit rules it out: the job might reach the limit later.
     if (limit := _lockable_bytes()) < (_LEAST_LOCKED_BYTES if settings.rdma else sys.maxsize):
         return Rdma(
             f"it may lock only {limit >> 10} KiB of memory; use `ulimit -l unlimited`, or "
@@ -49,7 +49,7 @@ def survey(settings: Settings) -> Rdma:
 
 
 def active_ports(devices: Path = DEVICES) -> dict[str, float]:
-    """Their speeds, by names such as mlx5_0:1."""
+    """The speed of each active port, by a name such as mlx5_0:1."""
     found = {}
     for port in sorted(devices.glob("*/ports/*")):
         try:
@@ -67,7 +67,7 @@ def _system_library() -> str:
 
 
 def _lockable_bytes() -> int:
-    """A batch system often passes on the low soft limit of a login shell, so this lifts it."""
+    """Raises the soft limit first, since batch systems pass on a login shell's low one."""
     most = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
     capabilities = re.findall(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())

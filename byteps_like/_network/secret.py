@@ -19,7 +19,7 @@ from zmq.utils.monitor import recv_monitor_message
 from byteps_like._config.settings import Settings
 
 _Socket = zmq.Socket[bytes]
-_FAILURES_BEFORE_DOUBT = 3
+_FAILURES_BEFORE_CHECK = 3
 _RETRY_MS = 200
 _SUCCEEDED, _DROPPED = zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_DISCONNECTED
 _FAILED, _MISUNDERSTOOD = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -51,7 +51,7 @@ class Handshakes:
 
     def are_refused(self) -> bool:
         self._read_events()
-        if self._failures < _FAILURES_BEFORE_DOUBT:
+        if self._failures < _FAILURES_BEFORE_CHECK:
             return False
         self._failures = 0
         return self._scheduler_is_there()
@@ -71,10 +71,10 @@ class Handshakes:
             self._has_succeeded |= event == _SUCCEEDED
             self._was_dropped |= event == _DROPPED and self._has_succeeded
             # After a fault in the protocol ZeroMQ does not try again.
-            self._failures += {_FAILED: 1, _MISUNDERSTOOD: _FAILURES_BEFORE_DOUBT}.get(event, 0)
+            self._failures += {_FAILED: 1, _MISUNDERSTOOD: _FAILURES_BEFORE_CHECK}.get(event, 0)
 
     def _scheduler_is_there(self) -> bool:
-        """A proxy whose scheduler has yet to start also accepts connections and drops them."""
+        """Whether ZeroMQ answers. A proxy with no scheduler behind it also drops connections."""
         address = urlsplit(self._endpoint)
         if address.scheme != "tcp":
             return True
@@ -86,10 +86,10 @@ class Handshakes:
 
 
 def find_scheduler(
-    places: Sequence[tuple[str, int]], settings: Settings, patience: float
+    places: Sequence[tuple[str, int]], settings: Settings, timeout: float
 ) -> tuple[str, int] | None:
     """The first of these hosts and ports at which a scheduler proves to have the job's secret."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     context, attempts = zmq.Context(), []
     try:
         for host, port in places:
@@ -114,7 +114,7 @@ def find_scheduler(
 
 @functools.cache
 def _scheduler_key(secret: str) -> bytes:
-    """Slow to compute, since a secret that a person chose may be short."""
+    """Derives the key with a slow hash, since a secret that a person chose may be short."""
     return z85.encode(
         hashlib.scrypt(os.fsencode(secret), salt=b"byteps_like", n=2**13, r=8, p=1, dklen=32)
     )

@@ -5,19 +5,18 @@ import importlib.util
 import itertools
 import os
 import re
-import subprocess
 import sys
 import threading
 from pathlib import Path
 from typing import NamedTuple
 
 from byteps_like import _native
+from byteps_like._config import programs
 from byteps_like._config.settings import Settings
 from byteps_like._network import ports
 from byteps_like.errors import JobError, SettingsError
 
 RDMA_TRANSPORTS = "rc"
-_PROBE_PATIENCE = 120
 _MOST_PORTS_TRIED = 16
 
 # A frame that fits one TCP segment, headers included, is not copied to be put together.
@@ -36,44 +35,37 @@ def wheel_library() -> str:
 
 
 def loaded_library() -> str | None:
-    """The process keeps to this one, since two cannot live together."""
+    """The UCX that this process has loaded already, if any. A second cannot be loaded beside it."""
     maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
     return next(iter(re.findall(r"(/.*/libucp\.so[.0-9]*)$", maps, re.MULTILINE)), None)
 
 
-class Offer(NamedTuple):
+class Capabilities(NamedTuple):
     version: str
     transports: list[str]  # such as tcp/eth0
     failure: str
 
 
 @functools.cache
-def probe(library: str, transports: str | None = None) -> Offer:
+def probe(library: str, transports: str | None = None) -> Capabilities:
     """What a library offers with this UCX_TLS."""
     command = [sys.executable, "-I", str(Path(__file__).with_name("ucx_probe.py")), library]
     chosen = {} if transports is None else {"UCX_TLS": transports}
     try:
-        ended = subprocess.run(
-            command,
-            env=os.environ | chosen,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=_PROBE_PATIENCE,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return Offer("", [], str(error))
+        ended = programs.capture(command, os.environ | chosen)
+    except programs.FAILURES as error:
+        return Capabilities("", [], str(error))
     if ended.returncode != 0:
-        return Offer("", [], ended.stderr.strip().rpartition("\n")[2] or "it crashed")
+        return Capabilities("", [], ended.stderr.strip().rpartition("\n")[2] or "it crashed")
     version = "".join(re.findall(r"^version (\S+)", ended.stdout, re.MULTILINE))
-    return Offer(version, re.findall(r"resource +\d+ .* (\w+/\S+)", ended.stdout), "")
+    return Capabilities(version, re.findall(r"resource +\d+ .* (\w+/\S+)", ended.stdout), "")
 
 
 def _defaults(settings: Settings, interface: str | None) -> dict[str, str]:
     piece_bytes = settings.piece_bytes or 0
     segment = str(min(max(piece_bytes, _SEGMENT_RANGE[0]), _SEGMENT_RANGE[1]) + _HEADER_ROOM)
     variables = {
-        # Or loading UCX takes over SIGHUP and the fault signals.
+        # Without these, loading UCX takes over SIGHUP and the fault signals.
         "UCX_DEBUG_SIGNO": "0",
         "UCX_ERROR_SIGNALS": "",
         "UCX_VFS_ENABLE": "n",

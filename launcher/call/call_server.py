@@ -13,18 +13,18 @@ from typing import Any, Self
 
 from byteps_like.errors import SettingsError
 
-_TIME_TO_PROVE = 60.0
+_TIME_TO_AUTHENTICATE = 60.0
 
 
-class Desk:
+class CallServer:
     """Hands the call to each worker that knows the key, and takes its outcome."""
 
     def __init__(self, call: bytes, ports: Sequence[int]) -> None:
-        """It takes one of the `ports`; with none, only this host can reach it."""
+        """Listens at one of the `ports`. With none, only this host can reach it."""
         self._call, self.key = call, secrets.token_hex(16)
-        self.outcomes: list[tuple[int, Any]] = []  # ranks and theirs, as they came
-        self._clerks: dict[socket.socket, threading.Thread] = {}
-        self._unproven: dict[socket.socket, float] = {}  # since when
+        self.outcomes: list[tuple[int, Any]] = []  # (rank, outcome), in the order of arrival
+        self._threads: dict[socket.socket, threading.Thread] = {}
+        self._unauthenticated: dict[socket.socket, float] = {}  # since when
         if ports:
             self.listener = _listen(ports)
             self.address = str(self.listener.getsockname()[1])
@@ -39,36 +39,36 @@ class Desk:
 
     def __exit__(self, *_: object) -> None:
         self.listener.close()
-        for link, clerk in self._clerks.items():
+        for link, thread in self._threads.items():
             _hang_up(link)
-            clerk.join()
+            thread.join()
             link.close()
 
     def accept(self) -> None:
-        self._send_strangers_away()
+        self._drop_stale_links()
         with contextlib.suppress(OSError):
             link = self.listener.accept()[0]
-            clerk = threading.Thread(target=self._serve, args=[link, link.dup()], daemon=True)
-            self._clerks[link], self._unproven[link] = clerk, time.monotonic()
-            clerk.start()
+            thread = threading.Thread(target=self._serve, args=[link, link.dup()], daemon=True)
+            self._threads[link], self._unauthenticated[link] = thread, time.monotonic()
+            thread.start()
 
-    def _send_strangers_away(self) -> None:
-        for link, clerk in list(self._clerks.items()):
-            if time.monotonic() - self._unproven.get(link, math.inf) > _TIME_TO_PROVE:
+    def _drop_stale_links(self) -> None:
+        for link, thread in list(self._threads.items()):
+            if time.monotonic() - self._unauthenticated.get(link, math.inf) > _TIME_TO_AUTHENTICATE:
                 _hang_up(link)
-                clerk.join()
-            if not clerk.is_alive():
+                thread.join()
+            if not thread.is_alive():
                 link.close()
-                del self._clerks[link]
-                self._unproven.pop(link, None)
+                del self._threads[link]
+                self._unauthenticated.pop(link, None)
 
     def _serve(self, link: socket.socket, own: socket.socket) -> None:
-        # A stranger, or a worker of whose end the launcher tells.
+        # Ignore a broken link. It is a stranger's, or the launcher reports that worker's end.
         lost = contextlib.suppress(AssertionError, AuthenticationError, EOFError, OSError)
         with Connection(own.detach()) as worker, lost:
             deliver_challenge(worker, self.key.encode())
             answer_challenge(worker, self.key.encode())
-            del self._unproven[link]
+            del self._unauthenticated[link]
             worker.send_bytes(self._call)
             rank, outcome = worker.recv()
             self.outcomes.append((rank, outcome))

@@ -36,8 +36,8 @@ class Failure:
 
 def serve() -> int:
     settings, key, address = read_settings(), os.environ.pop(KEY), os.environ.pop(ADDRESS)
-    desk = (str(settings.scheduler_host), int(address)) if address.isdecimal() else f"\0{address}"
-    with Client(desk, "AF_INET" if address.isdecimal() else "AF_UNIX", key.encode()) as caller:
+    server = (str(settings.scheduler_host), int(address)) if address.isdecimal() else f"\0{address}"
+    with Client(server, "AF_INET" if address.isdecimal() else "AF_UNIX", key.encode()) as caller:
         sys.path[:], cells, call = pickle.loads(caller.recv_bytes())
         linecache.cache.update(cells)
         outcome: bytes | Failure

@@ -20,10 +20,10 @@ import cloudpickle
 from byteps_like._config.environment import read_settings
 from byteps_like._network import ports as _ports
 from byteps_like.errors import JobError
-from byteps_like.launcher.call.call_server import Desk
+from byteps_like.launcher.call.call_server import CallServer
 from byteps_like.launcher.call.callee import ADDRESS, KEY, Failure
 from byteps_like.launcher.start import hosts
-from byteps_like.launcher.start.site import is_here
+from byteps_like.launcher.start.spawner import is_here
 
 _LAUNCHER = [sys.executable, "-P", "-m", "byteps_like.launcher.cli", "--exit-with-input"]
 _WORKER = ["-P", "-m", "byteps_like.launcher.call.callee"]
@@ -60,19 +60,22 @@ def call_on_ranks(
             f"cannot send the function to the workers ({error}); have it create what cannot be "
             "pickled, instead of using a variable from outside"
         ) from error
-    ports = _desk_ports(os.environ | dict(environment)) if _leaves_this_host(options) else []
+    ports: Sequence[int] = []
+    if _leaves_this_host(options):
+        allowed = (os.environ | dict(environment)).get("BYTEPS_PORT_RANGE", "")
+        ports = _ports.for_schedulers(read_settings({"BYTEPS_PORT_RANGE": allowed}).ports)
     exported = [f"-x{name}" for name in environment]
-    with Desk(pickle.dumps((sys.path, _cells(), call.getvalue())), ports) as desk:
-        settings = {**os.environ, **environment, ADDRESS: desk.address, KEY: desk.key}
+    with CallServer(pickle.dumps((sys.path, _cells(), call.getvalue())), ports) as server:
+        settings = {**os.environ, **environment, ADDRESS: server.address, KEY: server.key}
         with _launched([*_LAUNCHER, *options, *exported, python, *_WORKER], settings) as launcher:
-            last_words = _relay(launcher, desk)
-    failures = [each for _, each in desk.outcomes if isinstance(each, Failure)]
+            last_line = _relay(launcher, server)
+    failures = [each for _, each in server.outcomes if isinstance(each, Failure)]
     if failures and launcher.returncode != 0:  # an elastic job outlives some
         first = failures[0]  # a rank reports its own before the others can notice that it has gone
         raise first.exception() from RemoteTraceback(f"on rank {first.rank}:\n{first.traceback}")
     if launcher.returncode != 0:
-        raise JobError(last_words or f"the job ended with code {launcher.returncode}")
-    results = {rank: each for rank, each in desk.outcomes if not isinstance(each, Failure)}
+        raise JobError(last_line or f"the job ended with code {launcher.returncode}")
+    results = {rank: each for rank, each in server.outcomes if not isinstance(each, Failure)}
     return [pickle.loads(results[rank]) for rank in sorted(results)]
 
 
@@ -83,11 +86,6 @@ def _leaves_this_host(options: Sequence[str]) -> bool:
     return "--host-discovery-script" in given or not all(map(is_here, listed))
 
 
-def _desk_ports(environment: Mapping[str, str]) -> Sequence[int]:
-    allowed = read_settings({"BYTEPS_PORT_RANGE": environment.get("BYTEPS_PORT_RANGE", "")}).ports
-    return _ports.for_schedulers(allowed) if allowed else [0]
-
-
 def _cells() -> dict[str, Any]:
     """A notebook's source, which is in no file. Tracebacks and AutoGraph need it."""
     return {name: each for name, each in linecache.cache.items() if each[1:2] == (None,)}
@@ -95,7 +93,7 @@ def _cells() -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _launched(command: list[str], settings: Mapping[str, str]) -> Iterator[subprocess.Popen[bytes]]:
-    """The launcher ends with its input, and so also if this process is killed."""
+    """Starts the launcher. It exits when its input closes, even if this process is killed."""
     pipe = subprocess.PIPE
     # In a session of its own, or an interrupt of a notebook's kernel would reach it too.
     launcher = subprocess.Popen(
@@ -110,7 +108,7 @@ def _launched(command: list[str], settings: Mapping[str, str]) -> Iterator[subpr
             launcher.wait()
 
 
-def _relay(launcher: subprocess.Popen[bytes], desk: Desk) -> str:
+def _relay(launcher: subprocess.Popen[bytes], server: CallServer) -> str:
     """Passes the job's output on until it ends. Returns the launcher's own last line."""
     said, deadline = "", float("inf")
     with selectors.DefaultSelector() as sources:
@@ -118,13 +116,13 @@ def _relay(launcher: subprocess.Popen[bytes], desk: Desk) -> str:
             assert pipe is not None
             decoder = codecs.getincrementaldecoder("utf-8")("replace")
             sources.register(pipe, selectors.EVENT_READ, (name, decoder))
-        sources.register(desk.listener, selectors.EVENT_READ)
+        sources.register(server.listener, selectors.EVENT_READ)
         while len(sources.get_map()) > 1 and time.monotonic() < deadline:
             if launcher.poll() is not None:
                 deadline = min(deadline, time.monotonic() + _LAST_OUTPUT_TIME)
             for source, _ in sources.select(0.2):
-                if source.fileobj is desk.listener:
-                    desk.accept()
+                if source.fileobj is server.listener:
+                    server.accept()
                 elif data := os.read(source.fd, 1 << 16):
                     name, text = source.data[0], source.data[1].decode(data)
                     print(text, end="", file=getattr(sys, name), flush=True)

@@ -16,7 +16,7 @@ _LIVE_LINE = b"\x1b[?7l%b\x1b[0m\x1b[?7h"
 
 
 @dataclass(frozen=True)
-class Logging:
+class LogOptions:
     folder: str | None = None  # for a copy of each process's output
     has_timestamps: bool = False
 
@@ -31,7 +31,7 @@ class Stream:
     unfinished: bytes = b""
 
 
-class Passage:
+class PlainOutput:
     """Passes output on as it is."""
 
     def stream(self, name: str, target: int) -> Stream:
@@ -44,11 +44,11 @@ class Passage:
         pass
 
 
-class Console(Passage):
+class Console(PlainOutput):
     """A progress bar redraws its line after a carriage return. A log gets only its last state;
     a terminal also shows the first unfinished line, live, below the finished ones."""
 
-    def __init__(self, logging: Logging, workers: int) -> None:
+    def __init__(self, logging: LogOptions, workers: int) -> None:
         self._logging, self._digits = logging, len(str(workers - 1))
         self._logs_begun = set[Path]()
         self._terminals = {target for target in (1, 2) if os.isatty(target)}
@@ -122,7 +122,7 @@ def _shown(line: bytes) -> bytes:
 
 
 def _write(target: int, data: bytes) -> OSError | None:
-    """That nobody reads any more, or that a disk is full, is no reason to stop training."""
+    """Returns any error instead of raising it: a closed pipe or full disk must not end the job."""
     while data:
         try:
             data = data[os.write(target, data) :]

@@ -1,14 +1,14 @@
 """Follows a script that lists the hosts which an elastic job may use."""
 
-import subprocess
 import threading
 from pathlib import Path
 from typing import Self
 
+from byteps_like._config import programs
 from byteps_like.errors import UsageError
 from byteps_like.launcher.start.hosts import Hosts, entries_of
 
-_INTERVAL, _PATIENCE = 1.0, 60.0
+_INTERVAL, _TIMEOUT = 1.0, 60.0
 
 
 class Discovery:
@@ -37,13 +37,11 @@ class Discovery:
         path = Path(self._script)
         try:
             command = [str(path.absolute())] if path.is_file() else ["/bin/sh", "-c", self._script]
-            done = subprocess.run(
-                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
+            done = programs.capture(command, timeout=_TIMEOUT)
+        except programs.FAILURES as error:
             raise UsageError(f"cannot run the host discovery script: {error}") from error
         if done.returncode != 0:
-            said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            said = done.stderr.strip().rpartition("\n")[2]
             raise UsageError(f"the host discovery script exited with {done.returncode} ({said!r})")
-        listed, source = done.stdout.decode(errors="replace"), "the host discovery script's output"
-        return dict(entries_of(listed, self._default_slots, source))
+        source = "the host discovery script's output"
+        return dict(entries_of(done.stdout, self._default_slots, source))

@@ -11,14 +11,14 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from byteps_like.errors import UsageError
-from byteps_like.launcher.start.console import Passage
+from byteps_like.launcher.start.console import PlainOutput
 
-# From the far end of ssh. Until then a login script might print anything, or eat the input.
+# `remote` writes this first. Before it, a login script might print anything, or consume input.
 GREETING = b"\0byteps_like awaits its order\0"
-# It leads the process group, and kills it when its input ends: so also when the launcher is
-# killed with SIGKILL, and also the children's children. The last line that it read lists the groups
-# that children may have made for themselves, as `timeout` does.
-_GUARDING = """trap '' HUP INT QUIT TERM USR1
+# The watchdog leads the process group, and kills the group when its own input ends. So children and
+# grandchildren die even if the launcher gets SIGKILL. It also kills the groups in the last line
+# that it read, since a child such as `timeout` makes a group for itself.
+_WATCHDOG_SCRIPT = """trap '' HUP INT QUIT TERM USR1
 others=; while read -r line; do others=$line; done; kill -s KILL -- $others 0 2> /dev/null"""
 _LAST_OUTPUT_TIME = 2.0
 _KEPT_OUTPUT = 1 << 16  # enough for a traceback through Keras
@@ -30,7 +30,7 @@ class Child:
     label: str
     process: subprocess.Popen[bytes]
     host: str | None = None  # if the process is ssh
-    order: bytes = b""  # until the far end has greeted
+    request: bytes = b""  # the start request, until the far end has greeted
     before_greeting: bytes = b""
     name: str = ""  # under which the scheduler knows it
     started_at: float = field(default_factory=time.monotonic)
@@ -43,7 +43,7 @@ class Child:
 
     @property
     def is_logging_in(self) -> bool:
-        return bool(self.order)
+        return bool(self.request)
 
     @property
     def exit_code(self) -> int:
@@ -51,30 +51,32 @@ class Child:
         return code if code >= 0 else 128 - code
 
 
-def _guardian() -> subprocess.Popen[bytes]:
-    return subprocess.Popen(["/bin/sh", "-c", _GUARDING], stdin=subprocess.PIPE, process_group=0)
+def _start_watchdog() -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        ["/bin/sh", "-c", _WATCHDOG_SCRIPT], stdin=subprocess.PIPE, process_group=0
+    )
 
 
 class ProcessGroup:
-    def __init__(self, console: Passage) -> None:
+    def __init__(self, console: PlainOutput) -> None:
         self.children: list[Child] = []
         self._console = console
         self._pipes = selectors.DefaultSelector()
-        self._guardian = _guardian()
-        self._guardian_of_ssh: subprocess.Popen[bytes] | None = None  # no signal goes its way
+        self._watchdog = _start_watchdog()
+        self._ssh_watchdog: subprocess.Popen[bytes] | None = None  # `signal` spares its group
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.signal(signal.SIGKILL)
-        self._guardian.communicate()
+        self._watchdog.communicate()
         # A grandchild that left the group may hold a pipe open for ever, and so may ssh.
         deadline = time.monotonic() + _LAST_OUTPUT_TIME
         while self._pipes.get_map() and time.monotonic() < deadline:
-            self.attend(0.1)
-        if self._guardian_of_ssh is not None:
-            self._guardian_of_ssh.communicate()
+            self.poll(0.1)
+        if self._ssh_watchdog is not None:
+            self._ssh_watchdog.communicate()
         for child in self.children:
             child.process.kill()
             child.process.wait()
@@ -83,30 +85,21 @@ class ProcessGroup:
         self._pipes.close()
 
     def start(
-        self, rank: int | None, name: str, command: Sequence[str], environment: Mapping[str, str]
-    ) -> Child:
-        # Reading the terminal from outside its foreground group would stop the process.
-        source = None if rank == 0 and not os.isatty(0) else subprocess.DEVNULL
-        return self._start(rank, name, command, environment, source, self._guardian)
-
-    def start_remotely(
-        self, rank: int | None, name: str, ssh: Sequence[str], host: str, order: bytes
-    ) -> Child:
-        """See `remote` for what passes through ssh."""
-        self._guardian_of_ssh = self._guardian_of_ssh or _guardian()
-        child = self._start(rank, name, ssh, os.environ, subprocess.PIPE, self._guardian_of_ssh)
-        child.host, child.order = host, order
-        return child
-
-    def _start(
         self,
         rank: int | None,
         name: str,
         command: Sequence[str],
         environment: Mapping[str, str],
-        source: int | None,
-        guardian: subprocess.Popen[bytes],
+        host: str | None = None,
+        request: bytes = b"",
     ) -> Child:
+        """With a `host`, the command is ssh, and `request` is for `remote` at its far end."""
+        # Reading the terminal from outside its foreground group would stop the process.
+        source = None if rank == 0 and not os.isatty(0) else subprocess.DEVNULL
+        watchdog = self._watchdog
+        if host is not None:
+            self._ssh_watchdog = self._ssh_watchdog or _start_watchdog()
+            source, watchdog = subprocess.PIPE, self._ssh_watchdog
         streams = [self._console.stream(name, target) for target in (1, 2)]
         try:
             process = subprocess.Popen(
@@ -115,14 +108,14 @@ class ProcessGroup:
                 stdin=source,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                process_group=guardian.pid,
+                process_group=watchdog.pid,
             )
         except OSError as error:
             hint = _hint(command[0])
             raise UsageError(f"cannot run {command[0]!r}: {error.strerror}{hint}") from error
-        child = Child(rank, name, process)
+        child = Child(rank, name, process, host, request)
         self.children.append(child)
-        self._brief_guardian()
+        self._update_watchdog()
         for pipe, stream in zip((process.stdout, process.stderr), streams, strict=True):
             assert pipe is not None
             self._pipes.register(pipe, selectors.EVENT_READ, (pipe, stream, child))
@@ -131,11 +124,11 @@ class ProcessGroup:
     def kill(self, child: Child, inner_pid: int | None = None) -> None:
         """`inner_pid` is the worker's own, if the child is only a shell around it."""
         with contextlib.suppress(ProcessLookupError):
-            if inner_pid and child.host is None and os.getpgid(inner_pid) == self._guardian.pid:
+            if inner_pid and child.host is None and os.getpgid(inner_pid) == self._watchdog.pid:
                 os.kill(inner_pid, signal.SIGKILL)
         child.process.kill()
 
-    def attend(self, seconds: float) -> list[Child]:
+    def poll(self, seconds: float) -> list[Child]:
         """Passes output on, waiting at most `seconds` for some. Returns who has just exited."""
         for key, _ in self._pipes.select(seconds):
             pipe, stream, child = key.data
@@ -155,20 +148,20 @@ class ProcessGroup:
             if child.process.stdin:
                 child.process.stdin.close()
         if exited:
-            self._brief_guardian()
+            self._update_watchdog()
         return exited
 
     def drain(self) -> None:
         """Passes on the output that is waiting, as after a child's exit."""
         deadline = time.monotonic() + _LAST_OUTPUT_TIME
         while self._pipes.select(0) and time.monotonic() < deadline:
-            self.attend(0)
+            self.poll(0)
 
-    def _brief_guardian(self) -> None:
-        """Only of those that run, since the number of any other may go to a stranger."""
+    def _update_watchdog(self) -> None:
+        """Lists the running children's groups. An exited child's id may go to another process."""
         own = [each.process for each in self.children if each.host is None]
         groups = [f"-{each.pid}" for each in own if each.returncode is None]
-        _tell(self._guardian, f"{' '.join(groups)}\n".encode())
+        _write_to(self._watchdog, f"{' '.join(groups)}\n".encode())
 
     def has_writers(self) -> bool:
         """Whether a child, or a process that it has left behind, still has its output open."""
@@ -176,12 +169,12 @@ class ProcessGroup:
 
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._guardian.pid, number)
+            os.killpg(self._watchdog.pid, number)
         for child in self.children:
             if child.is_logging_in:
                 child.process.kill()
             elif child.host is not None:
-                _tell(child.process, bytes([number]))  # as msgpack has it
+                _write_to(child.process, bytes([number]))  # one byte is also its msgpack encoding
             elif child.process.poll() is None:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(child.process.pid, number)  # if it has made a group of its own
@@ -196,17 +189,17 @@ class ProcessGroup:
 
 
 def _without_greeting(child: Child, data: bytes) -> bytes:
-    """Answers it with the order. Returns the output that can be passed on."""
+    """Answers the greeting with the start request. Returns the output around the greeting."""
     before, greeting, after = (child.before_greeting + data).partition(GREETING)
     if not greeting:
         child.before_greeting = before[-len(GREETING) :]
         return before[: -len(GREETING)]
-    order, child.order, child.before_greeting = child.order, b"", b""
-    _tell(child.process, order)
+    request, child.request, child.before_greeting = child.request, b"", b""
+    _write_to(child.process, request)
     return before + after
 
 
-def _tell(process: subprocess.Popen[bytes], data: bytes) -> None:
+def _write_to(process: subprocess.Popen[bytes], data: bytes) -> None:
     if process.stdin and not process.stdin.closed:
         with contextlib.suppress(BrokenPipeError):
             while data:

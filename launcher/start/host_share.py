@@ -1,17 +1,15 @@
 """A process's part of its host's cores and GPUs. It is worked out on that host."""
 
-import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from byteps_like._config import programs
 from byteps_like._config.cores import server_threads, thread_settings, usable_cores
 from byteps_like.errors import UsageError
 
-_PATIENCE = 120
-
 
 @dataclass(frozen=True)
-class Seat:
+class HostShare:
     among: int  # workers on the host; for a server, all processes there
     index: int | None  # None for a server
     gpus: int | None = None
@@ -19,15 +17,10 @@ class Seat:
     def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
         own = {"PYTHONUNBUFFERED": "1"}
         if self.index is None:
-            name, threads = (
-                "BYTEPS_SERVER_ENGINE_THREAD",
-                server_threads(usable_cores() // self.among),
-            )
-            # A server never uses NumPy's threads.
-            return own | {
-                name: environment.get(name, "").strip() or str(threads),
-                "OMP_NUM_THREADS": "1",
-            }
+            name = "BYTEPS_SERVER_ENGINE_THREAD"
+            threads = server_threads(usable_cores() // self.among)
+            own[name] = environment.get(name, "").strip() or str(threads)
+            return own | {"OMP_NUM_THREADS": "1"}  # a server never uses NumPy's threads
         if self.gpus is not None:
             visible = visible_gpus(environment)
             if len(visible) < self.among * self.gpus:
@@ -48,9 +41,7 @@ def visible_gpus(environment: Mapping[str, str]) -> list[str]:
     # By UUID, since CUDA and nvidia-smi may number them differently.
     command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
     try:
-        said = subprocess.run(
-            command, env=environment, capture_output=True, text=True, timeout=_PATIENCE
-        ).stdout
-    except (OSError, subprocess.TimeoutExpired):
+        said = programs.capture(command, environment).stdout
+    except programs.FAILURES:
         return []
     return [word for word in said.split() if word.startswith("GPU-")]

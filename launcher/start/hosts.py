@@ -22,7 +22,7 @@ _FORMS = "`host`, `host:4` or `host slots=4`"
 def _entry(text: str, default_slots: int, where: str) -> tuple[str, int]:
     match = _ENTRY.fullmatch(" ".join(text.split()))
     slots = int(match["slots"] or match["most"] or default_slots) if match else 0
-    # A lone number is a count that has strayed, and not the address that ssh would make of it.
+    # Refuse a lone number: it is a misplaced count, though ssh would take it for an address.
     if match is None or match["name"].isdecimal() or slots > MAX_PROCESSES:
         raise UsageError(f"{where} is {text[:80]!r}, but must be {_FORMS}")
     return match["name"], slots
@@ -35,7 +35,7 @@ def entries_of(text: str, default_slots: int, source: str) -> Iterator[tuple[str
 
 
 def _added_up(entries: Iterator[tuple[str, int]], source: str) -> Hosts:
-    """PBS and others write a host once for each of its slots."""
+    """Adds up the slots of a repeated host. PBS and others list a host once for each slot."""
     hosts: Hosts = {}
     for name, slots in entries:
         hosts[name] = hosts.get(name, 0) + slots

@@ -1,1 +1,1 @@
-"""Runs a job of a fixed size or an elastic one, and acts when a process fails."""
+"""Watches a job's processes, and acts when one of them fails."""

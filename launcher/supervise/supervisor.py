@@ -4,20 +4,22 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from byteps_like._config.settings import Settings
 from byteps_like._control.messages import Done
 from byteps_like._core.stopping import WARNINGS
 from byteps_like._keras import advice
 from byteps_like.launcher.start.group import Child
-from byteps_like.launcher.start.site import Site
+from byteps_like.launcher.start.spawner import Spawner
 from byteps_like.server.generations import Generations
 from byteps_like.server.scheduler import Scheduler
 
+_T = TypeVar("_T")
+
 _TICK = 0.05
-# For the survivors to say what they saw; then for a process that has left the job to exit.
-_LAST_WORDS = 2.0
-_SLOW_EXIT = 3.0
+_TIME_TO_REPORT = 2.0  # after a failure, for the survivors to print what they saw
+_SLOW_EXIT = 3.0  # after that, for a process that has left the job to exit
 _BEFORE_KILL = 4.0
 _SERVERS_EXIT = 10.0
 _SSH_FAILED = 255
@@ -26,13 +28,13 @@ _SSH_FAILED = 255
 class Supervisor:
     def __init__(
         self,
-        site: Site,
+        spawner: Spawner,
         scheduler: Scheduler[Generations] | None,
         settings: Settings,
         starts: Sequence[tuple[str, Callable[[], object]]] = (),
     ) -> None:
         """`starts` gives each process's host, and what starts it there."""
-        self._site, self._group, self._console = site, site.group, site.console
+        self._spawner, self._group, self._console = spawner, spawner.group, spawner.console
         self._starts = list(starts)
         self._scheduler = scheduler
         self._outlives_workers = settings.asynchronous or settings.is_elastic
@@ -60,8 +62,8 @@ class Supervisor:
         if not self._has_failed() and self._job_started():
             self._wait(lambda: all(c.rank is not None for c in self._running()), _SERVERS_EXIT)
         if self._has_failed():
-            self._wait(lambda: False, _LAST_WORDS)
-            self._wait(lambda: not any(map(self._farewell, self._running())), _SLOW_EXIT)
+            self._wait(lambda: False, _TIME_TO_REPORT)
+            self._wait(lambda: not any(map(self._done_message, self._running())), _SLOW_EXIT)
 
     def _conclude(self) -> int:
         culprit = min(self._failed(), key=self._order_of_blame, default=None)
@@ -74,11 +76,11 @@ class Supervisor:
         return self._blame(culprit, self._failed())
 
     def _blame(self, culprit: Child, failed: Sequence[Child]) -> int:
-        """Says the last line, and returns the job's exit code."""
+        """Prints the last line, and returns the job's exit code."""
         self._group.drain()
-        line = f"{fate(culprit)}; the job has ended"
+        line = f"{describe_exit(culprit)}; the job has ended"
         was_killed = culprit.exit_code - 128 in set(signal.Signals)
-        if self._site.may_need_legacy_keras and not was_killed:
+        if self._spawner.may_need_legacy_keras and not was_killed:
             # Without the scheduler at hand, the first to exit may be only a victim.
             outputs = (each for child in failed for each in child.last_output.values())
             if any(advice.output_blames_keras(o.decode(errors="replace")) for o in outputs):
@@ -95,21 +97,21 @@ class Supervisor:
         while self._running() and self._signal is None and time.monotonic() < deadline:
             if condition():
                 return
-            self._attend()
+            self._poll()
 
     def _start_more(self) -> None:
         waiting, self._starts = self._starts, []
         for host, start in waiting:
-            if self._site.is_busy(host):
+            if self._spawner.is_busy(host):
                 self._starts.append((host, start))
             else:
                 start()
 
-    def _attend(self) -> None:
-        self._site.end_stuck_logins()
-        for child in self._group.attend(_TICK):
+    def _poll(self) -> None:
+        self._spawner.end_stuck_logins()
+        for child in self._group.poll(_TICK):
             if child.process.returncode and self._can_spare(child) and self._running():
-                self._console.say(f"{fate(child)}; the other workers may go on")
+                self._console.say(f"{describe_exit(child)}; the other workers may go on")
             if self._scheduler is not None and child.rank is not None:
                 with self._scheduler.job() as job:
                     job.latest.on_exit(child.label)
@@ -117,7 +119,7 @@ class Supervisor:
             self._start_more()
 
     def _let_save(self, number: int) -> None:
-        """A shell around a worker dies at once, so this waits for what it has started too."""
+        """Passes the signal on. Waits for grandchildren too, as a worker's shell dies at once."""
         self._group.signal(number)
         deadline = time.monotonic() + self._grace_period
         while self._running() or self._group.has_writers():
@@ -126,10 +128,10 @@ class Supervisor:
                 return
             if self._signal not in (None, *WARNINGS):
                 return
-            self._group.attend(_TICK)
+            self._group.poll(_TICK)
 
     def _stop(self, number: int) -> None:
-        """Leaving the group kills whatever ignores this."""
+        """Signals all processes. Any that ignores it is killed when the ProcessGroup is closed."""
         self._group.signal(number)
         self._wait(lambda: False, _BEFORE_KILL)
 
@@ -145,7 +147,7 @@ class Supervisor:
         return not all(map(self._can_spare, self._failed()))
 
     def _can_spare(self, child: Child) -> bool:
-        """One machine's launcher leaves a failed start to the job's scheduler."""
+        """Whether the job can outlive this process. A scheduler elsewhere judges a failed start."""
         is_running = self._scheduler is None or self._job_started()
         return self._outlives_workers and child.rank is not None and is_running
 
@@ -153,27 +155,27 @@ class Supervisor:
         return child.rank is not None and not self._is_lost(child)
 
     def _is_lost(self, child: Child) -> bool:
-        if self._scheduler is None or child.rank is None or not self._outlives_workers:
-            return False
-        with self._scheduler.job() as job:
-            return job.has_lost(child.rank)
+        rank = child.rank
+        is_watched = rank is not None and self._outlives_workers
+        return is_watched and bool(self._ask(lambda job: job.has_lost(rank)))
 
     def _job_started(self) -> bool:
-        if self._scheduler is None:
-            return False
-        with self._scheduler.job() as job:
-            return job.has_started
+        return bool(self._ask(lambda job: job.has_started))
 
-    def _farewell(self, child: Child) -> Done | None:
+    def _done_message(self, child: Child) -> Done | None:
+        return self._ask(lambda job: job.done_message(child.rank, child.name))
+
+    def _ask(self, question: Callable[[Generations], _T]) -> _T | None:
+        """Reads the scheduler's state. Returns None if the scheduler is not in this launcher."""
         if self._scheduler is None:
             return None
         with self._scheduler.job() as job:
-            return job.farewell(child.rank, child.name)
+            return question(job)
 
     def _order_of_blame(self, child: Child) -> tuple[bool, bool, float]:
-        """The first to exit is often a victim with less to clean up. The culprit is the first to
-        have left a job that was still sound."""
-        done = self._farewell(child)
+        """Sorts the culprit first: the first process to have left a job that was still sound.
+        The first to exit is often only a victim with less to clean up."""
+        done = self._done_message(child)
         if done is None:
             return False, False, child.exited_at or 0.0
         return bool(done.failure), child.rank is None, done.left_at
@@ -183,7 +185,7 @@ def _title(child: Child) -> str:
     return f"{child.label} ({f'on {child.host}' if child.host else f'pid {child.process.pid}'})"
 
 
-def fate(child: Child) -> str:
+def describe_exit(child: Child) -> str:
     code = child.process.returncode
     if child.is_logging_in:
         how = f"exited with code {code}" if code >= 0 else "hung (BYTEPS_START_TIMEOUT)"

@@ -13,13 +13,13 @@ from typing import NamedTuple
 import zmq
 
 from byteps_like import _native
+from byteps_like._config import programs
 from byteps_like._config.environment import read_settings
-from byteps_like._config.other_variables import doubts
+from byteps_like._config.other_variables import unknown_variable_warnings
 from byteps_like._network import interfaces, rdma as _rdma, ucx
 from byteps_like._version import __version__
 from byteps_like.errors import SettingsError
 
-_PATIENCE = 120
 _ENOUGH_FILES = 1024
 # What the self-test keeps of the user's settings. The others describe a job.
 _OF_THIS_HOST = ("BYTEPS_UCX_LIBRARY",)
@@ -60,16 +60,9 @@ def _findings() -> Iterator[Finding]:
 def _run(*arguments: str, environment: Mapping[str, str] = os.environ) -> tuple[str, str]:
     """Runs Python. Returns its output, and why it failed if it did."""
     try:
-        ended = subprocess.run(
-            [sys.executable, "-P", *arguments],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=_PATIENCE,
-        )
-    except subprocess.TimeoutExpired:
-        return "", f"it did not end within {_PATIENCE} s"
+        ended = programs.capture([sys.executable, "-P", *arguments], environment)
+    except subprocess.TimeoutExpired as error:
+        return "", f"it did not end within {error.timeout:g} s"
     if ended.returncode == 0:
         return ended.stdout, ""
     lines = ended.stderr.strip().splitlines()
@@ -96,7 +89,7 @@ def _versions() -> Iterator[Finding]:
 
 
 def _settings() -> Iterator[Finding]:
-    problems = doubts()
+    problems = unknown_variable_warnings()
     try:
         interfaces.requested_interfaces(read_settings())
     except SettingsError as error:

@@ -1,11 +1,11 @@
 """Short seeded fuzzing of what comes from peers. `make fuzz` runs the data plane's for longer."""
 
-import dataclasses
 import json
 import time
-from typing import get_args, get_origin
+from typing import get_args, get_origin, get_type_hints
 
 import msgpack
+import msgspec
 import pytest
 from hypothesis import given, settings, strategies as st
 
@@ -56,8 +56,8 @@ def values_of(kind):
         return st.lists(values_of(get_args(kind)[0]), max_size=3)
     if get_origin(kind) is tuple:
         return st.tuples(*map(values_of, get_args(kind)))
-    if dataclasses.is_dataclass(kind):
-        return st.builds(kind, *map(values_of, kind.__annotations__.values()))
+    if kind in get_args(Message):
+        return st.builds(kind, *map(values_of, get_type_hints(kind).values()))
     own = {int: INTEGERS, dict[str, str]: ENVIRONMENTS}
     return own[kind] if kind in own else st.from_type(kind)
 
@@ -68,7 +68,8 @@ MESSAGES = st.one_of(*map(values_of, get_args(Message)))
 @st.composite
 def spoilt(draw):
     message = draw(MESSAGES)
-    fields = vars(message) | {draw(st.sampled_from([*vars(message), "other"])): draw(ANYTHING)}
+    fields = msgspec.structs.asdict(message)
+    fields |= {draw(st.sampled_from([*fields, "other"])): draw(ANYTHING)}
     data = msgpack.packb([type(message).__name__, fields])
     return data[: draw(st.none() | st.integers(0, len(data)))]
 
@@ -108,10 +109,10 @@ def honest_life(generation):
 
 @st.composite
 def near_misses(draw):
-    field, kind = draw(st.sampled_from(list(Register.__annotations__.items())))
+    field, kind = draw(st.sampled_from(list(get_type_hints(Register).items())))
     value = draw(values_of(kind))
     honest = register(draw(st.integers(0, 2)))
-    return dataclasses.replace(
+    return msgspec.structs.replace(
         honest, **{field: honest.settings | value if field == "settings" else value}
     )
 

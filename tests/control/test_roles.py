@@ -204,8 +204,14 @@ def test_another_version_is_turned_away_and_the_job_goes_on(sandbox):
     settings = sandbox.cluster_settings(1, 0, BYTEPS_FORCE_DISTRIBUTED=1)
     scheduler = sandbox.role(settings, "scheduler")
     for change, complaint in (
-        ("b._rendezvous.__version__ = '0.0'", "this process has byteps_like 0.0, but the job has"),
-        ("b._messages.Register.__name__ = 'Enrol'", "does not speak the protocol of byteps_like"),
+        (
+            "b._control.rendezvous.__version__ = '0.0'",
+            "this process has byteps_like 0.0, but the job has",
+        ),
+        (
+            "b._control.messages.Register.__name__ = 'Enrol'",
+            "does not speak the protocol of byteps_like",
+        ),
     ):
         script = python(f"import byteps_like as b; {change}; b.init()")
         assert complaint in sandbox.start(script, settings).expect(1)

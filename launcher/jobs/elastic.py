@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 from byteps_like._config.environment import read_settings
 from byteps_like.errors import UsageError
+from byteps_like.launcher.jobs import fixed
 from byteps_like.launcher.start.discovery import Discovery
 from byteps_like.launcher.start.group import Child
 from byteps_like.launcher.start.hosts import Hosts, fill
-from byteps_like.launcher.start.site import HERE, Site, Wishes, is_here
-from byteps_like.launcher.supervise import jobs
+from byteps_like.launcher.start.spawner import HERE, Spawner, WorkerOptions, is_here
 from byteps_like.launcher.supervise.elastic import ElasticSupervisor, Slot
 from byteps_like.server.elastic import Memberships
 
 
 @dataclass(frozen=True)
-class Elasticity:
+class ElasticOptions:
     least: int | None
     most: int | None
     script: str | None
@@ -24,7 +24,7 @@ class Elasticity:
     max_restarts: int
 
 
-def run_elastic_job(shape: jobs.Shape, wishes: Wishes, elasticity: Elasticity) -> int:
+def run_elastic_job(shape: fixed.Shape, options: WorkerOptions, elasticity: ElasticOptions) -> int:
     workers = shape.workers
     least, most = elasticity.least or workers, elasticity.most
     if not least <= workers <= (most or workers):
@@ -35,18 +35,18 @@ def run_elastic_job(shape: jobs.Shape, wishes: Wishes, elasticity: Elasticity) -
             fill(_listed(listing), workers)  # or it would wait for slots that never come
         else:
             listing = stack.enter_context(Discovery(elasticity.script, elasticity.slots_per_host))
-        job = jobs.whole_job(shape, list(_listed(listing))) | {"BYTEPS_MIN_WORKERS": str(least)}
+        job = fixed.whole_job(shape, list(_listed(listing))) | {"BYTEPS_MIN_WORKERS": str(least)}
         job |= {"HOROVOD_ELASTIC": "1"} | ({"BYTEPS_MAX_WORKERS": str(most)} if most else {})
         settings, notices = read_settings(job), list[str]()
         scheduler = stack.enter_context(
-            jobs.hosted_scheduler(job, Memberships(settings, notices.append))
+            fixed.hosted_scheduler(job, Memberships(settings, notices.append))
         )
-        site = stack.enter_context(jobs.site_of(wishes, settings))
+        spawner = stack.enter_context(fixed.open_spawner(options, settings))
         # Discovered hosts may go, so servers that were only counted stay with the launcher.
         servers = shape.server_hosts(settings.servers, list(shape.hosts or [HERE]))
-        slots = _Slots(site, job, listing, servers, notices)
+        slots = _Slots(spawner, job, listing, servers, notices)
         return ElasticSupervisor(
-            site, scheduler, settings, slots.list, slots.start, elasticity.max_restarts
+            spawner, scheduler, settings, slots.list, slots.start, elasticity.max_restarts
         ).run()
 
 
@@ -55,25 +55,25 @@ def _listed(listing: Discovery | Hosts) -> Hosts:
 
 
 class _Slots:
-    """Which there are, and how to start a process in each."""
+    """Lists the job's slots, and starts a process in a slot."""
 
     def __init__(
         self,
-        site: Site,
+        spawner: Spawner,
         job: dict[str, str],
         listing: Discovery | Hosts,
         servers: Sequence[str],
         notices: list[str],  # the scheduler's thread adds to them
     ) -> None:
-        self._site, self._job, self._listing = site, job, listing
+        self._spawner, self._job, self._listing = spawner, job, listing
         self._servers, self._notices = servers, notices
         self._numbers: dict[str, int] = {}  # by host
         self._complaints = set[str]()
 
     def list(self) -> Sequence[Slot]:
-        """The usable ones. It also passes on what there is to say."""
+        """Returns the usable slots. It also prints the scheduler's notices and discovery errors."""
         while self._notices:
-            self._site.console.say(self._notices.pop(0))
+            self._spawner.console.say(self._notices.pop(0))
         listed = _listed(self._listing)
         beyond = set[str]()
         if isinstance(self._listing, Discovery):
@@ -84,7 +84,7 @@ class _Slots:
                 for host in beyond
             }
             for complaint in filter(None, complaints - self._complaints):
-                self._site.console.say(complaint)
+                self._spawner.console.say(complaint)
             self._complaints = complaints
         workers = [
             Slot(h, n) for h, slots in listed.items() if h not in beyond for n in range(slots)
@@ -95,11 +95,11 @@ class _Slots:
         workers = _listed(self._listing).get(slot.host, 0)
         if slot.is_server:
             among = workers + self._servers.count(slot.host)
-            return self._site.start_server(slot.host, among, slot.number, self._job | own)
+            return self._spawner.start_server(slot.host, among, slot.number, self._job | own)
         number = self._numbers.setdefault(slot.host, len(self._numbers))
         own = own | {"DMLC_WORKER_ID": str(number), "BYTEPS_LOCAL_RANK": str(slot.number)}
         # Ranks change, so a worker goes by its slot.
         is_plain = not isinstance(self._listing, Discovery) and [*self._listing] == [HERE]
         name = str(slot.number) if is_plain else f"{slot.host}:{slot.number}"
         place = max(workers, slot.number + 1), slot.number
-        return self._site.start_worker(slot.host, place, name, None, self._job | own)
+        return self._spawner.start_worker(slot.host, place, name, None, self._job | own)

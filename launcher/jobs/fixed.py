@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import resource
 import secrets
 import threading
 from collections import Counter
@@ -12,14 +11,15 @@ from functools import partial
 from typing import Any
 
 from byteps_like._config.environment import read_settings
+from byteps_like._config.limits import raise_file_limit
 from byteps_like._config.settings import Settings
 from byteps_like._control.rendezvous import PROCESS_NAME
-from byteps_like._network import ports as _ports
+from byteps_like._network import ports
 from byteps_like.launcher.start.console import Console
 from byteps_like.launcher.start.group import ProcessGroup
 from byteps_like.launcher.start.host_share import visible_gpus
 from byteps_like.launcher.start.hosts import Hosts, fill, without_user
-from byteps_like.launcher.start.site import HERE, Site, Wishes, address_towards
+from byteps_like.launcher.start.spawner import HERE, Spawner, WorkerOptions, address_towards
 from byteps_like.launcher.supervise.supervisor import Supervisor
 from byteps_like.server.generations import Generations
 from byteps_like.server.roles import say_how_to_watch
@@ -27,6 +27,8 @@ from byteps_like.server.scheduler import Scheduler
 
 _Environment = dict[str, str]
 _FILES_PER_PROCESS = 10  # pipes, logs, and connections to the scheduler
+# They describe one process, so a new job must not inherit them.
+_NOT_INHERITED = "BYTEPS_RANK", "BYTEPS_GLOBAL_RANK", "BYTEPS_SIZE", "DMLC_NODE_HOST", PROCESS_NAME
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,11 @@ class Shape:
 
 
 def whole_job(shape: Shape, hosts: Sequence[str]) -> _Environment:
-    """For a job whose scheduler is in the launcher, and whose workers are on `hosts`."""
+    """The environment of a job with its scheduler in the launcher, and workers on `hosts`."""
     named = [] if isinstance(shape.servers, int) else shape.server_hosts(0, [])
     servers = shape.servers if isinstance(shape.servers, int) else len(named)
     job = {
-        **os.environ,
+        **{name: text for name, text in os.environ.items() if name not in _NOT_INHERITED},
         "DMLC_ROLE": "worker",
         "DMLC_NUM_SERVER": str(servers),
         "DMLC_PS_ROOT_URI": address_towards([*hosts, *named]),
@@ -60,14 +62,6 @@ def whole_job(shape: Shape, hosts: Sequence[str]) -> _Environment:
         "BYTEPS_FORCE_DISTRIBUTED": "1",
         "BYTEPS_SECRET": secrets.token_hex(16),
     }
-    for inherited in (
-        "BYTEPS_RANK",
-        "BYTEPS_GLOBAL_RANK",
-        "BYTEPS_SIZE",
-        "DMLC_NODE_HOST",
-        PROCESS_NAME,
-    ):
-        job.pop(inherited, None)
     if job["DMLC_PS_ROOT_URI"] == "127.0.0.1":
         job.pop("DMLC_INTERFACE", None)
     if shape.transport is not None:
@@ -77,35 +71,37 @@ def whole_job(shape: Shape, hosts: Sequence[str]) -> _Environment:
     return job
 
 
-def run_job(shape: Shape, wishes: Wishes) -> int:
+def run_job(shape: Shape, options: WorkerOptions) -> int:
     taken = fill(shape.hosts or {HERE: shape.workers}, shape.workers)
     job = whole_job(shape, list(taken))
-    is_rehearsal = shape.hosts is None and read_settings(job).transport == "ucx"
-    places = _places([1] * shape.workers if is_rehearsal else list(taken.values()))
+    is_host_per_worker = shape.hosts is None and read_settings(job).transport == "ucx"
+    places = _places([1] * shape.workers if is_host_per_worker else list(taken.values()))
     job |= places[0]
     settings = read_settings(job)
     settings.check_asynchronous(shape.workers, settings.servers)
     server_hosts = shape.server_hosts(settings.servers, list(taken))
-    crowds = Counter(taken) + Counter(server_hosts)
+    processes_on = Counter(taken) + Counter(server_hosts)
 
     with (
         hosted_scheduler(job, Generations(settings)) as scheduler,
-        site_of(wishes, settings) as site,
+        open_spawner(options, settings) as spawner,
     ):
         if shape.workers == 1 and settings.servers == 0:
             del job["BYTEPS_FORCE_DISTRIBUTED"]
 
         def start_server(host: str, number: int) -> None:
             name = secrets.token_hex(8)
-            site.start_server(host, crowds[host], number, job | {PROCESS_NAME: name}).name = name
+            spawner.start_server(
+                host, processes_on[host], number, job | {PROCESS_NAME: name}
+            ).name = name
 
         starts: list[tuple[str, Callable[[], object]]] = []
         for rank, (host, index) in enumerate((h, i) for h, n in taken.items() for i in range(n)):
             own = job | places[rank] | {"HOROVOD_HOSTNAME": without_user(host)}
             place = taken[host], index
-            starts.append((host, partial(site.start_worker, host, place, str(rank), rank, own)))
+            starts.append((host, partial(spawner.start_worker, host, place, str(rank), rank, own)))
         starts += [(host, partial(start_server, host, n)) for n, host in enumerate(server_hosts)]
-        return Supervisor(site, scheduler, settings, starts).run()
+        return Supervisor(spawner, scheduler, settings, starts).run()
 
 
 def _places(machines: Sequence[int]) -> list[_Environment]:
@@ -134,18 +130,18 @@ def _places(machines: Sequence[int]) -> list[_Environment]:
     return places
 
 
-def run_machine(wishes: Wishes) -> int:
+def run_machine(options: WorkerOptions) -> int:
     """Starts the workers of the machine that the environment describes."""
     machine = dict(os.environ)
     if not machine.get("BYTEPS_LOCAL_SIZE"):
-        machine["BYTEPS_LOCAL_SIZE"] = str(_workers_by_gpus(wishes.gpus_per_worker))
+        machine["BYTEPS_LOCAL_SIZE"] = str(_workers_by_gpus(options.gpus_per_worker))
     settings = read_settings(machine)
     only_one = "BYTEPS_LOCAL_RANK" in settings.given
     if not (settings.distributed or only_one or settings.stated_size):
-        return run_job(Shape(settings.local_size), wishes)
+        return run_job(Shape(settings.local_size), options)
     if settings.rank == 0:
         say_how_to_watch(settings)
-    with site_of(wishes, settings) as site:
+    with open_spawner(options, settings) as spawner:
         starts = []
         for index in [settings.local_rank] if only_one else range(settings.local_size):
             rank = settings.rank + (0 if only_one else index)
@@ -153,8 +149,8 @@ def run_machine(wishes: Wishes) -> int:
             own |= {"BYTEPS_RANK": str(rank)} if settings.stated_size else {}
             read_settings(own)  # before any of them starts
             place = settings.local_size, index
-            starts.append((HERE, partial(site.start_worker, HERE, place, str(rank), rank, own)))
-        return Supervisor(site, None, settings, starts).run()
+            starts.append((HERE, partial(spawner.start_worker, HERE, place, str(rank), rank, own)))
+        return Supervisor(spawner, None, settings, starts).run()
 
 
 def _workers_by_gpus(gpus_per_worker: int | None) -> int:
@@ -166,22 +162,20 @@ def _workers_by_gpus(gpus_per_worker: int | None) -> int:
 
 
 @contextlib.contextmanager
-def site_of(wishes: Wishes, settings: Settings) -> Iterator[Site]:
-    files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if files < (settings.size + settings.servers) * _FILES_PER_PROCESS:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    console = Console(wishes.logging, settings.size)
+def open_spawner(options: WorkerOptions, settings: Settings) -> Iterator[Spawner]:
+    raise_file_limit(needed=(settings.size + settings.servers) * _FILES_PER_PROCESS)
+    console = Console(options.logging, settings.size)
     with ProcessGroup(console) as group:
-        yield Site(group, console, wishes, settings)
+        yield Spawner(group, console, options, settings)
 
 
 @contextlib.contextmanager
 def hosted_scheduler(environment: _Environment, job: Any) -> Iterator[Scheduler[Any]]:
-    """Puts its port into `environment`."""
+    """Runs the scheduler in a thread, and puts its port into `environment`."""
     settings = read_settings(environment)
-    host = "127.0.0.1" if settings.scheduler_host == "127.0.0.1" else "0.0.0.0"
-    ports = _ports.for_schedulers(settings.ports) if settings.ports else ["*"]
-    scheduler = Scheduler([f"tcp://{host}:{port}" for port in ports], settings, job)
+    loopback = "127.0.0.1" if settings.scheduler_host == "127.0.0.1" else None
+    endpoints = ports.listening_endpoints(loopback, ports.for_schedulers(settings.ports))
+    scheduler = Scheduler(endpoints, settings, job)
     environment["DMLC_PS_ROOT_PORT"] = scheduler.endpoint.rpartition(":")[2]
     over = threading.Event()
     thread = threading.Thread(target=scheduler.serve_until, args=[over.is_set], name="scheduler")

@@ -12,9 +12,9 @@ from byteps_like._config.settings import Settings
 from byteps_like._network import interfaces
 from byteps_like.errors import SettingsError
 from byteps_like.launcher import remote
-from byteps_like.launcher.start.console import Console, Logging
+from byteps_like.launcher.start.console import Console, LogOptions
 from byteps_like.launcher.start.group import Child, ProcessGroup
-from byteps_like.launcher.start.host_share import Seat
+from byteps_like.launcher.start.host_share import HostShare
 from byteps_like.launcher.start.hosts import without_user
 
 HERE = "localhost"
@@ -31,13 +31,13 @@ _MOST_LOGINS = 8
 
 
 @dataclass(frozen=True)
-class Wishes:
+class WorkerOptions:
     """How the workers are run, wherever that is."""
 
     command: Sequence[str]
     exported: Sequence[str] = ()  # names of variables
     gpus_per_worker: int | None = None
-    logging: Logging = field(default_factory=Logging)
+    logging: LogOptions = field(default_factory=LogOptions)
     is_verbose: bool = False
     may_need_legacy_keras: bool = False  # an aliased script that runs with Keras 3
 
@@ -48,7 +48,7 @@ def is_here(host: str) -> bool:
 
 
 def address_towards(hosts: Iterable[str]) -> str:
-    """This host's, as those would reach it. It is loopback only if all of them are listed so."""
+    """The address at which `hosts` reach this host. It is loopback only if they all are."""
     for host in hosts:
         own = "127." if host == HERE else interfaces.address_towards(without_user(host))
         if own is None:  # an alias that only ssh knows
@@ -58,26 +58,26 @@ def address_towards(hosts: Iterable[str]) -> str:
     return "127.0.0.1"
 
 
-class Site:
+class Spawner:
     def __init__(
-        self, group: ProcessGroup, console: Console, wishes: Wishes, own: Settings
+        self, group: ProcessGroup, console: Console, options: WorkerOptions, own: Settings
     ) -> None:
         self.group, self.console = group, console
-        self.may_need_legacy_keras = wishes.may_need_legacy_keras
-        self._wishes, self._settings = wishes, own
+        self.may_need_legacy_keras = options.may_need_legacy_keras
+        self._options, self._settings = options, own
 
     def start_worker(
         self, host: str, place: tuple[int, int], name: str, rank: int | None, job: Mapping[str, str]
     ) -> Child:
         """`place` is the number of workers on the host, and this one's index among them."""
-        seat = Seat(*place, self._wishes.gpus_per_worker)
-        child = self._start(host, seat, rank, name, self._wishes.command, job)
+        share = HostShare(*place, self._options.gpus_per_worker)
+        child = self._start(host, share, rank, name, self._options.command, job)
         child.label = f"worker {name}" if rank is None else f"rank {rank}"
         return child
 
     def start_server(self, host: str, among: int, number: int, job: Mapping[str, str]) -> Child:
         command, own = [*_PYTHON, "byteps_like.server"], {**job, "DMLC_ROLE": "server"}
-        return self._start(host, Seat(among, None), None, f"server {number}", command, own)
+        return self._start(host, HostShare(among, None), None, f"server {number}", command, own)
 
     def is_busy(self, host: str) -> bool:
         return sum(each.host == host for each in self._logins()) >= _MOST_LOGINS
@@ -93,21 +93,21 @@ class Site:
     def _start(
         self,
         host: str,
-        seat: Seat,
+        share: HostShare,
         rank: int | None,
         name: str,
         command: Sequence[str],
         job: Mapping[str, str],
     ) -> Child:
-        if self._wishes.is_verbose:
+        if self._options.is_verbose:
             self.console.say(f"starting [{name}] on {host}: {shlex.join(command)}")
         if is_here(host):
-            return self.group.start(rank, name, command, {**job, **seat.variables(job)})
-        named = (*_FORWARDED_NAMES, *self._wishes.exported)
+            return self.group.start(rank, name, command, {**job, **share.variables(job)})
+        named = (*_FORWARDED_NAMES, *self._options.exported)
         forwarded = {k: v for k, v in job.items() if k.startswith(_FORWARDED) or k in named}
         addresses = [address_towards([host]), *interfaces.own_addresses()]
-        order = remote.order(command, forwarded, seat, addresses)
-        return self.group.start_remotely(rank, name, self._ssh_command(host), host, order)
+        request = remote.start_request(command, forwarded, share, addresses)
+        return self.group.start(rank, name, self._ssh_command(host), os.environ, host, request)
 
     def _ssh_command(self, host: str) -> list[str]:
         try:

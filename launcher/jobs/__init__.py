@@ -1,0 +1,1 @@
+"""Puts a job together: its environment, its scheduler, and which process runs on which host."""
