@@ -4,7 +4,7 @@ It writes a greeting, and then reads a start request from its input. The request
 and the environment, with the secret, so no shell sees them. Later input is the numbers of signals
 to pass on. When the input ends, it kills its child.
 
-Launchers of other versions run this module by name, to be message that the versions differ. So keep
+Launchers of other versions run this module by name, to be told that the versions differ. So keep
 the name, the greeting, and the request's `version` key.
 """
 

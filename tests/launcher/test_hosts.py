@@ -165,7 +165,8 @@ def test_a_full_port_range_is_an_error_and_a_resting_one_a_wait(sandbox):
 
 
 def test_a_secondary_address_picks_its_interface(sandbox):
-    script = "from byteps_like import _network; print(_network.interface_towards('10.9.9.2'))"
+    script = "from byteps_like._network import interfaces\n"
+    script += "print(interfaces.interface_towards('10.9.9.2'))"
     with named_cluster(sandbox.folder, 1) as cluster:
         add = "sh", "-c", 'ip address add 10.9.9.1/24 dev eth0 && exec "$@"', "sh"
         assert sandbox.start(cluster.on(0, [*add, *python(script)])).expect(0) == "eth0\n"
