@@ -35,7 +35,7 @@ endif()
 set(BPS_WARNINGS -Wall -Wextra -Wno-missing-field-initializers)
 
 # One shared library behind both bindings, so that a process has one engine.
-file(GLOB ENGINE_SOURCES CONFIGURE_DEPENDS
+file(GLOB_RECURSE ENGINE_SOURCES CONFIGURE_DEPENDS
      csrc/common/*.cc csrc/wire/*.cc csrc/transport/*.cc csrc/sum/*.cc csrc/worker/*.cc)
 add_library(byteps_like_engine SHARED)
 add_engine_sources(byteps_like_engine ${ENGINE_SOURCES})
@@ -49,16 +49,21 @@ if(BPS_BINDINGS)
   find_python_package(nanobind NANOBIND_PACKAGE)
   find_package(nanobind CONFIG REQUIRED PATHS "${NANOBIND_PACKAGE}/cmake" NO_DEFAULT_PATH)
   nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
-                      csrc/bindings/python.cc csrc/bindings/python_insight.cc
+                      csrc/bindings/python.cc csrc/bindings/python_observe.cc
+                      csrc/bindings/python_exchange.cc csrc/bindings/python_request.cc
                       csrc/bindings/python_wait.cc)
+  nanobind_add_stub(native_stub MODULE _native OUTPUT _native.pyi DEPENDS _native
+                    PYTHON_PATH $<TARGET_FILE_DIR:_native>
+                    PATTERN_FILE "${CMAKE_CURRENT_SOURCE_DIR}/csrc/bindings/stub_patterns.txt")
   add_library(byteps_like_tensorflow MODULE
-              csrc/bindings/op_spec.cc csrc/bindings/tensorflow_api.cc
+              csrc/bindings/tensorflow_support.cc csrc/bindings/tensorflow_api.cc
               csrc/bindings/tensorflow_op.cc csrc/bindings/xla_handler.cc)
   foreach(binding _native byteps_like_tensorflow)
     target_compile_options(${binding} PRIVATE ${BPS_WARNINGS})
     target_link_libraries(${binding} PRIVATE byteps_like_engine)
   endforeach()
   install(TARGETS byteps_like_engine _native byteps_like_tensorflow LIBRARY DESTINATION .)
+  install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_native.pyi" DESTINATION .)
 endif()
 
 if(BPS_TESTS)

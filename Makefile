@@ -27,7 +27,7 @@ SIDE_BY_SIDE = xargs -0 -n 1 -P 2 sh -c
 OTHER_QUICK_TESTS = $(call OTHER_TESTS,not slow) && echo build/release | $(CTEST)
 # Beside the TensorFlow tests, which take longest, more would only hold those up.
 test: AT_ONCE = $(shell echo $$(($(CORES) < 8 ? $(CORES) : 8)))
-test: lint types with-cpp-tests native
+test: lint with-cpp-tests native types
 	printf '%s\0' '$(call TENSORFLOW_TESTS,not slow)' '$(OTHER_QUICK_TESTS)' | $(SIDE_BY_SIDE)
 
 SLOW_TESTS = $(call OTHER_TESTS,slow and not alone) && \
@@ -68,7 +68,8 @@ lint: .venv/test-tools
 	lint-imports --no-cache --no-logo
 	@clang-format --dry-run --Werror $(CXX_FILES)
 
-types: .venv/test-tools
+# The build generates the compiled module's stub.
+types: .venv/test-tools native
 	mypy
 
 format: .venv/test-tools
@@ -144,6 +145,6 @@ wheel: .venv/installed
 	cp build/wheel/*.tar.gz "$(DIST)"
 
 clean:
-	rm -rf build dist .venv *.egg-info byteps_like/*.so
+	rm -rf build dist .venv *.egg-info byteps_like/*.so byteps_like/_native.pyi
 
 COMMA := ,

@@ -79,8 +79,9 @@ def kernels(report: Report) -> None:
             np.random.default_rng(0).random((2, 16 * MIB // np.dtype(dtype).itemsize)).astype(dtype)
         )
         ours, theirs = np.empty_like(a), np.empty_like(a)
+        as_bytes = [each.view(np.uint8) for each in (a, b, ours)]  # DLPack takes no NumPy bfloat16
         actions = [
-            functools.partial(_native.add, _native.DTYPES.index(name), a, b, ours),
+            functools.partial(_native.add, _native.DTYPES.index(name), *as_bytes),
             functools.partial(np.add, a, b, theirs),
         ]
         samples = [[_seconds(action) for action in actions] for _ in range(10 * report.rounds)]

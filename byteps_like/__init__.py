@@ -13,9 +13,10 @@ from byteps_like._core.collectives import (
     grouped_reducescatter,
     join,
     push_pull,
-    push_pull_async,
     reducescatter,
 )
+from byteps_like._core.compression import Compression
+from byteps_like._core.handles import Handle
 from byteps_like._core.job import (
     cross_rank,
     cross_size,
@@ -30,7 +31,20 @@ from byteps_like._core.job import (
     stop_timeline,
 )
 from byteps_like._core.lifecycle import init, resume, shutdown, suspend
-from byteps_like._core.objects import allgather_object, broadcast_object
+from byteps_like._core.nonblocking import (
+    allgather_async,
+    alltoall_async,
+    barrier_async,
+    broadcast_async,
+    push_pull_async,
+    reducescatter_async,
+)
+from byteps_like._core.objects import (
+    allgather_object,
+    allgather_object_async,
+    broadcast_object,
+    broadcast_object_async,
+)
 from byteps_like._core.operations import Adasum, Average, Max, Min, Product, Sum
 from byteps_like._core.process_sets import (
     ProcessSet,
@@ -39,7 +53,6 @@ from byteps_like._core.process_sets import (
     remove_process_set,
 )
 from byteps_like._core.stopping import should_stop
-from byteps_like._native import Handle
 from byteps_like._run import run
 from byteps_like._training.data.batches import even_out, shard_data
 from byteps_like._version import __version__
@@ -55,10 +68,12 @@ from byteps_like.errors import (
 )
 
 allreduce = push_pull
+allreduce_async = push_pull_async
 
 __all__ = [
     "Adasum",
     "Average",
+    "Compression",
     "DeadlineError",
     "DeadlockError",
     "DivergenceError",
@@ -77,13 +92,20 @@ __all__ = [
     "add_process_set",
     "alias",
     "allgather",
+    "allgather_async",
     "allgather_object",
+    "allgather_object_async",
     "allreduce",
+    "allreduce_async",
     "alltoall",
+    "alltoall_async",
     "barrier",
+    "barrier_async",
     "broadcast",
     "broadcast_",
+    "broadcast_async",
     "broadcast_object",
+    "broadcast_object_async",
     "cross_rank",
     "cross_size",
     "elastic",
@@ -103,6 +125,7 @@ __all__ = [
     "push_pull_async",
     "rank",
     "reducescatter",
+    "reducescatter_async",
     "remove_process_set",
     "resume",
     "run",

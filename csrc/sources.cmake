@@ -1,9 +1,9 @@
-# Compiling a folder's files together halves the time, most of which goes into standard headers.
-option(CMAKE_UNITY_BUILD "Compile each folder as one unit" ON)
+# Compiling a layer's files together halves the time, most of which goes into standard headers.
+option(CMAKE_UNITY_BUILD "Compile each top folder of csrc as one unit" ON)
 
 # Adds files of csrc/ to a target, and gives each summation kernel its instruction set.
 function(add_engine_sources target)
-  set(sum "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/sum")
+  set(sum "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/sum/kernels")
   set(sources ${ARGN})
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     set_source_files_properties("${sum}/kernel_avx2.cc" PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
@@ -15,8 +15,8 @@ function(add_engine_sources target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
   list(FILTER sources EXCLUDE REGEX "kernel_(avx|portable)")
   foreach(source IN LISTS sources)
-    cmake_path(GET source PARENT_PATH folder)
-    cmake_path(GET folder FILENAME group)
+    file(RELATIVE_PATH inside "${CMAKE_CURRENT_FUNCTION_LIST_DIR}" "${source}")
+    string(REGEX MATCH "^[^/]+" group "${inside}")
     set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${group})
   endforeach()
 endfunction()

@@ -45,6 +45,7 @@ def test_a_job_runs_from_the_wheel_that_the_sdist_builds(sandbox):
     unpacked = sandbox.folder / "unpacked"
     zipfile.ZipFile(wheel).extractall(unpacked)
     assert (unpacked / "byteps_like/py.typed").exists()
+    assert "class Request" in (unpacked / "byteps_like/_native.pyi").read_text()
     launch = [venv / "bin/bpslaunch", "-np", 2, "env", f"PYTHONPATH={unpacked}"]
     assert run(*launch, sys.executable, "-c", TENSORFLOW_JOB).count(f"2 {unpacked}") == 2
 
@@ -64,7 +65,11 @@ def test_the_same_binary_runs_on_older_processors(sandbox, processor, kernel):
 
 @pytest.mark.slow
 def test_the_portable_kernel_is_right_on_arm(sandbox):
-    sources = ["csrc/sum/kernel.cc", "csrc/sum/kernel_portable.cc", "tests/cpp/kernel_test.cc"]
+    sources = [
+        "csrc/sum/kernels/kernel.cc",
+        "csrc/sum/kernels/kernel_portable.cc",
+        "tests/cpp/kernel_test.cc",
+    ]
     build = [emulator("aarch64-linux-gnu-g++"), "-std=c++20", "-O1", "-static", "-ffp-contract=off"]
     build += ["-Icsrc", *sources, "tests/cpp/main.cc", "-o", sandbox.folder / "kernels"]
     sandbox.start(build, cwd=ROOT).expect(0)

@@ -47,7 +47,9 @@ def layout(plan: Plan, settings: Settings) -> _native.Layout:
     first = min(max(int(_node_speed(plan) / 8 * _FIRST_WINDOW_SECONDS), least), most)
     siblings = max(map(len, plan.nodes))  # they share their node's link
     window = (least // siblings, first // siblings, most // siblings)
-    return _native.Layout(plan.nodes, placement(plan, settings), window, _keepers(plan, settings))
+    return _native.Layout(
+        plan.nodes, placement(plan, settings), window, _weight_servers(plan, settings)
+    )
 
 
 def layout_among(members: Sequence[int], plan: Plan, settings: Settings) -> _native.Layout:
@@ -69,7 +71,7 @@ def layout_among(members: Sequence[int], plan: Plan, settings: Settings) -> _nat
     return layout(dataclasses.replace(plan, nodes=nodes, weights=weights), settings)
 
 
-def _keepers(plan: Plan, settings: Settings) -> _native.Placement | None:
+def _weight_servers(plan: Plan, settings: Settings) -> _native.Placement | None:
     """Who holds the weights in asynchronous mode: the servers' machines, by their links' speeds."""
     if not settings.asynchronous:
         return None

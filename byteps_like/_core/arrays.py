@@ -1,4 +1,4 @@
-"""Hands NumPy arrays to the engine."""
+"""Hands arrays to the engine, through DLPack."""
 
 import contextlib
 import functools
@@ -11,42 +11,40 @@ from numpy.typing import ArrayLike, NDArray
 
 from byteps_like import _native
 from byteps_like._core import job as _job
-from byteps_like._native import Call, Handle
+from byteps_like._core.handles import Handle
+from byteps_like._native import Request
 from byteps_like._observe.stacks import name_in_timeline
 from byteps_like.errors import JobError, UsageError
 
 Array = NDArray[Any]
 
+_HOST_MEMORY = 1, 3  # DLPack's devices: the CPU, and memory that CUDA has pinned
+
 
 def begin(
-    call: Call, name: str, source: Array, out: Array | None = None, blocking: bool = True
-) -> Handle:
-    """For a result of the source's shape."""
-    worker = _job.worker()
-    dtype = source.dtype
-    if out is None:
-        out = np.ndarray(source.shape, dtype, worker.allocate(source.nbytes))
+    request: Request, name: str, source: Array, out: Array | None = None, blocking: bool = True
+) -> Handle[Array]:
+    """Submits a request. A caller that will not wait at once turns `blocking` off.
+
+    `out` has the source's dtype. It overlaps the source only if the two are the same memory and the
+    request keeps the shape.
+    """
+    worker, dtype = _job.worker(), source.dtype
     if worker.is_tracing():
         name_in_timeline(worker, [name])
-    return Handle(worker, call, name, source, out, _dtype_code(dtype), blocking)
+    given, taken, is_bfloat16 = source, out, _is_bfloat16(dtype)
+    if is_bfloat16:
+        given, taken = source.view(np.uint16), None if out is None else out.view(np.uint16)
+    exchange = _native.Exchange(worker, request, name, given, taken, is_bfloat16, blocking)
 
+    def result() -> Array:
+        if out is None:
+            return np.ndarray(exchange.shape, dtype, exchange.memory())
+        if list(out.shape) != exchange.shape:  # the other ranks decide on the number of rows
+            raise UsageError(f"out is {list(out.shape)}, but the result is {exchange.shape}")
+        return out
 
-class Rows:
-    """An exchange whose result has another number of rows."""
-
-    def __init__(self, call: Call, name: str, source: Array, blocking: bool = True) -> None:
-        self.counts: list[int] = []  # once it has ended
-        self._dtype = source.dtype
-        code = _dtype_code(source.dtype)
-        worker = _job.worker()
-        if worker.is_tracing():
-            name_in_timeline(worker, [name])
-        self._handle = Handle(worker, call, name, source, None, code, blocking)
-
-    def wait(self) -> Array:
-        memory = self._handle.wait()
-        shape, self.counts = self._handle._shape_and_counts()
-        return np.ndarray(shape, self._dtype, memory)
+    return Handle(exchange, result)
 
 
 @contextlib.contextmanager
@@ -78,9 +76,21 @@ def summary(items: list[Any]) -> str:
 
 
 def as_array(value: ArrayLike) -> Array:
+    if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
+        value = _from_tensor(value)
     array = np.asarray(value, order="C")
-    _dtype_code(array.dtype)  # refuses an unsupported type before anything is allocated or sent
+    _is_bfloat16(array.dtype)  # refuses an unsupported type before anything is allocated or sent
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    """Like `np.dtype`, but it also knows bfloat16 by name."""
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        import ml_dtypes  # only here, since most processes never need it
+
+        dtype = ml_dtypes.bfloat16
+    found: np.dtype[Any] = np.dtype(dtype)
+    return found
 
 
 def checked_name(name: str | None) -> str:
@@ -106,8 +116,26 @@ def checked_for_output(source: Array, out: Array) -> Array:
     return source.copy() if overlaps and out.ctypes.data != source.ctypes.data else source
 
 
+def _from_tensor(tensor: Any) -> Any:
+    """A tensor's own conversion comes first: TensorFlow's, for one, also copies from a GPU."""
+    if hasattr(tensor, "__array__"):
+        with contextlib.suppress(TypeError, RuntimeError):
+            return np.asarray(tensor)
+    kind = type(tensor).__name__
+    if (device := tensor.__dlpack_device__()[0]) not in _HOST_MEMORY:
+        raise UsageError(f"this {kind} is on DLPack device {device!r}; copy it to the CPU first")
+    try:
+        array, is_bfloat16 = _native.as_numpy(tensor)
+    except TypeError:
+        raise TypeError(
+            f"cannot exchange this {kind}: it does not export itself by DLPack"
+        ) from None
+    return array.view(numpy_dtype("bfloat16")) if is_bfloat16 else array
+
+
 @functools.cache  # a dtype's name is slow to ask for
-def _dtype_code(dtype: np.dtype[Any]) -> int:
+def _is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    """Raises TypeError for a type that the engine does not know."""
     if dtype.name not in _native.DTYPES:
         raise TypeError(f"cannot exchange {dtype}; use one of {', '.join(_native.DTYPES)}")
-    return _native.DTYPES.index(dtype.name)
+    return dtype.name == "bfloat16"

@@ -3,34 +3,21 @@
 import functools
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from byteps_like._core import job as _job
-from byteps_like._core.arrays import (
-    Array,
-    Rows,
-    as_array,
-    begin,
-    checked_for_output,
-    checked_name,
-    decline,
-    declining,
-)
+from byteps_like._core import job as _job, requests
+from byteps_like._core.arrays import Array, begin, checked_name, declining
+from byteps_like._core.compression import Compression
+from byteps_like._core.handles import Handle, counts_of
 from byteps_like._core.objects import allgather_object
-from byteps_like._core.operations import ADASUM, AVERAGE, Average, Min, Op, check_adasum, code_of
-from byteps_like._core.process_sets import (
-    ProcessSet,
-    engine_root,
-    global_process_set,
-    id_of,
-)
-from byteps_like._core.rank_lists import whole_numbers
-from byteps_like._native import Call, Collective, Handle
+from byteps_like._core.operations import Average, Min, Op
+from byteps_like._core.process_sets import ProcessSet, global_process_set, id_of
+from byteps_like._core.requests import NOTHING
+from byteps_like._native import Collective, Request
 from byteps_like.errors import JobError, UsageError
-
-_NOTHING = np.empty(0, np.uint8)
 
 
 def push_pull(
@@ -42,29 +29,17 @@ def push_pull(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
+    priority: int = 0,
+    compression: Any = Compression.none,
 ) -> Array:
     """Returns the reduction of `array` over the ranks: the same bits on each.
 
     Ranks are paired by `name`, and by the order of the calls that share a name. The average of
-    integers is float64. `out` receives the result, and may be `array` itself.
+    integers is float64. `out` receives the result, and may be `array` itself. Of the calls that
+    wait to be sent, those with a higher `priority` go first. `compression` applies to floats only.
     """
-    scales = prescale_factor, postscale_factor
-    return _reduce(array, checked_name(name), op, out, scales, process_set, True).wait()
-
-
-def push_pull_async(
-    array: ArrayLike,
-    name: str | None = None,
-    op: Op = Average,
-    out: Array | None = None,
-    *,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: ProcessSet = global_process_set,
-) -> Handle:
-    """Begins `push_pull`, and returns at once. Ranks may begin different names in any order."""
-    scales = prescale_factor, postscale_factor
-    return _reduce(array, checked_name(name), op, out, scales, process_set, False)
+    how = op, prescale_factor, postscale_factor, priority, compression
+    return requests.allreduce(array, checked_name(name), how, out, process_set, True).wait()
 
 
 def broadcast(
@@ -73,32 +48,23 @@ def broadcast(
     name: str | None = None,
     *,
     process_set: ProcessSet = global_process_set,
+    priority: int = 0,
 ) -> Array:
     """Returns the exact bits of the root's `array`. Every rank gives the same shape and dtype."""
-    return _broadcast(array, checked_name(name), root_rank, process_set, False).wait()
-
-
-def broadcast_(
-    arrays: Iterable[Array],
-    root_rank: int,
-    name: str | None = None,
-    *,
-    process_set: ProcessSet = global_process_set,
-) -> list[Array]:
-    """Overwrites each array with the root's, and returns them."""
-    return _grouped(
-        arrays,
-        name,
-        process_set,
-        lambda each, key: _broadcast(each, key, root_rank, process_set, True),
-    )
+    return requests.broadcast(
+        array, checked_name(name), root_rank, process_set, priority, True
+    ).wait()
 
 
 def allgather(
-    array: ArrayLike, name: str | None = None, *, process_set: ProcessSet = global_process_set
+    array: ArrayLike,
+    name: str | None = None,
+    *,
+    process_set: ProcessSet = global_process_set,
+    priority: int = 0,
 ) -> Array:
     """Joins the ranks' arrays along their first axis, whose length may differ between them."""
-    return _gather(array, checked_name(name), process_set, True).wait()
+    return requests.allgather(array, checked_name(name), process_set, priority, True).wait()
 
 
 def alltoall(
@@ -107,20 +73,13 @@ def alltoall(
     name: str | None = None,
     *,
     process_set: ProcessSet = global_process_set,
+    priority: int = 0,
 ) -> Array | tuple[Array, Array]:
     """Sends each rank a block of rows, and joins those that arrive.
 
     With `splits`, the rows for each rank, it also returns how many came from each.
     """
-    name = checked_name(name)
-    with declining(name, process_set):
-        blocks = [] if splits is None else whole_numbers(splits, "splits")
-        if splits is not None and not blocks:
-            raise UsageError("splits is empty; give the number of rows for each rank")
-        call = Call(Collective.ALLTOALL, process_set=id_of(process_set), splits=blocks)
-        rows = Rows(call, name, as_array(array))
-    received = rows.wait()
-    return received if splits is None else (received, np.array(rows.counts))
+    return requests.alltoall(array, checked_name(name), splits, process_set, priority, True).wait()
 
 
 def reducescatter(
@@ -131,10 +90,32 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
+    priority: int = 0,
+    compression: Any = Compression.none,
 ) -> Array:
     """Returns this rank's rows of the sum or average. The first ranks get any left over."""
-    scales = prescale_factor, postscale_factor
-    return _scatter(array, checked_name(name), op, scales, process_set, True).wait()
+    how = op, prescale_factor, postscale_factor, priority, compression
+    return requests.reducescatter(array, checked_name(name), how, None, process_set, True).wait()
+
+
+def barrier(*, process_set: ProcessSet = global_process_set) -> None:
+    """Returns once every rank has called it, or has called `join`."""
+    requests.barrier(process_set, True).wait()
+
+
+def broadcast_(
+    arrays: Iterable[Array],
+    root_rank: int,
+    name: str | None = None,
+    *,
+    process_set: ProcessSet = global_process_set,
+    priority: int = 0,
+) -> list[Array]:
+    """Overwrites each array with the root's, and returns them."""
+    start = functools.partial(
+        requests.broadcast, root_rank=root_rank, priority=priority, in_place=True
+    )
+    return _grouped(arrays, name, process_set, start)
 
 
 def grouped_allreduce(
@@ -145,15 +126,13 @@ def grouped_allreduce(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
+    priority: int = 0,
+    compression: Any = Compression.none,
 ) -> list[Array]:
     """`push_pull` for several arrays, which travel together."""
-    scales = prescale_factor, postscale_factor
-    return _grouped(
-        arrays,
-        name,
-        process_set,
-        lambda each, key: _reduce(each, key, op, None, scales, process_set, False),
-    )
+    how = op, prescale_factor, postscale_factor, priority, compression
+    start = functools.partial(requests.allreduce, how=how, out=None)
+    return _grouped(arrays, name, process_set, start)
 
 
 def grouped_allgather(
@@ -161,11 +140,11 @@ def grouped_allgather(
     name: str | None = None,
     *,
     process_set: ProcessSet = global_process_set,
+    priority: int = 0,
 ) -> list[Array]:
     """`allgather` for several arrays, which travel together."""
-    return _grouped(
-        arrays, name, process_set, lambda each, key: _gather(each, key, process_set, False)
-    )
+    start = functools.partial(requests.allgather, priority=priority)
+    return _grouped(arrays, name, process_set, start)
 
 
 def grouped_reducescatter(
@@ -176,20 +155,13 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
+    priority: int = 0,
+    compression: Any = Compression.none,
 ) -> list[Array]:
     """`reducescatter` for several arrays, which travel together."""
-    scales = prescale_factor, postscale_factor
-    return _grouped(
-        arrays,
-        name,
-        process_set,
-        lambda each, key: _scatter(each, key, op, scales, process_set, False),
-    )
-
-
-def barrier(*, process_set: ProcessSet = global_process_set) -> None:
-    """Returns once every rank has called it, or has called `join`."""
-    begin(Call(Collective.ALLREDUCE, process_set=id_of(process_set)), "barrier", _NOTHING).wait()
+    how = op, prescale_factor, postscale_factor, priority, compression
+    start = functools.partial(requests.reducescatter, how=how, out=None)
+    return _grouped(arrays, name, process_set, start)
 
 
 def join() -> int:
@@ -202,11 +174,12 @@ def join() -> int:
     if trainee is not None and not trainee.can_catch_up():
         trainee = job.trainee = None
     uneven_joins = 0 if trainee is None else engine.uneven_joins()
-    rows = Rows(Call(Collective.JOIN, can_catch_up=trainee is not None), "", _NOTHING)
-    rows.wait()
+    joining = begin(Request(Collective.JOIN, can_catch_up=trainee is not None), "", NOTHING)
+    joining.wait()
+    (last,) = counts_of(joining)
     if trainee is not None and engine.uneven_joins() > uneven_joins and engine.all_can_catch_up():
-        trainee.catch_up(rows.counts[0])
-    return rows.counts[0]
+        trainee.catch_up(last)
+    return last
 
 
 def mean_of_named(values: dict[str, ArrayLike], name: str) -> dict[str, Array]:
@@ -225,91 +198,26 @@ def mean_of_named(values: dict[str, ArrayLike], name: str) -> dict[str, Array]:
     return {key: parts[i].reshape(array.shape) for i, (key, array) in enumerate(arrays.items())}
 
 
-def _reduce(
-    array: ArrayLike,
-    name: str,
-    op: Op,
-    out: Array | None,
-    scales: tuple[float, float],
-    process_set: ProcessSet,
-    blocking: bool,
-) -> Handle:
-    try:  # as `declining` does, without its cost on the path of small exchanges
-        code, call = _reduction(Collective.ALLREDUCE, op, scales, id_of(process_set))
-        source = _reducible(array, code)
-        if code == ADASUM:
-            check_adasum(id_of(process_set), _job.size())
-        if out is not None:
-            source = checked_for_output(source, out)
-        return begin(call, name, source, out, blocking)
-    except Exception as error:
-        decline(name, process_set, error)
-        raise
-
-
-def _scatter(
-    array: ArrayLike,
-    name: str,
-    op: Op,
-    scales: tuple[float, float],
-    process_set: ProcessSet,
-    blocking: bool,
-) -> Rows:
-    with declining(name, process_set):
-        code, call = _reduction(Collective.REDUCESCATTER, op, scales, id_of(process_set))
-        return Rows(call, name, _reducible(array, code), blocking)
-
-
-@functools.lru_cache(typed=True)
-def _reduction(
-    collective: Collective, op: Op, scales: tuple[float, float], process_set: int
-) -> tuple[int, Call]:
-    code = code_of(op)
-    return code, Call(collective, code, float(scales[0]), float(scales[1]), 0, process_set)
-
-
-def _reducible(array: ArrayLike, code: int) -> Array:
-    source = as_array(array)
-    return source.astype(np.float64) if code == AVERAGE and source.dtype.kind in "iub" else source
-
-
-def _gather(array: ArrayLike, name: str, process_set: ProcessSet, blocking: bool) -> Rows:
-    with declining(name, process_set):
-        call = Call(Collective.ALLGATHER, process_set=id_of(process_set))
-        return Rows(call, name, as_array(array), blocking)
-
-
-def _broadcast(
-    array: ArrayLike, name: str, root_rank: int, process_set: ProcessSet, in_place: bool
-) -> Handle:
-    with declining(name, process_set):
-        number, root = id_of(process_set), engine_root(root_rank, process_set)
-        call, source = Call(Collective.BROADCAST, root=root, process_set=number), as_array(array)
-        if not in_place:
-            return begin(call, name, source)
-        if not isinstance(array, np.ndarray):
-            raise TypeError(f"broadcast_ overwrites NumPy arrays, not a {type(array).__name__}")
-        return begin(call, name, checked_for_output(source, array), array, False)
-
-
 def _grouped(
     arrays: Iterable[ArrayLike],
     name: str | None,
     process_set: ProcessSet,
-    start: Callable[[ArrayLike, str], Handle | Rows],
+    start: Callable[..., Handle[Array]],
 ) -> list[Array]:
     """Every member uses up its round on every rank, whichever of them fail."""
     name = checked_name(name)
     with declining(name, process_set):
         members = list(arrays)
         length = f"a list of {len(members)} arrays"
-        call = Call(Collective.ALLREDUCE, process_set=id_of(process_set), detail=length)
-    begin(call, name, _NOTHING).wait()
+        request = Request(Collective.ALLREDUCE, process_set=id_of(process_set), detail=length)
+    begin(request, name, NOTHING).wait()
 
     pending, results, errors = [], [], list[Exception]()
     for position, member in enumerate(members):
         try:
-            pending.append(start(member, f"{name}/{position}"))
+            pending.append(
+                start(member, f"{name}/{position}", process_set=process_set, blocking=False)
+            )
         except (TypeError, ValueError, NotImplementedError) as error:
             errors.append(error)
     for each in pending:

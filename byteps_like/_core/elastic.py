@@ -12,7 +12,7 @@ from byteps_like._core import collectives, job as _job, lifecycle, objects, posi
 from byteps_like._core.arrays import begin
 from byteps_like._core.operations import Max, Min
 from byteps_like._log import logger
-from byteps_like._native import Call, Collective
+from byteps_like._native import Collective, Request
 from byteps_like.errors import DeadlockError, DivergenceError, JobError, MismatchError, UsageError
 
 _P = ParamSpec("_P")
@@ -208,7 +208,7 @@ def _take_the_weights_along(state: State) -> None:
     updates, and counts as the newest commit.
     """
     try:
-        number = begin(Call(Collective.UPDATE), "leaving", np.ones(1, np.int64)).wait()
+        number = begin(Request(Collective.UPDATE), "leaving", np.ones(1, np.int64)).wait()
         state._pull()
     except Exception as error:
         if not _ends_the_membership(error):

@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from byteps_like import _log, _native
@@ -19,7 +19,7 @@ from byteps_like._config.other_variables import doubts
 from byteps_like._config.settings import MAX_PROCESSES, Settings
 from byteps_like._control import rendezvous, scheduler_lookup
 from byteps_like._control.client import ControlClient
-from byteps_like._core import job as _job, process_sets as _process_sets
+from byteps_like._core import callbacks, job as _job, process_sets as _process_sets
 from byteps_like._core.process_sets import ProcessSet
 from byteps_like._core.rank_lists import check_ranks, refuse_communicator, whole_numbers
 from byteps_like._observe.reporter import report_status
@@ -54,7 +54,7 @@ def init(
         if _job.running is not None:
             return
         raise UsageError("a forked child cannot join its parent's job; call init() in the parent")
-    with _lock:
+    with _changing_jobs():
         static = _process_sets.static_sets(process_sets)
         if _job.running is None:
             _start(comm, static)
@@ -63,20 +63,21 @@ def init(
 
 
 def shutdown() -> None:
-    """Leaves the job, once the exchanges that this rank has begun have ended.
+    """Leaves the job, once this rank's exchanges have ended and their callbacks have run.
 
     It runs at exit by itself, and is safe to repeat. Results stay valid. Once every rank has shut
     down, they may all call `init` again.
     """
     if _is_forked_child():
         return  # its exit is no business of the job's
-    with _lock:
+    with _changing_jobs():
         job, _job.running = _job.running, None
         if job is None:
             return
         _process_sets.forget_all()
         with contextlib.ExitStack() as afterwards:  # also after Ctrl-C
             afterwards.callback(job.comparison.close)
+            afterwards.callback(callbacks.finish)
             afterwards.callback(job.timeline.wait_until_ended)
             afterwards.callback(job.monitor.wait_until_ended)
             afterwards.callback(_leave, job.member)
@@ -86,7 +87,7 @@ def shutdown() -> None:
 
 def rejoin() -> None:
     """Leaves this membership for the next, with the same process sets."""
-    with _lock:
+    with _changing_jobs():
         job, is_dynamic = _job.current(), _process_sets.asked_for_dynamic()
         is_whole = job.launched == list(range(job.member.roster.workers))
         added = [each for each in _process_sets.registered() if each not in _sets_of_init]
@@ -100,7 +101,7 @@ def suspend() -> None:
     global _jobs_left
     if _is_forked_child():
         return
-    with _lock:
+    with _changing_jobs():
         _jobs_left += _control is not None
         try:
             shutdown()
@@ -110,7 +111,7 @@ def suspend() -> None:
 
 def resume(num_workers: int, num_servers: int, global_rank: int, context: Any = None) -> None:
     """Joins a job of this shape, whose scheduler and servers were started anew. No weights move."""
-    with _lock:
+    with _changing_jobs():
         if _job.running is not None:
             raise UsageError("this rank is in a job; call suspend() before resume()")
         local_size = read_settings().local_size
@@ -124,6 +125,15 @@ def resume(num_workers: int, num_servers: int, global_rank: int, context: Any = 
         read_settings(os.environ | changed)  # a refusal leaves the environment as it was
         os.environ.update(changed)
         init()
+
+
+@contextlib.contextmanager
+def _changing_jobs() -> Iterator[None]:
+    """Takes the lock. Its holder may wait for the callbacks, so none of them may wait for it."""
+    if callbacks.is_own_thread():
+        raise UsageError("a callback cannot join or leave a job; do that in the program's thread")
+    with _lock:
+        yield
 
 
 def _leave_at_exit() -> None:

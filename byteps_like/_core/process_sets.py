@@ -11,7 +11,7 @@ import numpy as np
 from byteps_like._control import tuning
 from byteps_like._core import arrays, job as _job
 from byteps_like._core.rank_lists import check_ranks, refuse_communicator, whole_numbers
-from byteps_like._native import Call, Collective
+from byteps_like._native import Collective, Request
 from byteps_like.errors import MismatchError, UsageError
 
 _SERIALS = 1 << 16
@@ -208,8 +208,8 @@ def _tell_engine(number: int, members: Sequence[int]) -> None:
 
 
 def _agree(action: str) -> None:
-    call = Call(Collective.ALLREDUCE, detail=action)
+    request = Request(Collective.ALLREDUCE, detail=action)
     try:
-        arrays.begin(call, "process sets", np.empty(0, np.uint8)).wait()
+        arrays.begin(request, "process sets", np.empty(0, np.uint8)).wait()
     except MismatchError as error:
         raise UsageError(str(error)) from None

@@ -125,7 +125,7 @@ def _places_of(threads: list[Thread], view: View) -> list[Place]:
         if not (thread.is_main or waits or thread.event or stack.has_program_frames):
             continue
         call = stack.public_call()
-        text = call.text if call else "Handle.wait()" if thread.event else ""
+        text = call.text if call else ""
         title = waits[0].title if waits and (call is None or call.has_own_names) else ""
         places.append(Place(thread.name, text, title, [wait.key for wait in waits], stack.text()))
     return sorted(places, key=lambda place: not place.keys)[:_MOST_THREADS]

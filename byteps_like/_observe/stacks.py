@@ -84,6 +84,8 @@ class Stack:
             return PublicCall("next()", True)  # only its exchange tells which iterator it is
         outer = next(filter(is_public, inside), inside[0])
         text, name = _name_of(outer), outer.f_locals.get("name")
+        if outer.f_code.co_qualname == "Handle.wait" and is_ours(outer):
+            return PublicCall("Handle.wait()", True)
         if is_ours(outer):
             return PublicCall(text, isinstance(name, str) and bool(name))
         if (inner := _public_method_among(inside)) is not None:

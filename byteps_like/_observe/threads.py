@@ -40,6 +40,7 @@ class Thread:
     is_main: bool
     is_native: bool  # in that sense
     event: int  # that it waits for in the engine, or 0
+    is_timed: bool  # whether that wait has a time-out
     call: FrameworkCall | None
 
     def waits_among(self, view: View) -> list[Wait]:
@@ -67,18 +68,19 @@ class Survey:
 def list_threads(engine: _native.Worker) -> list[Thread]:
     """Those that run Python, but for the helpers. The main thread is the first."""
     known = {thread.ident: thread for thread in _started_by_python()}
-    waiting = {ident: (native_id, event) for ident, native_id, event in engine.waiting_threads()}
+    waiting = {each[0]: each[1:] for each in engine.waiting_threads()}
     threads = []
     for ident, frame in _current_frames().items():
         stack, thread = Stack(frame), known.get(ident)
         if thread is not None and ident not in waiting and helpers.is_helper(thread, stack):
             continue
-        native_id, event = waiting.get(ident, (_native_id(thread) if thread else None, 0))
+        elsewhere = _native_id(thread) if thread else None, 0, False
+        native_id, event, timed = waiting.get(ident, elsewhere)
         call = None if event else next(filter(None, (r(stack) for r in framework_readers)), None)
         name = f"thread {thread.name!r}" if thread else "background thread"
         is_main = thread is threading.main_thread()
         name = "main thread" if is_main else name
-        threads.append(Thread(name, stack, native_id, is_main, thread is None, event, call))
+        threads.append(Thread(name, stack, native_id, is_main, thread is None, event, timed, call))
     return sorted(threads, key=lambda each: not each.is_main)
 
 
@@ -153,7 +155,7 @@ def _is_blocked(
 ) -> bool:
     """Whether only another of the threads, or the end of an exchange, can wake it."""
     if thread.event:
-        return bool(thread.waits_among(view))
+        return not thread.is_timed and bool(thread.waits_among(view))
     call = thread.call
     if thread.is_native:
         return call is not None and call.is_closed

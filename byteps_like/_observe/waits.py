@@ -1,4 +1,4 @@
-"""A rank's pending exchanges, as its engine shows them (csrc/worker/lookout.h)."""
+"""A rank's pending exchanges, as its engine shows them (csrc/worker/observe/stall_watcher.h)."""
 
 import enum
 from typing import NamedTuple

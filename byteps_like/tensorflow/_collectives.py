@@ -8,12 +8,12 @@ import tensorflow as tf
 
 from byteps_like._core import job as _job, objects
 from byteps_like._core.collectives import join as join_now
+from byteps_like._core.compression import Codec
 from byteps_like._core.operations import AVERAGE, SUM, Op, code_of, resolve_average
 from byteps_like._core.process_sets import ProcessSet, global_process_set as everyone
 from byteps_like._keras.variables import backing, is_variable
 from byteps_like._native import Collective
 from byteps_like.errors import UsageError
-from byteps_like.tensorflow._ops.codecs import Codec
 from byteps_like.tensorflow._ops.dialect import BYTEPS, Dialect, preparing, wrong_dtype
 from byteps_like.tensorflow._ops.exchange import (
     Query,

@@ -1,6 +1,5 @@
-// The module byteps_like._native; its types are in _native.pyi.
+// The module byteps_like._native; the build generates _native.pyi from it.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/chrono.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -11,13 +10,14 @@
 
 #include <cstring>
 
-#include "bindings/python_insight.h"
+#include "bindings/python_observe.h"
+#include "bindings/python_request.h"
 #include "bindings/python_wait.h"
-#include "sum/kernel.h"
+#include "sum/kernels/kernel.h"
 #include "sum/server.h"
 #include "transport/job_sockets.h"
-#include "transport/shm.h"
-#include "transport/ucx.h"
+#include "transport/shm/shm.h"
+#include "transport/ucx/ucx.h"
 #include "wire/hash.h"
 
 namespace nb = nanobind;
@@ -47,12 +47,7 @@ void translate(const std::exception_ptr& thrown, void* /*unused*/) {
   }
 }
 
-int export_buffer(PyObject* self, Py_buffer* view, int flags) {
-  const Buffer& buffer = *nb::inst_ptr<Buffer>(self);
-  return PyBuffer_FillInfo(view, self, buffer.data, static_cast<Py_ssize_t>(buffer.size), 0, flags);
-}
-
-// A forked child has no engine thread to stop, so it leaves its copy alone.
+// Starts an engine. A forked child has no engine thread to stop, so it never deletes its copy.
 template <typename Engine, typename... Arguments>
 std::shared_ptr<Engine> make_engine(Transports& transports, const Arguments&... arguments) {
   const nb::gil_scoped_release released;
@@ -87,15 +82,15 @@ void bind_set_up(nb::module_& module) {
       .def(
           "__init__",
           [](Membership* self, PeerId index, const nb::bytes& token, std::uint32_t generation,
-             std::uint32_t workers, const Peers& peers, Milliseconds timeout,
-             Milliseconds heartbeat_timeout, bool asynchronous,
-             std::optional<std::uint64_t> max_staleness, std::size_t least_compressed_bytes) {
+             std::uint32_t workers, const Peers& peers, double timeout, double heartbeat_timeout,
+             bool asynchronous, std::optional<std::uint64_t> max_staleness,
+             std::size_t least_compressed_bytes) {
             Membership membership{{.id = index},
                                   generation,
                                   workers,
                                   {},
-                                  timeout,
-                                  heartbeat_timeout,
+                                  from_seconds(timeout),
+                                  from_seconds(heartbeat_timeout),
                                   asynchronous,
                                   max_staleness,
                                   least_compressed_bytes};
@@ -137,9 +132,9 @@ void bind_layout(nb::module_& module) {
       .def(
           "__init__",
           [](Layout* self, std::vector<std::vector<PeerId>> nodes, const Placement& placement,
-             const Limits& window, const std::optional<Placement>& keepers) {
+             const Limits& window, const std::optional<Placement>& weight_servers) {
             const auto& [least, first, most] = window;
-            new (self) Layout{std::move(nodes), placement, {least, first, most}, keepers};
+            new (self) Layout{std::move(nodes), placement, {least, first, most}, weight_servers};
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
 }
@@ -147,23 +142,25 @@ void bind_layout(nb::module_& module) {
 void bind_kernel(nb::module_& module) {
   module.attr("SUM_KERNEL") = usable_kernels().front().name;
   // For the benchmark.
-  module.def("add", [](std::size_t dtype, nb::handle left, nb::handle right, nb::handle output) {
-    const std::array<View, 3> views{{{left, false}, {right, false}, {output, true}}};
-    const Buffer result = views[2].buffer();
-    if (dtype >= kDTypes.size() || views[0].buffer().size != result.size ||
-        views[1].buffer().size != result.size) {
-      throw Error(Code::kInvalid, "three arrays of one size and a known type are needed");
-    }
-    const std::array sources{views[0].buffer().data, views[1].buffer().data};
-    sum({static_cast<DType>(dtype), result.size, sources.data(), 2, &result.data, 1, 1});
-  });
+  module.def(
+      "add",
+      [](std::size_t dtype, const Input& left, const Input& right, const Output& output) {
+        const std::size_t bytes = output.nbytes();
+        if (dtype >= kDTypes.size() || left.nbytes() != bytes || right.nbytes() != bytes) {
+          throw Error(Code::kInvalid, "three arrays of one size and a known type are needed");
+        }
+        const std::array sources{static_cast<const std::byte*>(left.data()),
+                                 static_cast<const std::byte*>(right.data())};
+        auto* const result = static_cast<std::byte*>(output.data());
+        sum({static_cast<DType>(dtype), bytes, sources.data(), 2, &result, 1, 1});
+      },
+      nb::sig("def add(dtype: int, left: object, right: object, output: object, /) -> None"));
 }
 
 void bind_engines(nb::module_& module) {
   nb::class_<Process>(module, "Process")
-      .def(
-          "wait_connected",
-          [](Process& self, Milliseconds limit) { return wait_for(self, self.connected(), limit); })
+      .def("wait_connected",
+           [](Process& self, double seconds) { return wait(self, self.connected(), seconds); })
       .def("wait_closed", [](Process& self) { wait(self, self.closed()); })
       .def("abort",
            [](Process& self, const std::string& why) { self.abort(Code::kPeerLost, why); });
@@ -171,14 +168,9 @@ void bind_engines(nb::module_& module) {
   nb::class_<Server, Process> server(module, "Server");
   module.def("start_server", make_engine<Server, Membership>);
 
-  static std::array<PyType_Slot, 2> slots{
-      {{Py_bf_getbuffer, reinterpret_cast<void*>(export_buffer)}}};
-  const nb::class_<Buffer> block(module, "Block", nb::type_slots(slots.data()));
-
   nb::class_<Worker, Process> worker(module, "Worker");
-  bind_insight(server, worker);
+  bind_observers(server, worker);
   worker
-      .def("allocate", [](Worker& self, std::size_t bytes) { return self.pool().allocate(bytes); })
       .def("decline",
            [](Worker& self, const std::string& name, std::int32_t process_set,
               const std::string& objection, bool waits) {
@@ -225,106 +217,16 @@ void bind_engines(nb::module_& module) {
   module.def("forget_worker", [] { set_current_worker(nullptr); });
 }
 
-void bind_compressors(nb::module_& module) {
-  module.attr("PARTITION_VALUES") = kPartitionValues;
-  nb::enum_<MemoryPart>(module, "MemoryPart")
-      .value("TURNS", MemoryPart::kTurns)
-      .value("VELOCITY", MemoryPart::kVelocity)
-      .value("NODE_FEEDBACK", MemoryPart::kNodeFeedback)
-      .value("SHARD_FEEDBACK", MemoryPart::kShardFeedback);
-  module.def("compressed_uses", [](const Worker& worker) { return worker.compressed().uses(); });
-  module.def("compressed_since", [](const Worker& worker, std::uint64_t uses) {
-    nb::list used;
-    for (const CompressedTensors::Entry& each : worker.compressed().used_since(uses)) {
-      used.append(nb::make_tuple(each.process_set, as_text(each.name), each.compressor, each.source,
-                                 each.values, each.parts));
-    }
-    return used;
-  });
-  module.def("memory_call",
-             [](std::int32_t process_set, const std::string& compressor, std::uint64_t source,
-                std::size_t values, MemoryPart part, bool writes) {
-               const CompressedTensors::Entry entry{
-                   .compressor = compressor, .source = source, .values = values};
-               return Request{.codec = CompressedTensors::accessor(entry, part, writes),
-                              .process_set = process_set};
-             });
-}
-
-void bind_exchange(nb::module_& module) {
-  nb::enum_<Collective>(module, "Collective")
-      .value("AUDIT", Collective::kAudit)
-      .value("ALLREDUCE", Collective::kAllreduce)
-      .value("BROADCAST", Collective::kBroadcast)
-      .value("ALLGATHER", Collective::kAllgather)
-      .value("ALLTOALL", Collective::kAlltoall)
-      .value("REDUCESCATTER", Collective::kReducescatter)
-      .value("JOIN", Collective::kJoin)
-      .value("SEED", Collective::kSeed)
-      .value("UPDATE", Collective::kUpdate)
-      .value("SETTLE", Collective::kSettle)
-      .value("PUBLISH", Collective::kPublish)
-      .value("FETCH", Collective::kFetch);
-
-  nb::class_<Request>(module, "Call")
-      .def(
-          "__init__",
-          [](Request* self, Collective collective, unsigned operation, double prescale,
-             double postscale, PeerId root, std::int32_t process_set,
-             std::vector<std::int64_t> splits, std::string detail, bool can_catch_up) {
-            if (operation > static_cast<unsigned>(Operation::kProduct)) {
-              throw Error(Code::kInvalid, "an unknown operation");
-            }
-            new (self) Request{.detail = std::move(detail),
-                               .collective = collective,
-                               .operation = static_cast<Operation>(operation),
-                               .prescale = prescale,
-                               .postscale = postscale,
-                               .root = root,
-                               .process_set = process_set,
-                               .splits = std::move(splits),
-                               .can_catch_up = can_catch_up};
-          },
-          "collective"_a, "operation"_a = 1, "prescale"_a = 1, "postscale"_a = 1, "root"_a = 0,
-          "process_set"_a = 0, "splits"_a = nb::tuple(), "detail"_a = "", "can_catch_up"_a = false);
-
-  nb::list dtypes;
-  for (const DTypeInfo& dtype : kDTypes) dtypes.append(dtype.name);
-  module.attr("DTYPES") = dtypes;
-
-  nb::class_<Handle>(
-      module, "Handle",
-      "An exchange that has begun. Leave its input and `out` alone until it is done.")
-      .def(
-          "__init__",
-          [](Handle* self, std::shared_ptr<Worker> worker, Request request, std::string name,
-             nb::handle input, nb::handle output, std::size_t dtype, bool blocking) {
-            if (dtype >= kDTypes.size()) throw Error(Code::kInvalid, "an unknown data type");
-            request.name = std::move(name);
-            request.dtype = static_cast<DType>(dtype);
-            new (self) Handle(std::move(worker), std::move(request), input, output, blocking);
-          },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
-      .def("_shape_and_counts",
-           [](const Handle& self) {
-             return self.done() ? nb::make_tuple(self.outcome().shape, self.outcome().counts)
-                                : nb::tuple();
-           })
-      .def("done", &Handle::done, "Whether `wait` would return, or raise, at once.")
-      .def("wait", &Handle::wait, "Returns the result.");
-}
-
 }  // namespace
 }  // namespace bps::python
 
 NB_MODULE(_native, module) {
-  // Results may rightly be alive when the interpreter ends.
+  // Turns nanobind's warnings off, since results may rightly be alive when the interpreter ends.
   nb::set_leak_warnings(false);
   nb::register_exception_translator(bps::python::translate);
   bps::python::bind_set_up(module);
-  bps::python::bind_engines(module);
-  bps::python::bind_exchange(module);
-  bps::python::bind_compressors(module);
   bps::python::bind_layout(module);
+  bps::python::bind_engines(module);
+  bps::python::bind_requests(module);
   bps::python::bind_kernel(module);
 }

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <list>
 
 namespace nb = nanobind;
@@ -22,14 +23,31 @@ std::list<WaitingThread>& listed_threads() {
   return *list;
 }
 
-// The thread is off the list while it runs signal handlers, which may make calls of their own.
-bool wait_on_list(Process& process, Event& event, Milliseconds limit) {
+// Lists the thread while it waits. It is off the list while it runs signal handlers, which may make
+// calls of their own.
+bool wait_on_list(Process& process, Event& event, Milliseconds limit, bool is_timed) {
   std::list<WaitingThread>& list = listed_threads();
   const auto entry =
-      list.insert(list.end(), {PyThread_get_thread_ident(), gettid(), &process, &event});
+      list.insert(list.end(), {PyThread_get_thread_ident(), gettid(), &process, &event, is_timed});
   const bool done = wait_without_gil(process, event, limit);
   list.erase(entry);
   return done;
+}
+
+// Waits once, and then runs the signal handlers. Only a long wait is listed for the stall reports.
+bool wait_briefly(Process& process, Event& event, Milliseconds limit, bool is_long, bool is_timed) {
+  if (!event.done()) process.refuse_if_inherited();
+  if (event.done() || (is_long ? wait_on_list(process, event, limit, is_timed)
+                               : wait_without_gil(process, event, limit))) {
+    if (!event.status().ok()) throw Error(event.status().code, event.status().message);
+    return true;
+  }
+  if (PyErr_CheckSignals() == 0) return false;
+  nb::python_error interruption;
+  // Ends the job: the peers may already be adding this rank's part, so it cannot be withdrawn.
+  process.abort(Code::kPeerLost, "was interrupted");
+  while (!wait_without_gil(process, process.closed(), kSignalCheck)) continue;
+  throw std::move(interruption);
 }
 
 }  // namespace
@@ -42,78 +60,15 @@ std::vector<WaitingThread> waiting_threads(const Process& process) {
   return threads;
 }
 
-bool wait_for(Process& process, Event& event, Milliseconds limit, bool is_long) {
-  if (!event.done()) process.refuse_if_inherited();
-  if (event.done() || (is_long ? wait_on_list : wait_without_gil)(process, event, limit)) {
-    if (!event.status().ok()) throw Error(event.status().code, event.status().message);
-    return true;
+bool wait(Process& process, Event& event, std::optional<double> seconds) {
+  using Seconds = std::chrono::duration<double>;
+  const Clock::time_point began = seconds ? Clock::now() : Clock::time_point{};
+  for (bool is_long = false;; is_long = true) {
+    const Seconds left = seconds ? Seconds(*seconds) - (Clock::now() - began) : kSignalCheck;
+    const auto limit = std::chrono::ceil<Milliseconds>(std::clamp<Seconds>(left, {}, kSignalCheck));
+    if (wait_briefly(process, event, limit, is_long, seconds.has_value())) return true;
+    if (left < kSignalCheck) return false;
   }
-  if (PyErr_CheckSignals() == 0) return false;
-  nb::python_error interruption;
-  // The peers may already be adding this rank's part, so the call cannot just be withdrawn.
-  process.abort(Code::kPeerLost, "was interrupted");
-  while (!wait_without_gil(process, process.closed(), kSignalCheck)) continue;
-  throw std::move(interruption);
-}
-
-void wait(Process& process, Event& event) {
-  for (bool is_long = false; !wait_for(process, event, kSignalCheck, is_long);) is_long = true;
-}
-
-View::View(nb::handle object, bool writable) {
-  // No format is asked for, since NumPy has none for bfloat16.
-  const int flags = PyBUF_C_CONTIGUOUS | (writable ? PyBUF_WRITABLE : 0);
-  if (PyObject_GetBuffer(object.ptr(), &view_, flags) != 0) throw nb::python_error();
-}
-
-Buffer View::buffer() const {
-  return {static_cast<std::byte*>(view_.buf), static_cast<std::size_t>(view_.len), nullptr};
-}
-
-Handle::Handle(std::shared_ptr<Worker> worker, Request request, nb::handle input, nb::handle output,
-               bool blocking)
-    : worker_(std::move(worker)),
-      loan_(std::make_unique<Loan>(input, output)),
-      output_(nb::borrow(output)) {
-  while (!orphans().empty() && orphans().front().ended->event.done()) {
-    // Releasing an array can run Python code, which may come back here.
-    const Orphan orphan = std::move(orphans().front());
-    orphans().pop_front();
-  }
-  request.shape = loan_->input.shape();
-  request.input = loan_->input.buffer().data;
-  if (loan_->output) request.output = loan_->output->buffer();
-  const std::size_t bytes = loan_->input.buffer().size;
-  if (request.bytes() != bytes || (loan_->output && request.output.size != bytes)) {
-    throw Error(Code::kInvalid, "the input and the output differ in size");
-  }
-  const Status fault = worker_->fault_of(request);
-  if (!fault.ok()) throw Error(fault.code, fault.message);
-  request.event = &ended_->event;
-  request.done = [ended = ended_](Outcome&& outcome) {
-    ended->outcome = std::move(outcome);
-    ended->event.set(ended->outcome.status);
-  };
-  std::vector<Request> requests;
-  requests.push_back(std::move(request));
-  worker_->submit(std::move(requests), !blocking);
-}
-
-Handle::~Handle() {
-  if (!done()) orphans().push_back({ended_, std::move(loan_)});
-}
-
-nb::object Handle::wait() {
-  python::wait(*worker_, ended_->event);
-  const auto returned = std::move(loan_);
-  if (output_.is_none()) output_ = nb::cast(std::move(ended_->outcome.output));
-  return output_;
-}
-
-// Guarded by the GIL, and never destroyed, since that would need it.
-std::deque<Handle::Orphan>& Handle::orphans() {
-  static auto* const list = new std::deque<Orphan>;
-  return *list;
 }
 
 }  // namespace bps::python

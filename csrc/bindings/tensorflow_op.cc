@@ -5,7 +5,7 @@
 #include <cstring>
 #include <mutex>
 
-#include "bindings/op_spec.h"
+#include "bindings/tensorflow_support.h"
 
 namespace bps::tf {
 namespace {
@@ -36,7 +36,7 @@ std::string text_attribute(Construction* from, const char* name) {
   return value;
 }
 
-// TensorFlow adopts the buffer, unless it dislikes its alignment.
+// Hands a result over. TensorFlow adopts the buffer, unless it dislikes its alignment.
 void set_output(Context* context, int index, DType dtype, const std::vector<std::int64_t>& shape,
                 Buffer buffer) {
   const auto release = [](void*, std::size_t, void* held) { delete static_cast<Buffer*>(held); };
@@ -67,9 +67,9 @@ class Call {
   Call(const OpSpec& spec, Context* context, DoneCallback* done)
       : context_(context),
         done_(done),
-        tensors_(static_cast<int>(spec.requests.size())),
-        has_rows_(tensors_ > 0 && !spec.requests.front().keeps_shape()),
-        for_horovod_(spec.for_horovod) {}
+        tensors_(static_cast<int>(spec.tensors.size())),
+        has_rows_(tensors_ > 0 && !spec.common.keeps_shape()),
+        for_horovod_(spec.common.for_horovod) {}
   Call(const Call&) = delete;
 
   ~Call() {
@@ -142,8 +142,8 @@ void exchange(void* kernel, Context* context, DoneCallback* done) {
   const OpSpec& spec = *static_cast<const OpSpec*>(kernel);
   const auto call = std::make_shared<Call>(spec, context, done);
   try {
-    const std::shared_ptr<Worker> worker = running_worker(spec.for_horovod);
-    std::vector<Request> requests = spec.requests;
+    const std::shared_ptr<Worker> worker = running_worker(spec.common.for_horovod);
+    std::vector<Request> requests = spec.requests();
     for (int index = 0; Request& request : requests) {
       call->bind(index, request);
       if (spec.in_graph) request.step = api().StepId(context);
@@ -177,7 +177,7 @@ void answer(void* kernel, Context* context, DoneCallback* done) {
   finish(context, done, outcome, for_horovod);
 }
 
-OpSpec read_spec(Construction* from) { return OpSpec(text_attribute(from, "spec")); }
+OpSpec read_spec(Construction* from) { return OpSpec::decode(text_attribute(from, "spec")); }
 
 Question read_question(Construction* from) {
   return {static_cast<Query>(integer_attribute(from, "query")),

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <mutex>
 
-#include "bindings/op_spec.h"
+#include "bindings/tensorflow_support.h"
 #include "bindings/xla_api.h"
 #include "common/symbol.h"
 
@@ -54,23 +54,24 @@ class Call {
   Status failure_;
 };
 
-tf::OpSpec read_spec(const CallFrame& frame) {
+OpSpec read_spec(const CallFrame& frame) {
   const Attributes& attributes = frame.attributes;
   if (attributes.count != 1 || attributes.kinds[0] != kTextAttribute) {
     throw Error(Code::kInvalid, "the call needs a spec");
   }
   const auto& text = *static_cast<const Text*>(attributes.items[0]);
-  tf::OpSpec spec({text.data, text.size});
-  if (frame.inputs.count != std::ssize(spec.requests) + 1 ||
+  OpSpec spec = OpSpec::decode({text.data, text.size});
+  if (frame.inputs.count != std::ssize(spec.tensors) + 1 ||
       frame.outputs.count != frame.inputs.count) {
     throw Error(Code::kInvalid, "each tensor needs one name");
   }
   return spec;
 }
 
-void submit(tf::OpSpec spec, const CallFrame& frame, const std::shared_ptr<Call>& call) {
+void submit(const OpSpec& spec, const CallFrame& frame, const std::shared_ptr<Call>& call) {
   std::memset(frame.outputs.items[frame.outputs.count - 1]->data, 0, 1);
-  for (std::size_t index = 0; Request& request : spec.requests) {
+  std::vector<Request> requests = spec.requests();
+  for (std::size_t index = 0; Request& request : requests) {
     const Array& input = *frame.inputs.items[index];
     tf::set_dtype(request, kArrayTypes, input.dtype);
     request.shape.assign(input.extents, input.extents + input.rank);
@@ -78,7 +79,7 @@ void submit(tf::OpSpec spec, const CallFrame& frame, const std::shared_ptr<Call>
     request.output = {static_cast<std::byte*>(frame.outputs.items[index++]->data), request.bytes()};
     request.done = [call](Outcome&& outcome) { call->report(outcome.status); };
   }
-  tf::running_worker(spec.for_horovod)->submit_and_help(std::move(spec.requests), [&call] {
+  tf::running_worker(spec.common.for_horovod)->submit_and_help(std::move(requests), [&call] {
     return call.use_count() == 1;
   });
 }
@@ -93,12 +94,12 @@ Failure* execute(CallFrame* frame) {
   }
   std::shared_ptr<Call> call;
   try {
-    tf::OpSpec spec = read_spec(*frame);
+    const OpSpec spec = read_spec(*frame);
     auto made = sized(FutureArguments{});
     if (Failure* failure = frame->api->make_future(&made)) return failure;
     frame->future = made.future;
-    call = std::make_shared<Call>(*frame->api, made.future, spec.for_horovod);
-    submit(std::move(spec), *frame, call);
+    call = std::make_shared<Call>(*frame->api, made.future, spec.common.for_horovod);
+    submit(spec, *frame, call);
   } catch (const std::exception& error) {
     if (!call) return failure_of(*frame->api, status_of(error), false);
     call->report(status_of(error));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -37,13 +38,24 @@ class Inbox {
   std::optional<Item> take() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return closed_ || !items_.empty(); });
+    return pop();
+  }
+
+  // As take(), but it also gives nothing after `limit`.
+  std::optional<Item> take(std::chrono::milliseconds limit) {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, limit, [this] { return closed_ || !items_.empty(); });
+    return pop();
+  }
+
+ private:
+  std::optional<Item> pop() {
     if (items_.empty()) return std::nullopt;
     Item item = std::move(items_.front());
     items_.pop_front();
     return item;
   }
 
- private:
   const std::size_t capacity_;
   mutable std::mutex mutex_;
   std::condition_variable changed_;

@@ -7,7 +7,7 @@
 namespace bps {
 namespace {
 
-// How many ranks, or camps of them, a message spells out.
+// How many ranks, or variants of them, a message spells out.
 constexpr std::size_t kMostNamed = 4;
 constexpr std::size_t kMostShown = 8;
 
@@ -33,11 +33,12 @@ void Arbiter::on_describe(PeerId from, const Message& message) {
   round.flags |= header.flags;
   if (!descriptor.counts.empty()) round.counts[from] = descriptor.counts;
 
-  const auto camp = std::ranges::find(round.camps, header.signature, &Camp::signature);
-  if (camp == round.camps.end()) {
-    round.camps.push_back({header.signature, header.flags, std::move(descriptor), {from}});
+  const auto variant =
+      std::ranges::find(round.variants, header.signature, &AgreeingRanks::signature);
+  if (variant == round.variants.end()) {
+    round.variants.push_back({header.signature, header.flags, std::move(descriptor), {from}});
   } else {
-    camp->ranks.push_back(from);
+    variant->ranks.push_back(from);
   }
   if (decide(header.key, round)) {
     rounds_.erase(entry);
@@ -66,13 +67,13 @@ void Arbiter::cancel(PeerId from, const Key& key) {
   const auto entry = rounds_.find(key);
   if (entry == rounds_.end()) return;
   Round& round = entry->second;
-  for (Camp& camp : round.camps) {
-    if (std::erase(camp.ranks, from) == 0) continue;
+  for (AgreeingRanks& variant : round.variants) {
+    if (std::erase(variant.ranks, from) == 0) continue;
     round.awaited[from] = true;
     ++round.missing;
   }
-  std::erase_if(round.camps, [](const Camp& camp) { return camp.ranks.empty(); });
-  if (round.camps.empty()) rounds_.erase(entry);
+  std::erase_if(round.variants, [](const AgreeingRanks& variant) { return variant.ranks.empty(); });
+  if (round.variants.empty()) rounds_.erase(entry);
 }
 
 void Arbiter::on_join(PeerId rank, const Key& key) {
@@ -92,12 +93,12 @@ std::vector<PeerId> Arbiter::joined(const Key& key) const {
 
 void Arbiter::invite(PeerId rank, const Key& key, const Round& round) {
   if (!round.awaited[rank] || round.is_join()) return;
-  const Camp& camp = round.camps.front();
-  mesh_.send(
-      rank,
-      text_message(
-          {.kind = Kind::kInvite, .flags = camp.flags, .key = key, .signature = camp.signature},
-          camp.descriptor.encode()));
+  const AgreeingRanks& variant = round.variants.front();
+  mesh_.send(rank, text_message({.kind = Kind::kInvite,
+                                 .flags = variant.flags,
+                                 .key = key,
+                                 .signature = variant.signature},
+                                variant.descriptor.encode()));
 }
 
 void Arbiter::on_leaving(PeerId rank) {
@@ -117,32 +118,33 @@ bool Arbiter::decide(const Key& key, const Round& round) {
     reason = blame_leavers(round.first().title, [&](PeerId rank) { return round.awaited[rank]; });
     if (reason.empty()) return false;
     verdict.code = Code::kPeerLost;
-  } else if (round.camps.size() > 1 || (round.flags & kObjection) != 0) {
-    reason = describe_camps(round);
-    verdict.code = round.camps.size() > 1 ? Code::kMismatch : Code::kInvalid;
+  } else if (round.variants.size() > 1 || (round.flags & kObjection) != 0) {
+    reason = describe_variants(round);
+    verdict.code = round.variants.size() > 1 ? Code::kMismatch : Code::kInvalid;
     verdict.flags = round.flags & kNewEpoch;
   } else {
     approve(key, round);
     return true;
   }
   const Message message = text_message(verdict, std::move(reason));
-  for (const Camp& camp : round.camps) {
-    for (const PeerId rank : camp.ranks) mesh_.send(rank, message);
+  for (const AgreeingRanks& variant : round.variants) {
+    for (const PeerId rank : variant.ranks) mesh_.send(rank, message);
   }
   return true;
 }
 
-// The verdict carries what only the home knows, which saves those ops an exchange of their own.
+// Sends the good verdict. It carries what only the home knows, which saves those ops an exchange of
+// their own.
 void Arbiter::approve(const Key& key, const Round& round) {
   const Header verdict{.kind = Kind::kVerdict, .key = key, .position = round.latest + 1};
-  const Camp& camp = round.camps.front();
+  const AgreeingRanks& variant = round.variants.front();
   if (round.counts.empty() && !round.is_join()) {
-    for (const PeerId rank : camp.ranks) mesh_.send(rank, {.header = verdict});
+    for (const PeerId rank : variant.ranks) mesh_.send(rank, {.header = verdict});
     return;
   }
   std::vector<PeerId> members = round.members;
   if (members.empty()) {
-    members = camp.ranks;
+    members = variant.ranks;
     std::ranges::sort(members);
   }
   const auto counts_for = [&](std::size_t taker) {
@@ -160,7 +162,7 @@ void Arbiter::approve(const Key& key, const Round& round) {
                         ? text_message(verdict, encode_counts(outcome_of_join(round, members)))
                         : counts_for(0);
   for (std::size_t taker = 0; taker < members.size(); ++taker) {
-    if (camp.descriptor.outline.collective == Collective::kAlltoall) message = counts_for(taker);
+    if (variant.descriptor.outline.collective == Collective::kAlltoall) message = counts_for(taker);
     mesh_.send(members[taker], message);
   }
 }
@@ -184,7 +186,7 @@ std::vector<std::int64_t> Arbiter::outcome_of_join(const Round& round,
 void Arbiter::tick(Clock::time_point now) {
   const Milliseconds timeout = mesh_.membership().timeout;
   for (const auto& [key, round] : rounds_) {
-    // A join may rightly take long. Those who wait in it know whether the others are at work.
+    // Never times a join out. The ranks that wait in it do that, since they know who is at work.
     if (now - round.began < timeout || round.is_join()) continue;
     mesh_.abort(
         {Code::kTimeout, cat(round.first().title, " waited ", in_seconds(timeout), " for ",
@@ -235,22 +237,24 @@ std::string Arbiter::name_all(const std::vector<PeerId>& ranks) const {
   return text;
 }
 
-std::string Arbiter::describe_camps(const Round& round) {
-  // Every run should give the same text, whoever arrived first.
-  std::vector<Camp> camps = round.camps;
-  for (Camp& camp : camps) {
+std::string Arbiter::describe_variants(const Round& round) {
+  // Sorts the variants, so that every run gives the same text whoever arrived first.
+  std::vector<AgreeingRanks> variants = round.variants;
+  for (AgreeingRanks& variant : variants) {
     for (const PeerId rank : round.stand_ins) {
-      if (camp.ranks.size() > 1) std::erase(camp.ranks, rank);
+      if (variant.ranks.size() > 1) std::erase(variant.ranks, rank);
     }
   }
-  std::ranges::sort(camps, {}, [](const Camp& camp) { return std::ranges::min(camp.ranks); });
-  std::string text =
-      cat(camps.size() > 1 ? "Mismatched calls for " : "", camps.front().descriptor.title, ": ");
-  for (std::size_t index = 0; index < std::min(camps.size(), kMostNamed); ++index) {
-    text += cat(index == 0 ? "" : "; ", list_ranks(camps[index].ranks), " ",
-                camps[index].descriptor.action);
+  std::ranges::sort(variants, {},
+                    [](const AgreeingRanks& variant) { return std::ranges::min(variant.ranks); });
+  std::string text = cat(variants.size() > 1 ? "Mismatched calls for " : "",
+                         variants.front().descriptor.title, ": ");
+  for (std::size_t index = 0; index < std::min(variants.size(), kMostNamed); ++index) {
+    text += cat(index == 0 ? "" : "; ", list_ranks(variants[index].ranks), " ",
+                variants[index].descriptor.action);
   }
-  if (camps.size() > kMostNamed) text += cat("; and ", camps.size() - kMostNamed, " more variants");
+  if (variants.size() > kMostNamed)
+    text += cat("; and ", variants.size() - kMostNamed, " more variants");
   if ((round.flags & kObjection) == 0) text += ". Every rank must make the same call";
   return text;
 }

@@ -47,7 +47,7 @@ class Arbiter {
 
  private:
   // The ranks that said the same.
-  struct Camp {
+  struct AgreeingRanks {
     std::uint64_t signature;
     std::uint8_t flags;
     Descriptor descriptor;
@@ -56,7 +56,7 @@ class Arbiter {
 
   struct Round {
     Clock::time_point began;
-    std::vector<Camp> camps;
+    std::vector<AgreeingRanks> variants;
     std::vector<PeerId> members;    // empty for the whole job
     std::vector<PeerId> stand_ins;  // they only repeat what they were invited to
     std::vector<bool> awaited;      // by rank: the members that have yet to describe it
@@ -65,7 +65,7 @@ class Arbiter {
     std::uint8_t flags = 0;                              // of all descriptors together
     std::map<PeerId, std::vector<std::int64_t>> counts;  // of those that gave some
 
-    const Descriptor& first() const { return camps.front().descriptor; }
+    const Descriptor& first() const { return variants.front().descriptor; }
     std::vector<PeerId> missing_ranks() const;
     bool is_join() const { return first().outline.collective == Collective::kJoin; }
   };
@@ -81,7 +81,7 @@ class Arbiter {
                                                    const std::vector<PeerId>& members);
   std::string left_without(const std::string& title, const std::vector<PeerId>& missing) const;
   std::string name_all(const std::vector<PeerId>& ranks) const;
-  static std::string describe_camps(const Round& round);
+  static std::string describe_variants(const Round& round);
 
   Mesh& mesh_;
   std::unordered_map<Key, Round, KeyHash> rounds_;

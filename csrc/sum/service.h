@@ -1,9 +1,9 @@
 #pragma once
 
 #include "sum/arbiter.h"
-#include "sum/registrar.h"
 #include "sum/shard.h"
-#include "sum/store.h"
+#include "sum/weights/store.h"
+#include "sum/weights/weight_seeder.h"
 
 namespace bps {
 
@@ -16,15 +16,16 @@ class Service {
 
   void on_message(PeerId from, Message&& message) {
     if (from >= mesh_.membership().workers) throw ProtocolError("a request, and is no worker");
-    const bool solo = message.header.has(kSolo);
+    const bool solo = message.header.solo != SoloAction::kNone;
     switch (message.header.kind) {
       case Kind::kPush:
         return solo ? store_.on_push(from, std::move(message))
                     : shard_.on_push(from, std::move(message));
       case Kind::kDescribe:
-        return solo ? registrar_.on_describe(from, message) : arbiter_.on_describe(from, message);
-      case Kind::kSeeded: return registrar_.on_seeded(from, message.header.key);
-      case Kind::kMilestone: roll_.on_milestone(from, message); return store_.review();
+        return solo ? weight_seeder_.on_describe(from, message)
+                    : arbiter_.on_describe(from, message);
+      case Kind::kSeeded: return weight_seeder_.on_seeded(from, message.header.key);
+      case Kind::kMilestone: progress_.on_milestone(from, message); return store_.review();
       case Kind::kJoin: return arbiter_.on_join(from, message.header.key);
       case Kind::kLeaving: return arbiter_.on_leaving(from);
       case Kind::kCancel:
@@ -37,7 +38,7 @@ class Service {
   void on_departure(PeerId peer) {
     if (!mesh_.loss(peer).empty()) arbiter_.on_loss(peer);
     shard_.forget(peer);
-    registrar_.on_departure(peer);
+    weight_seeder_.on_departure(peer);
     store_.review();
   }
   void on_closed() {
@@ -47,7 +48,7 @@ class Service {
   // `bytes` is what counts as the process's throughput.
   void tick(Clock::time_point now, std::uint64_t bytes) {
     arbiter_.tick(now);
-    registrar_.tick(now);
+    weight_seeder_.tick(now);
     store_.tick(now);
     gauges_.show({now, bytes, arbiter_.take_lateness(), arbiter_.oldest_rounds(now)});
   }
@@ -59,9 +60,9 @@ class Service {
   FinalReducer reducer_;
   Shard shard_;
   Arbiter arbiter_;
-  Roll roll_{mesh_};
-  Registrar registrar_{mesh_, roll_};
-  Store store_{mesh_, roll_};
+  RankProgress progress_{mesh_};
+  WeightSeeder weight_seeder_{mesh_, progress_};
+  Store store_{mesh_, progress_};
   Gauges gauges_;
 };
 

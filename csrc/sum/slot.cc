@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "sum/kernel.h"
+#include "sum/kernels/kernel.h"
 
 namespace bps {
 namespace {

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "sum/encoder.h"
+#include "sum/compression/encoder.h"
 #include "transport/mesh.h"
 
 namespace bps {

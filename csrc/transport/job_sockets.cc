@@ -11,7 +11,7 @@
 #include <filesystem>
 #include <mutex>
 
-#include "transport/unix_socket.h"
+#include "transport/shm/unix_socket.h"
 
 namespace bps {
 namespace {
@@ -107,7 +107,7 @@ void JobSockets::ignore_newcomers() const {
   }
 }
 
-// The numbers stay taken, since the child has copies of the objects that own them.
+// Keeps the descriptors' numbers taken, since the child has copies of the objects that own them.
 void JobSockets::after_fork_in_child() {
   const auto& all = instances().all;
   const Fd stand_in(all.empty() ? -1 : socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));

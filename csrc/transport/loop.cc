@@ -21,7 +21,8 @@ constexpr microseconds kOwnSpin{30};
 constexpr microseconds kCallerSpin{300};
 constexpr std::chrono::seconds kTrimInterval{10};
 
-// TensorFlow may run the next op inside a completion, on a thread that has the turn already.
+// Keeps the engine's thread from driving the loop again: TensorFlow may run the next op inside a
+// completion, on a thread that has the turn already.
 thread_local bool is_engine_thread = false;
 
 }  // namespace
@@ -46,7 +47,7 @@ void Loop::wake() {
 void Loop::run() {
   is_engine_thread = true;
   pthread_setname_np(pthread_self(), "bps-engine");
-  // Signals meant for the program should interrupt one of its threads.
+  // Blocks the signals that are meant for the program, so that they interrupt one of its threads.
   sigset_t signals;
   sigemptyset(&signals);
   for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGALRM, SIGUSR1, SIGUSR2, SIGCHLD}) {

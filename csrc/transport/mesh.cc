@@ -3,12 +3,13 @@
 #include <algorithm>
 
 #include "common/text.h"
+#include "wire/asynchronous.h"
 
 namespace bps {
 namespace {
 
 // Closing a socket can discard what the peer has not read, so an abort waits this long for its
-// echo. Without it the peer would blame the messenger.
+// echo. Otherwise the peer would blame this process for the failure.
 constexpr Milliseconds kAbortPatience{500};
 constexpr Milliseconds kClosingCheck{10};
 // Time for the answer to a peer's last message to leave.
@@ -111,7 +112,7 @@ void Mesh::on_message(PeerId from, Message&& message) {
   if (header.kind == Kind::kPush && is_remote(from)) {
     // Credit returns on arrival. If it waited for the sum, two ranks that filled their windows
     // with different tensors would deadlock.
-    if (link.credit_owed == 0) creditors_.push_back(from);
+    if (link.credit_owed == 0) peers_owed_credit_.push_back(from);
     link.credit_owed += header.payload_bytes;
   }
   handler_.on_message(from, std::move(message));
@@ -153,8 +154,7 @@ void Mesh::on_loss(PeerId peer, const std::string& reason) {
 }
 
 void Mesh::on_news_of_loss(const Message& message) {
-  const PeerId worker = message.header.position;
-  const std::string reason(message.payload.text());
+  const auto [worker, reason] = LossReport::decode(message.payload.text());
   if (worker == self() || !outlives(worker)) return abort({Code::kPeerLost, reason});
   if (is_open(worker)) go_on_without(worker, reason);
 }
@@ -163,14 +163,16 @@ bool Mesh::outlives(PeerId peer) const {
   return membership_.asynchronous && peer < membership_.workers && !is_closing();
 }
 
-// Everyone is told, the worker too: a round must not wait for it in one place and not in another.
+// Tells everyone of the loss, the worker too: a round must not wait for it in one place and not in
+// another.
 void Mesh::go_on_without(PeerId worker, const std::string& reason) {
   if (!links_[worker].heard) {  // the job has not started
     end_link(worker);
     return abort({Code::kPeerLost, reason});
   }
   losses_[worker] = reason.empty() ? cat(label(worker), " failed") : reason;
-  const Message news = text_message({.kind = Kind::kLost, .position = worker}, losses_[worker]);
+  const Message news =
+      text_message({.kind = Kind::kLost}, LossReport{worker, losses_[worker]}.encode());
   for (PeerId peer = 0; peer < links_.size(); ++peer) {
     if (peer != self()) send(peer, news);
   }
@@ -218,10 +220,10 @@ void Mesh::begin_closing(const Message& last, Status status, Milliseconds patien
 }
 
 void Mesh::flush() {
-  for (const PeerId peer : creditors_) {
+  for (const PeerId peer : peers_owed_credit_) {
     if (links_[peer].credit_owed > 0) send(peer, {.header = {.kind = Kind::kHeartbeat}});
   }
-  creditors_.clear();
+  peers_owed_credit_.clear();
   const bool finished = phase_ == Phase::kClosing && (std::ranges::none_of(links_, &Link::open) ||
                                                       Clock::now() > closing_deadline_);
   for (Transport* transport : in_use_) transport->flush();

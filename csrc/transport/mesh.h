@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "transport/pool.h"
+#include "transport/memory/pool.h"
 #include "transport/tracer.h"
 #include "transport/transport.h"
 
@@ -136,7 +136,7 @@ class Mesh final : private Receiver {
   std::vector<Link> links_;
   std::vector<std::string> losses_;
   std::deque<Message> to_self_;
-  std::vector<PeerId> creditors_;
+  std::vector<PeerId> peers_owed_credit_;
   std::size_t in_flight_ = 0;
   std::uint64_t delivered_ = 0;
   std::size_t unheard_ = 0;

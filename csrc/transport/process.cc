@@ -7,7 +7,8 @@
 namespace bps {
 namespace {
 
-// Cheaper than asking for the process id on every call.
+// Counts the forks that led to this process, which is cheaper than asking for the process id on
+// every call.
 unsigned fork_depth() {
   static unsigned depth = 0;
   [[maybe_unused]] static const int installed = pthread_atfork(nullptr, nullptr, [] { ++depth; });

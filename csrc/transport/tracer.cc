@@ -65,7 +65,7 @@ void Tracer::order() {
   }
 }
 
-// The repeated orders keep the clocks matched.
+// Repeats the order, which keeps the clocks matched.
 void Tracer::tick() {
   if (is_collector() && rounds_.end > 0) order();
   write_sums(Clock::now() - kEndOfSum);

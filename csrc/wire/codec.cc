@@ -10,9 +10,9 @@ namespace bps {
 bool Codec::is_valid() const {
   if (accesses_memory()) return scheme == Scheme::kWhole && part <= MemoryPart::kShardFeedback;
   const double most_levels = has(kNatural) ? 126 : 32767;
-  const bool fits = scheme == Scheme::kDithering ? k >= 1 && k <= most_levels && k == std::floor(k)
-                    : scheme >= Scheme::kTopK    ? k > 0 && std::isfinite(k)
-                                                 : true;
+  bool fits = true;
+  if (scheme == Scheme::kDithering) fits = k >= 1 && k <= most_levels && k == std::floor(k);
+  if (scheme == Scheme::kTopK || scheme == Scheme::kRandomK) fits = k > 0 && std::isfinite(k);
   return fits && scheme <= Scheme::kDithering && momentum >= 0 && momentum < 1;
 }
 

@@ -1,10 +1,15 @@
 #include "wire/descriptor.h"
 
 #include <algorithm>
-#include <cstring>
+
+#include "wire/fields.h"
 
 namespace bps {
 namespace {
+
+using fields::append;
+using fields::take;
+using fields::values_of;
 
 // The codec if there is one, the members, the counts, the title and the action follow it.
 struct Prefix {
@@ -20,26 +25,6 @@ struct Prefix {
 static_assert(sizeof(Prefix) == 24, "a prefix has no padding");
 
 constexpr unsigned kAllowsAbsent = 1, kHasCodec = 2;
-
-template <typename T>
-void append(std::string& bytes, const T* values, std::size_t count) {
-  if (count > 0) bytes.append(reinterpret_cast<const char*>(values), count * sizeof(T));
-}
-
-std::string_view take(std::string_view& bytes, std::size_t size) {
-  if (size > bytes.size()) throw ProtocolError("a truncated descriptor");
-  const std::string_view taken = bytes.substr(0, size);
-  bytes.remove_prefix(size);
-  return taken;
-}
-
-template <typename T>
-std::vector<T> values_of(std::string_view bytes) {
-  if (bytes.size() % sizeof(T) != 0) throw ProtocolError("a list that ends inside a number");
-  std::vector<T> values(bytes.size() / sizeof(T));
-  if (!bytes.empty()) std::memcpy(values.data(), bytes.data(), bytes.size());
-  return values;
-}
 
 }  // namespace
 
@@ -66,9 +51,8 @@ std::string Descriptor::encode() const {
 Descriptor Descriptor::decode(std::string_view bytes) {
   Prefix prefix{};
   std::ranges::copy(take(bytes, sizeof prefix), reinterpret_cast<char*>(&prefix));
-  if (prefix.elements > kMaxElements || prefix.collective > Collective::kFetch ||
-      prefix.operation > Operation::kProduct ||
-      static_cast<std::size_t>(prefix.dtype) >= kDTypes.size()) {
+  if (prefix.elements > kMaxElements || !is_known(prefix.collective) ||
+      !is_known(prefix.operation) || static_cast<std::size_t>(prefix.dtype) >= kDTypes.size()) {
     throw ProtocolError("a descriptor of an impossible op");
   }
   Descriptor descriptor{.outline = {prefix.elements, prefix.collective, prefix.operation,

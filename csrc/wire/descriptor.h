@@ -7,6 +7,7 @@
 
 #include "common/status.h"
 #include "wire/codec.h"
+#include "wire/collectives.h"
 #include "wire/types.h"
 
 namespace bps {

@@ -16,13 +16,19 @@ void check_push(const Header& header) {
   require(static_cast<std::size_t>(header.dtype) < kDTypes.size(), "an unknown data type");
   require(header.reduction <= Reduction::kProduct, "an unknown reduction");
   require(header.reduction == Reduction::kCopy || header.dtype != DType::kBool, "a sum of bools");
-  require(header.reduction <= Reduction::kCopy || !is_complex(header.dtype),
+  require(header.reduction == Reduction::kSum || header.reduction == Reduction::kCopy ||
+              !is_complex(header.dtype),
           "an order of complex numbers");
   require(header.piece_bytes > 0 && header.piece_bytes % info(header.dtype).bytes == 0,
           "a piece that is no whole number of elements");
   require(header.position < header.contributors, "a position beyond the contributors");
   require(std::isfinite(header.divisor) && header.divisor > 0, "a divisor that is not positive");
   require(header.divisor == 1 || is_floating(header.dtype), "a divisor for integers");
+  if (header.solo == SoloAction::kNone) return;
+  const bool updates = header.solo == SoloAction::kUpdate;
+  require((header.payload_bytes > 0) == (updates || header.solo == SoloAction::kSeed),
+          "a payload that does not fit its action");
+  require(!updates || header.dtype != DType::kBool, "an update of bools");
 }
 
 }  // namespace
@@ -47,6 +53,7 @@ Header read_header(std::span<const std::byte> bytes) {
   require(header.code <= Code::kDeadlock, "an unknown status code");
   require(header.kind != Kind::kAbort || header.code != Code::kOk, "an abort without a fault");
   require(header.encoding <= 1, "an unknown encoding");
+  require(header.solo <= SoloAction::kFetch, "an unknown action");
   if (header.kind == Kind::kPush || header.kind == Kind::kResult) {
     require(header.piece_bytes <= kMaxPieceBytes, "an oversized piece");
     require(header.payload_bytes == 0 || header.payload_bytes == header.piece_bytes,

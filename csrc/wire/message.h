@@ -14,7 +14,7 @@ namespace bps {
 
 static_assert(std::endian::native == std::endian::little, "headers travel as they lie in memory");
 
-inline constexpr std::uint8_t kWireVersion = 3;
+inline constexpr std::uint8_t kWireVersion = 4;
 inline constexpr std::size_t kMaxPieceBytes = std::size_t{64} << 20U;
 inline constexpr std::size_t kMaxTextBytes = std::size_t{60} << 10U;
 
@@ -32,13 +32,28 @@ enum class Kind : std::uint8_t {
   kNote,        // between workers: text for the programs, about a long wait
   kTraceOrder,  // from rank 0: which rounds to record for the timeline
   kTraceLines,  // to rank 0: what was recorded
-  kMilestone,   // to the servers: a Milestone, in key and signature; the first lists the members
+  kMilestone,   // to the servers: a MilestoneReport for the key's process set
   kSeeded,      // to an asynchronous tensor's home: its initial value has arrived everywhere
-  kLost,        // in asynchronous mode: the worker at `position` is out, for this reason
+  kLost,        // in asynchronous mode: a LossReport
   kLeaving,     // I shall start no further op
   kClose,       // my last message; answered in kind
   kAbort,       // my last message: the job has failed, with `code` and a reason
 };
+
+// Whether a receiver that has no op pending must be woken for it. The other kinds only answer or
+// join an op of the receiver's, so they can wait until it has one.
+constexpr bool wakes_idle_reader(Kind kind) {
+  switch (kind) {
+    case Kind::kPush:
+    case Kind::kResult:
+    case Kind::kDescribe:
+    case Kind::kVerdict:
+    case Kind::kChecksum:
+    case Kind::kAtWork:
+    case Kind::kHeartbeat: return false;
+    default: return true;
+  }
+}
 
 enum Flag : std::uint8_t {
   kTakesResult = 1U << 0U,  // kPush
@@ -47,7 +62,16 @@ enum Flag : std::uint8_t {
   kNewEpoch = 1U << 3U,     // kDescribe, kVerdict: a bad verdict ends the epoch
   kObjection = 1U << 4U,    // kDescribe, kInvite: a rank cannot take part, whatever the others say
   kUnprompted = 1U << 5U,   // kDescribe: by a rank that has joined, and for no call of its own
-  kSolo = 1U << 6U,         // kDescribe, kPush: of an op that this rank makes alone
+  kAsksForSeed = 1U << 6U,  // kVerdict: the receiver gives the asynchronous tensor's initial value
+};
+
+// What a kDescribe or a kPush asks for, if it belongs to an op that its rank makes alone.
+enum class SoloAction : std::uint8_t {
+  kNone,
+  kSeed,    // the payload is the initial value; as a kDescribe, the rank has one to give
+  kUpdate,  // add the payload and answer with the weights; as a kDescribe, they may start at zero
+  kSettle,  // answer with the weights once every member has settled or is gone
+  kFetch,   // answer with the tensor that the receiver has published
 };
 
 // One use of one name. With the header's generation and piece it identifies a slot.
@@ -80,7 +104,8 @@ struct Header {
   Code code = Code::kOk;
   DType dtype = DType::kUint8;
   Reduction reduction = Reduction::kSum;
-  std::uint16_t encoding = 0;  // 0 is plain values, and 1 a compressed partition
+  std::uint8_t encoding = 0;  // 0 is plain values, and 1 a compressed partition
+  SoloAction solo = SoloAction::kNone;
   std::uint32_t generation = 0;
   std::uint32_t credit = 0;  // bytes of the receiver's pushes that have arrived
   Key key{};

@@ -28,57 +28,57 @@ enum class DType : std::uint8_t {
   kBool,
 };
 
+// The values are DLPack's type codes.
+enum class NumberKind : std::uint8_t {
+  kSigned = 0,
+  kUnsigned = 1,
+  kFloat = 2,
+  kBfloat = 4,
+  kComplex = 5,
+  kBool = 6,
+};
+
 struct DTypeInfo {
   std::string_view name;  // as NumPy spells it
   std::size_t bytes;
+  NumberKind kind;
 };
 
 inline constexpr std::array<DTypeInfo, 15> kDTypes{{
-    {"uint8", 1},
-    {"uint16", 2},
-    {"uint32", 4},
-    {"uint64", 8},
-    {"int8", 1},
-    {"int16", 2},
-    {"int32", 4},
-    {"int64", 8},
-    {"float16", 2},
-    {"bfloat16", 2},
-    {"float32", 4},
-    {"float64", 8},
-    {"complex64", 8},
-    {"complex128", 16},
-    {"bool", 1},
+    {"uint8", 1, NumberKind::kUnsigned},
+    {"uint16", 2, NumberKind::kUnsigned},
+    {"uint32", 4, NumberKind::kUnsigned},
+    {"uint64", 8, NumberKind::kUnsigned},
+    {"int8", 1, NumberKind::kSigned},
+    {"int16", 2, NumberKind::kSigned},
+    {"int32", 4, NumberKind::kSigned},
+    {"int64", 8, NumberKind::kSigned},
+    {"float16", 2, NumberKind::kFloat},
+    {"bfloat16", 2, NumberKind::kBfloat},
+    {"float32", 4, NumberKind::kFloat},
+    {"float64", 8, NumberKind::kFloat},
+    {"complex64", 8, NumberKind::kComplex},
+    {"complex128", 16, NumberKind::kComplex},
+    {"bool", 1, NumberKind::kBool},
 }};
 
 constexpr const DTypeInfo& info(DType dtype) { return kDTypes[static_cast<std::size_t>(dtype)]; }
 
 constexpr bool is_floating(DType dtype) {
-  return dtype >= DType::kFloat16 && dtype <= DType::kComplex128;
+  const NumberKind kind = info(dtype).kind;
+  return kind == NumberKind::kFloat || kind == NumberKind::kBfloat || kind == NumberKind::kComplex;
 }
 
-constexpr bool is_complex(DType dtype) {
-  return dtype == DType::kComplex64 || dtype == DType::kComplex128;
-}
-
-enum class Collective : std::uint8_t {
-  kAudit,  // compares a checksum, without a verdict
-  kAllreduce,
-  kBroadcast,
-  kAllgather,
-  kAlltoall,
-  kReducescatter,
-  kJoin,
-  // A rank makes the rest alone. These three are for weights that the servers hold.
-  kSeed,     // returns its input, which is the initial value if this rank is the first member
-  kUpdate,   // adds its input, and returns the weights
-  kSettle,   // as kSeed; then returns the weights once every member has settled or is gone
-  kPublish,  // returns its input, and shows it to the others
-  kFetch,    // returns what a random other member has published last
-};
+constexpr bool is_complex(DType dtype) { return info(dtype).kind == NumberKind::kComplex; }
 
 // What a caller asks a reduction for. The numbers are Horovod's.
 enum class Operation : std::uint8_t { kAverage, kSum, kAdasum, kMin, kMax, kProduct };
+
+constexpr bool is_known(Operation operation) { return operation <= Operation::kProduct; }
+
+constexpr bool is_sum_or_average(Operation operation) {
+  return operation == Operation::kSum || operation == Operation::kAverage;
+}
 
 // What a shard does with the payloads of a slot.
 enum class Reduction : std::uint8_t {

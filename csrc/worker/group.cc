@@ -19,7 +19,7 @@ Group::Group(std::uint32_t serial, std::vector<PeerId> members, const Layout& la
       position(static_cast<std::size_t>(std::ranges::find(this->members, job.self.id) -
                                         this->members.begin())),
       placement(layout.placement),
-      keepers(layout.keepers),
+      weight_servers(layout.weight_servers),
       tree(layout.nodes, job.self.id, job.workers) {
   const auto in_tree = [this](PeerId rank) { return tree.has(rank); };
   if (position == this->members.size() || tree.size() != this->members.size() ||
@@ -37,7 +37,7 @@ Group::Group(std::uint32_t serial, std::vector<PeerId> members, const Layout& la
   const auto is_server = [&](const Share& share) {
     return share.shard >= job.workers && share.shard < job.peers.size();
   };
-  if (keepers && !std::ranges::all_of(keepers->shares(), is_server)) {
+  if (weight_servers && !std::ranges::all_of(weight_servers->shares(), is_server)) {
     throw Error(Code::kInvalid, "only servers can hold weights");
   }
 }
@@ -83,7 +83,9 @@ void Directory::set_place(std::int32_t rank, std::int32_t local_rank, std::int32
 
 std::int32_t Directory::answer(Query query, std::int32_t id) const {
   const std::scoped_lock lock(mutex_);
-  if (query < Query::kSize) return place_[static_cast<std::size_t>(query)];
+  if (query == Query::kRank || query == Query::kLocalRank || query == Query::kLocalSize) {
+    return place_[static_cast<std::size_t>(query)];
+  }
   const auto found = entries_.find(id);
   if (found == entries_.end()) return kUnknownSet;
   const auto& [size, group] = found->second;

@@ -8,11 +8,11 @@
 #include <optional>
 #include <unordered_map>
 
-#include "sum/roll.h"
+#include "sum/weights/rank_progress.h"
 #include "transport/mesh.h"
-#include "worker/placement.h"
-#include "worker/tree.h"
-#include "worker/window.h"
+#include "worker/routing/placement.h"
+#include "worker/routing/tree.h"
+#include "worker/routing/window.h"
 
 namespace bps {
 
@@ -20,7 +20,7 @@ struct Layout {
   std::vector<std::vector<PeerId>> nodes;
   Placement placement;
   WindowLimits window;
-  std::optional<Placement> keepers;  // of the weights, in asynchronous mode: the servers
+  std::optional<Placement> weight_servers;  // of the weights, in asynchronous mode: the servers
 };
 
 // A process set, as one of its members sees it.
@@ -34,7 +34,7 @@ struct Group {
   const std::vector<PeerId> members;
   const std::size_t position;  // of this process among them
   const Placement placement;
-  const std::optional<Placement> keepers;
+  const std::optional<Placement> weight_servers;
   const Tree tree;
 
   // Any thread may read these. At one point of their program, the members have the same values.
@@ -50,7 +50,7 @@ struct Group {
   };
 
   // An asynchronous tensor.
-  struct Kept {
+  struct ServerWeights {
     std::optional<std::uint64_t> signature;  // that its home has approved
     std::uint64_t settlements = 0;
   };
@@ -74,10 +74,10 @@ struct Group {
   std::unordered_map<std::uint64_t, std::uint64_t> rounds;  // by name
   std::unordered_map<std::string, Runs> runs;               // by function
   std::deque<std::pair<std::int64_t, Status>> failed_steps;
-  std::size_t pending = 0;                       // ops that a caller asked for
-  std::unordered_map<std::uint64_t, Kept> kept;  // by name
-  std::uint64_t synchronous_ops = 0;             // begun in this epoch
-  std::uint64_t settlements = 0;                 // begun in all
+  std::size_t pending = 0;                                // ops that a caller asked for
+  std::unordered_map<std::uint64_t, ServerWeights> kept;  // by name
+  std::uint64_t synchronous_ops = 0;                      // begun in this epoch
+  std::uint64_t settlements = 0;                          // begun in all
   std::optional<Milestone> announced;
 };
 

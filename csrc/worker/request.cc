@@ -26,13 +26,13 @@ std::string fault_of_reduction(const Request& request, std::size_t members) {
     return "prescale_factor and postscale_factor must be finite";
   }
   if (request.codec && (!request.codec.is_valid() || dtype != DType::kFloat32 ||
-                        operation > Operation::kSum || !request.keeps_shape())) {
+                        !is_sum_or_average(operation) || !request.keeps_shape())) {
     return "only a sum or an average of a whole tensor can be compressed like that";
   }
   if (request.codec.part == MemoryPart::kTurns && request.bytes() % sizeof(std::uint64_t) != 0) {
     return "a partition's count of exchanges has 8 bytes";
   }
-  if (operation <= Operation::kSum) return {};
+  if (is_sum_or_average(operation)) return {};
   if (request.collective == Collective::kReducescatter) {
     return "reducescatter takes only Sum and Average";
   }
@@ -79,12 +79,12 @@ std::string fault_of(const Request& request, std::span<const PeerId> members) {
       (!request.shape.empty() && std::cmp_greater(request.shape.front(), kMaxElements))) {
     return "its shape is larger than any memory";
   }
-  if (!request.output.empty() &&
-      (!request.keeps_shape() || request.bytes() != request.output.size)) {
+  if (!request.output.empty() && request.keeps_shape() && request.bytes() != request.output.size) {
     return cat("its shape needs ", request.bytes(), " bytes, but the output has ",
                request.output.size);
   }
-  std::string fault = request.reduces() ? fault_of_reduction(request, members.size()) : "";
+  std::string fault =
+      traits(request.collective).adds ? fault_of_reduction(request, members.size()) : "";
   if (!fault.empty()) return fault;
   switch (request.collective) {
     case Collective::kBroadcast:
@@ -95,8 +95,7 @@ std::string fault_of(const Request& request, std::span<const PeerId> members) {
     case Collective::kAlltoall:
     case Collective::kReducescatter: return fault_of_rows(request, members.size());
     case Collective::kJoin: return request.process_set == 0 ? "" : "only the whole job can join";
-    case Collective::kUpdate: return fault_of_reduction(request, members.size());
-    case Collective::kAudit: return request.bytes() == 8 ? "" : "a checksum has 8 bytes";
+    case Collective::kChecksum: return request.bytes() == 8 ? "" : "a checksum has 8 bytes";
     default: return {};
   }
 }
@@ -153,7 +152,7 @@ Descriptor Request::describe(std::size_t members) const {
     return {title(), "could not make the call: " + objection.message.substr(0, kMaxNameBytes)};
   }
   if (collective == Collective::kJoin) return {title(), "joined", {.collective = collective}};
-  const bool ragged = collective == Collective::kAllgather || collective == Collective::kAlltoall;
+  const bool ragged = needs_counts();
   Descriptor descriptor{
       title(),
       cat(is_solo() ? "" : cat("asked for ", what_is_asked(*this), " of "), info(dtype).name, " ["),

@@ -26,7 +26,7 @@ struct Outcome {
   std::vector<std::int64_t> counts;
 };
 
-// One tensor's exchange, as a caller asks for it.
+// One tensor's exchange, as a caller asks for it. Every framework enters the engine through this.
 struct Request {
   std::string name;    // pairs it with the other ranks', round by round
   std::string label;   // only for messages
@@ -47,6 +47,8 @@ struct Request {
   bool allows_absent = false;
   // For a join: this rank has a model that it could afterwards bring level with the others'.
   bool can_catch_up = false;
+  // The binding reports a failure with Horovod's classes and words. The engine ignores it.
+  bool for_horovod = false;
 
   // Set if its siblings depend on it: then a mismatch fails them all and restarts the rounds.
   bool has_siblings = false;
@@ -61,20 +63,20 @@ struct Request {
   // If not ok, why this rank cannot take part. All ranks then fail, and this one with that code.
   Status objection;
 
-  // Both are on loan until `done`. They may be the same memory, but not overlap in part. Without
-  // an output the engine allocates one, as it always does if the result has another shape.
+  // Both are on loan until `done`. If the collective keeps the shape they may be the same memory;
+  // otherwise they must not overlap. Without an output the engine allocates one. It also does so if
+  // the number of rows, which the other ranks decide, turns out not to fit the output.
   const std::byte* input = nullptr;
   Buffer output;
 
   // Called exactly once, on any thread, when nothing reads the input any more. It must not block.
   std::function<void(Outcome&&)> done;
 
-  bool is_solo() const { return collective > Collective::kJoin; }
-  bool uses_servers() const { return is_solo() && collective <= Collective::kSettle; }
-  bool keeps_shape() const { return collective <= Collective::kBroadcast || is_solo(); }
-  bool reduces() const {
-    return collective == Collective::kAllreduce || collective == Collective::kReducescatter;
-  }
+  bool is_solo() const { return traits(collective).is_solo; }
+  bool uses_servers() const { return traits(collective).uses_servers; }
+  bool keeps_shape() const { return traits(collective).keeps_shape; }
+  bool reduces() const { return traits(collective).reduces; }
+  bool needs_counts() const { return traits(collective).needs_counts; }
   // In the whole tensor; from axis 1 on, in one row.
   std::size_t elements(std::size_t from_axis = 0) const;
   std::size_t bytes() const { return elements() * info(dtype).bytes; }

@@ -15,7 +15,7 @@ constexpr std::chrono::microseconds kHelpingTime{200};
 constexpr std::size_t kOpsPerTurn = 32;
 constexpr std::size_t kCacheBytes = std::size_t{1} << 20U;
 
-// Even an empty tensor takes some memory.
+// The bytes that a request counts as in flight. Even an empty tensor takes some memory.
 std::size_t charge_for(const Request& request) {
   return std::max<std::size_t>(request.bytes(), 1024);
 }
@@ -64,7 +64,7 @@ Status Worker::fault_of(const Request& request) const {
 Status Worker::fault_of(const Request& request, const Group& group) const {
   Status fault = request.fault(group.members);
   // Barriers, the headers of groups and checksums keep the ranks in step, so they always pass.
-  if (request.bytes() == 0 || request.collective == Collective::kAudit) return fault;
+  if (request.bytes() == 0 || request.collective == Collective::kChecksum) return fault;
   if (!fault.ok() || in_flight_ + charge_for(request) <= most_in_flight_) return fault;
   return {Code::kInvalid,
           cat("with its ", request.bytes(), " bytes this rank would have more than ",
@@ -111,7 +111,7 @@ void Worker::leave() {
 
 void Worker::send_note(PeerId rank, std::string text) {
   if (rank >= membership().workers) throw Error(Code::kInvalid, "no such rank");
-  lookout_.post({rank, std::move(text)});
+  stall_watcher_.post({rank, std::move(text)});
   notes_ = true;
   wake();
 }
@@ -124,7 +124,7 @@ bool Worker::work() {
   active = sender_.pump() || active;
   active = mesh_.tracer().work() || active;
   if (notes_ && notes_.exchange(false)) {
-    for (auto& [rank, text] : lookout_.take_outgoing()) {
+    for (auto& [rank, text] : stall_watcher_.take_outgoing()) {
       mesh_.send(rank, text_message({.kind = Kind::kNote}, std::move(text)));
     }
     active = true;
@@ -176,11 +176,12 @@ void Worker::on_message(PeerId from, Message&& message) {
     case Kind::kAtWork: return ops_.on_others_at_work();
     case Kind::kNote:
       if (from >= membership().workers) throw ProtocolError("a note, and is no worker");
-      return lookout_.receive({from, std::string(message.payload.text())});
-    case Kind::kChecksum: return auditor_.on_checksum(message);
+      return stall_watcher_.receive({from, std::string(message.payload.text())});
+    case Kind::kChecksum: return checksums_.on_checksum(message);
     case Kind::kCancel: node_shard_.cancel(from, header.key); break;
     case Kind::kPush:
-      if (header.has(kSolo)) return solo_.showcase().on_fetch(from, std::move(message));
+      if (header.solo == SoloAction::kFetch)
+        return solo_.published().on_fetch(from, std::move(message));
       if (header.has(kNodeLevel)) return node_shard_.on_push(from, std::move(message));
       break;
     default: break;
@@ -193,14 +194,14 @@ void Worker::on_departure(PeerId peer) {
   service_.on_departure(peer);
   node_shard_.forget(peer);
   sender_.on_departure(peer);
-  solo_.showcase().on_departure(peer);
+  solo_.published().on_departure(peer);
   ops_.on_departure(peer);
 }
 
 void Worker::tick(Clock::time_point now) {
   service_.tick(now, speed_log_.total());
   ops_.tick(now);
-  lookout_.tick();
+  stall_watcher_.tick();
 }
 
 void Worker::on_closed(const Status& status) {
@@ -214,10 +215,10 @@ void Worker::on_closed(const Status& status) {
   for (const auto& op : unfinished) op->status = caused_by(op->request, status);
   sender_.clear();
   node_shard_.clear();
-  solo_.showcase().clear();
+  solo_.published().clear();
   service_.on_closed();
   unfinished.clear();
-  lookout_.close();
+  stall_watcher_.close();
   Process::on_closed(status);
 }
 

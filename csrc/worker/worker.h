@@ -4,11 +4,11 @@
 
 #include "sum/service.h"
 #include "transport/process.h"
-#include "worker/auditor.h"
 #include "worker/compressed_tensors.h"
-#include "worker/lookout.h"
-#include "worker/op_table.h"
-#include "worker/relay.h"
+#include "worker/observe/checksum_comparer.h"
+#include "worker/observe/stall_watcher.h"
+#include "worker/ops/op_table.h"
+#include "worker/routing/relay.h"
 
 namespace bps {
 
@@ -40,12 +40,12 @@ class Worker final : public Process {
 
   // Set 0 is at first the whole job.
   Directory& directory() { return directory_; }
-  Lookout& lookout() { return lookout_; }
+  StallWatcher& stall_watcher() { return stall_watcher_; }
   void send_note(PeerId rank, std::string text);
   const CompressedTensors& compressed() const { return compressed_; }
   SpeedLog& speed_log() { return speed_log_; }
   Gauges& gauges() { return service_.gauges(); }
-  const Exposure& exposure() const { return ops_.exposure(); }
+  const WaitTimer& wait_timer() const { return ops_.wait_timer(); }
 
  private:
   // Mesh::Handler and Loop::Work, and so called only by whoever has the loop's turn.
@@ -58,7 +58,7 @@ class Worker final : public Process {
   bool work() override;
   void tick(Clock::time_point now) override;
   bool has_work() const override;
-  bool expecting() const override { return is_waiting() || !solo_.showcase().empty(); }
+  bool expecting() const override { return is_waiting() || !solo_.published().empty(); }
 
   bool is_ahead() const override;
 
@@ -81,8 +81,8 @@ class Worker final : public Process {
   OpTable ops_{mesh_, sender_, solo_, service_.arbiter(), directory_, speed_log_};
   Relay relay_{mesh_, sender_, ops_.running()};
   Shard node_shard_{mesh_, relay_};
-  Auditor auditor_;
-  Lookout lookout_{ops_, directory_, mesh_};
+  ChecksumComparer checksums_;
+  StallWatcher stall_watcher_{ops_, directory_, mesh_};
   Phase phase_ = Phase::kWorking;
 
   std::mutex mailbox_mutex_;  // guards the next two

@@ -13,12 +13,12 @@ ASYNC = {"BYTEPS_ENABLE_ASYNC": 1}
 # answered at different times, so rows have 32 bytes, and none lies in two of them.
 COUNTING = """
 from byteps_like._core.arrays import begin
-from byteps_like._native import Call, Collective
+from byteps_like._native import Collective, Request
 rank, size, steps = bps.rank(), bps.size(), 0
 own = np.zeros((37_500, 4), np.int64)
 own[:, rank] = 1
 def call(collective, array):
-    return begin(Call(collective), "counts", array).wait()[:, :size]
+    return begin(Request(collective), "counts", array).wait()[:, :size]
 def step():
     global steps
     counts, steps = call(Collective.UPDATE, own), steps + 1
@@ -72,15 +72,15 @@ def test_a_rank_that_waits_elsewhere_holds_nobody_back(sandbox):
     body = """
 pair = bps.add_process_set([1, 2])
 def among_two(collective):
-    call = Call(collective, process_set=pair.process_set_id)
+    call = Request(collective, process_set=pair.process_set_id)
     return begin(call, "theirs", np.ones(3, np.int64)).wait()
 for _ in range(5 * rank): among_two(Collective.UPDATE)
 bps.barrier()  # in another set
-for _ in range(5 * rank): begin(Call(Collective.UPDATE), "other", own).wait()
+for _ in range(5 * rank): begin(Request(Collective.UPDATE), "other", own).wait()
 settle()  # for another tensor
 for turn in range(20):  # two tensors and a sum at once, in different orders
     kinds = [(Collective.UPDATE, "a"), (Collective.ALLREDUCE, "b"), (Collective.UPDATE, "c")]
-    handles = [begin(Call(k), name, own, None, False) for k, name in kinds[:: 1 - rank % 2 * 2]]
+    handles = [begin(Request(k), name, own, None, False) for k, name in kinds[:: 1 - rank % 2 * 2]]
     for handle in handles: handle.wait()
 """
     BareJob(sandbox, "shm", COUNTING + body, 3, **ASYNC, BYTEPS_MAX_STALENESS=0).go_on_and_succeed()
@@ -165,7 +165,10 @@ def test_a_servers_death_ends_the_job(start):
     [
         ("if rank == 0: settle()", "to settle its weights too"),
         ("while rank == 0: step()", "to catch up"),
-        ("if rank: begin(Call(Collective.SEED), 'other', own).wait()", "to give its initial value"),
+        (
+            "if rank: begin(Request(Collective.SEED), 'other', own).wait()",
+            "to give its initial value",
+        ),
     ],
 )
 def test_no_wait_is_unbounded(sandbox, body, awaited):

@@ -60,7 +60,7 @@ class Cluster {
     for (PeerId id = 0; id < count; ++id) shares[id] = {id, shape.weights[id], shape.piece_bytes};
     const std::size_t window = shape.window_bytes;
     Layout layout{shape.nodes, Placement(shares), {window, window, 4 * window}};
-    if (shape.asynchronous) layout.keepers = layout.placement;
+    if (shape.asynchronous) layout.weight_servers = layout.placement;
     std::vector<std::size_t> host(count);
     std::iota(host.begin(), host.end(), shape.nodes.size());
     for (std::size_t node = 0; node < shape.nodes.size(); ++node) {

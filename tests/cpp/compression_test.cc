@@ -1,4 +1,4 @@
-#include "sum/compression.h"
+#include "sum/compression/compression.h"
 
 #include <algorithm>
 #include <cmath>

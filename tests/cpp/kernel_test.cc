@@ -1,4 +1,4 @@
-#include "sum/kernel.h"
+#include "sum/kernels/kernel.h"
 
 #include <doctest/doctest.h>
 

@@ -1,4 +1,4 @@
-#include "worker/placement.h"
+#include "worker/routing/placement.h"
 
 #include <doctest/doctest.h>
 

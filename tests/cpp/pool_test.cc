@@ -1,4 +1,4 @@
-#include "transport/pool.h"
+#include "transport/memory/pool.h"
 
 #include <doctest/doctest.h>
 

@@ -6,8 +6,8 @@
 #include <memory>
 
 #include "transport/mesh.h"
-#include "transport/shm.h"
-#include "transport/ucx.h"
+#include "transport/shm/shm.h"
+#include "transport/ucx/ucx.h"
 
 namespace bps::testing {
 

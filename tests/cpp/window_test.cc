@@ -1,4 +1,4 @@
-#include "worker/window.h"
+#include "worker/routing/window.h"
 
 #include <doctest/doctest.h>
 

@@ -4,6 +4,7 @@
 #include <random>
 #include <vector>
 
+#include "wire/asynchronous.h"
 #include "wire/batch.h"
 #include "wire/descriptor.h"
 #include "wire/hash.h"
@@ -48,6 +49,17 @@ TEST_CASE("wire: each field is checked") {
       [](Header& h) { h.piece_bytes = h.payload_bytes = 1U << 31U; },
       [](Header& h) { h.position = 2; },
       [](Header& h) { h.divisor = 0; },
+      [](Header& h) { h.solo = static_cast<SoloAction>(9); },
+      [](Header& h) { h.solo = SoloAction::kSettle; },
+      [](Header& h) {
+        h.solo = SoloAction::kSeed;
+        h.payload_bytes = 0;
+      },
+      [](Header& h) {
+        h.solo = SoloAction::kUpdate;
+        h.reduction = Reduction::kCopy;
+        h.dtype = DType::kBool;
+      },
   };
   for (const auto& fault : faults) {
     Header header = kPush;
@@ -68,6 +80,21 @@ TEST_CASE("wire: a descriptor comes back, and no truncated or impossible one doe
   }
   sent.counts = {-1};
   CHECK_THROWS_AS(Descriptor::decode(sent.encode()), ProtocolError);
+}
+
+TEST_CASE("wire: asynchronous mode's reports come back, and no truncated one does") {
+  const MilestoneReport sent{{{3, ~std::uint64_t{0}}, 5}, {2, 0}};
+  const MilestoneReport received = MilestoneReport::decode(sent.encode());
+  CHECK((received.milestone == sent.milestone && received.members == sent.members));
+  const std::string least = MilestoneReport{}.encode();
+  for (std::size_t size = 0; size < least.size(); ++size) {
+    CHECK_THROWS_AS(MilestoneReport::decode(least.substr(0, size)), ProtocolError);
+  }
+  CHECK_THROWS_AS(MilestoneReport::decode(least + "x"), ProtocolError);
+
+  const LossReport loss = LossReport::decode(LossReport{7, "killed"}.encode());
+  CHECK((loss.worker == 7 && loss.reason == "killed"));
+  CHECK_THROWS_AS(LossReport::decode("abc"), ProtocolError);
 }
 
 TEST_CASE("wire: a damaged batch is refused or stays within its bytes") {

@@ -6,9 +6,10 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 cmake_path(SET CSRC NORMALIZE "${CMAKE_CURRENT_SOURCE_DIR}/../../csrc")
 
-file(GLOB SOURCES CONFIGURE_DEPENDS "${CSRC}/common/*.cc" "${CSRC}/wire/*.cc" "${CSRC}/sum/*.cc")
+file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS
+     "${CSRC}/common/*.cc" "${CSRC}/wire/*.cc" "${CSRC}/sum/*.cc")
 list(FILTER SOURCES EXCLUDE REGEX "server\\.cc")
-foreach(name mesh pool segment tracer)
+foreach(name mesh memory/pool memory/segment tracer)
   list(APPEND SOURCES "${CSRC}/transport/${name}.cc")
 endforeach()
 

@@ -111,12 +111,11 @@ std::vector<std::byte> conversation() {
          .position = rank,
          .contributors = kWorkers},
         std::string(16, '@'));
-    say(rank, {.kind = Kind::kMilestone}, "");
-    say(rank, {.kind = Kind::kDescribe, .flags = kSolo, .reduction = Reduction::kCopy},
-        sum.encode());
-    for (const std::size_t size : {4U, 0U}) {
-      say(rank, {.kind = Kind::kPush, .flags = kSolo, .piece_bytes = 4, .contributors = 1},
-          std::string(size, '@'));
+    say(rank, {.kind = Kind::kMilestone}, MilestoneReport{}.encode());
+    say(rank, {.kind = Kind::kDescribe, .solo = SoloAction::kSeed}, sum.encode());
+    for (const SoloAction action : {SoloAction::kSeed, SoloAction::kUpdate, SoloAction::kSettle}) {
+      say(rank, {.kind = Kind::kPush, .solo = action, .piece_bytes = 4, .contributors = 1},
+          std::string(action == SoloAction::kSettle ? 0 : 4, '@'));
     }
     const Codec compressor{
         .scheme = static_cast<Scheme>(3 + rank), .options = Codec::kFeedback, .k = 2};
@@ -141,6 +140,7 @@ std::vector<std::byte> conversation() {
        {Kind::kSeeded, Kind::kCancel, Kind::kTraceOrder, Kind::kLeaving, Kind::kClose}) {
     say(0, {.kind = kind}, "");
   }
+  say(1, {.kind = Kind::kLost}, LossReport{2, "it is gone"}.encode());
   return bytes;
 }
 

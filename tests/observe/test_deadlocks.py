@@ -26,6 +26,7 @@ DEADLOCKED = {
     programs.join_against_a_process_set: {0: "rank 1 in join()", 1: "rank 0 in push_pull()"},
     programs.joins_behind_pending_calls: {0: "rank 1 in join()", 1: "rank 0 in join()"},
     programs.against_an_iterator: {0: "in barrier()", 1: "tensor 'even_out' from rank 0 in next()"},
+    programs.after_a_callback: {0: "'loss' from rank 1 in push_pull()", 1: "in barrier()"},
     programs.thousands_pending: {0: "tensor '0 2999'", 1: "tensor '1 0'"},
     programs.among_idle_helpers: {0: "'loss' from rank 1 in push_pull()", 1: "in barrier()"},
     programs.beside_and_inside_quiet_libraries: {0: "'loss' from rank 1", 1: "in barrier()"},
@@ -37,6 +38,8 @@ LIKELY = {
     programs.thread_that_joins_a_timer: "its thread 'Thread-",
     programs.alarm_that_ends_a_wait: "its handler of SIGALRM",
     programs.timed_wait: "its thread 'loader'",
+    programs.wait_with_a_timeout: "its main thread may yet make a call",
+    programs.callback_that_makes_the_missing_call: "its thread 'bps-callbacks' may yet make a call",
     programs.queue_with_a_busy_feeder: "its thread 'loader'",
     programs.event_of_another_process: "its thread 'loader'",
     programs.pool_with_a_task: "its thread 'Thread-",
@@ -83,7 +86,7 @@ def test_every_rank_is_told_of_a_deadlock_with_each_call_and_line(outcomes, prog
 @pytest.mark.parametrize("program", each_of(LIKELY))
 def test_a_call_that_may_yet_come_makes_a_deadlock_only_likely(outcomes, program):
     outputs, errors = outcomes[program]
-    assert errors == ["", ""]
+    assert errors == [""] * program.size
     assert "A deadlock is likely: rank 0, rank 1 wait for each other" in "".join(outputs)
     assert LIKELY[program] in "".join(outputs)
 
@@ -162,9 +165,9 @@ bps.elastic.run(lambda _: bps.push_pull(1.0, f"only {bps.rank()}"))(bps.elastic.
 def test_asynchronous_mode_has_deadlocks_but_a_staleness_wait_is_none(sandbox):
     body = f"""
 from byteps_like._core.arrays import begin
-from byteps_like._native import Call, Collective
-def update(): begin(Call(Collective.UPDATE), "weights", np.ones(1)).wait()
-begin(Call(Collective.SEED), "weights", np.ones(1)).wait()
+from byteps_like._native import Collective, Request
+def update(): begin(Request(Collective.UPDATE), "weights", np.ones(1)).wait()
+begin(Request(Collective.SEED), "weights", np.ones(1)).wait()
 if bps.rank() == 2: time.sleep({programs.SLOW})
 for _ in range(4): update()
 bps.barrier()

@@ -177,6 +177,43 @@ def timed_wait(rank):
 
 
 @scenario(**REPORTING)
+def wait_with_a_timeout(rank):
+    handle = bps.push_pull_async(1.0, f"of {rank}")
+    with contextlib.suppress(TimeoutError):
+        handle.wait(SLOW)
+    assert bps.push_pull(1.0, f"of {1 - rank}") == handle.wait()
+
+
+@scenario(3, **REPORTING)
+def callback_that_makes_the_missing_call(rank):
+    """Ranks 0 and 1 wait for each other until rank 2 sets off a callback on rank 0."""
+    near, far = bps.add_process_set([0, 1]), bps.add_process_set([0, 2])
+    if rank == 0:
+        handle = bps.barrier_async(process_set=far)
+        handle.add_done_callback(lambda _: bps.push_pull(1.0, "b", process_set=near))
+        bps.push_pull(1.0, "a", process_set=near)
+    elif rank == 1:
+        bps.push_pull(1.0, "b", process_set=near)
+        bps.push_pull(1.0, "a", process_set=near)
+    else:
+        time.sleep(SLOW)
+        bps.barrier(process_set=far)
+
+
+@scenario(**IN_TIME)
+def after_a_callback(rank):
+    ran = threading.Event()
+    if rank == 0:
+        bps.barrier_async().add_done_callback(lambda _: ran.set())
+    bps.push_pull(1.0, "the callback is pending")
+    if rank == 0:
+        ran.wait()
+        bps.push_pull(1.0, "loss")  # rank 0
+    bps.barrier()
+    bps.barrier()  # rank 1
+
+
+@scenario(**REPORTING)
 def queue_with_a_busy_feeder(rank):
     def feed(items):
         os.nice(19)

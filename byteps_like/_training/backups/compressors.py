@@ -144,9 +144,9 @@ def _access(
     # The engine never reads the zeros, so they take no memory.
     source = (np.zeros(length, dtype) if given is None else given).view(np.float32)
     stream = streams[tensor.variable] if tensor.variable else 0
-    call = _native.memory_call(
+    request = _native.memory_request(
         _sets()[tensor.ranks], tensor.compressor, stream, tensor.values, part, writes
     )
-    code = _native.DTYPES.index("float32")
-    handle = _native.Handle(_job.worker(), call, tensor.name, source, None, code, True)
-    return np.frombuffer(handle.wait(), dtype)
+    exchange = _native.Exchange(_job.worker(), request, tensor.name, source, None, False, True)
+    exchange.wait()
+    return np.frombuffer(exchange.memory(), dtype)

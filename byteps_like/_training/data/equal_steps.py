@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 
 from byteps_like._core import collectives, job as _job, objects
-from byteps_like._core.arrays import begin
+from byteps_like._core.arrays import Array, begin
+from byteps_like._core.handles import Handle
 from byteps_like._core.operations import Min, Sum, code_of
-from byteps_like._native import Call, Collective, Handle
+from byteps_like._native import Collective, Request
 from byteps_like.errors import JobError, UsageError
 
 WINDOW = 5
@@ -130,7 +131,7 @@ class Evening:
             raise UsageError(f"{self._policy.call} was given no data")
         return (reader.waiting or reader.spares)[0]
 
-    def _vote(self, ahead: int) -> Handle:
+    def _vote(self, ahead: int) -> Handle[Array]:
         """On the window that begins so many elements from here."""
         reader, rank = self._reader, _job.current().index
         has = min(max(len(reader.waiting) - ahead, 0), WINDOW)
@@ -139,13 +140,13 @@ class Evening:
         can_pad = bool(reader.waiting or reader.spares)
         own = np.array([has, -has, failed, lender, can_pad, self.progress()], np.int64)
         detail = f"element {self.steps + ahead + 1} of {self._topic}"
-        call = Call(Collective.ALLREDUCE, code_of(Min), detail=detail)
+        call = Request(Collective.ALLREDUCE, code_of(Min), detail=detail)
         ballot = begin(call, self._name, own, blocking=self._policy.awaits_votes)
         if self._policy.awaits_votes:
             ballot.wait()
         return ballot
 
-    def _count(self, ballot: Handle) -> int:
+    def _count(self, ballot: Handle[Array]) -> int:
         """Returns the number of steps in the window that was voted on."""
         least, most, failed, lender, all_can_pad, self.least_progress = ballot.wait().tolist()
         reader = self._reader

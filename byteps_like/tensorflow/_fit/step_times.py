@@ -10,8 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from byteps_like._core import job as _job
-from byteps_like._core.arrays import Array, Rows
-from byteps_like._native import Call, Collective
+from byteps_like._core.arrays import Array, begin
+from byteps_like._core.handles import counts_of
+from byteps_like._native import Collective, Request
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._fit.callbacks import Callback, Logs
 from byteps_like.tensorflow._ops.dialect import Dialect
@@ -79,10 +80,10 @@ class StepTiming(Callback):
     def _gather(self) -> Array:
         own = np.array(self._calls, np.float64).reshape(-1, 4)
         with self._dialect.as_tensorflow_errors(), _job.current().monitor.ending_epoch():
-            rows = Rows(Call(Collective.ALLGATHER), "step times", own)
+            rows = begin(Request(Collective.ALLGATHER), "step times", own)
             joined = rows.wait()
-        by_rank = np.split(joined, np.cumsum(rows.counts)[:-1])
-        return np.stack([each[: min(rows.counts)] for each in by_rank])
+        by_rank = np.split(joined, np.cumsum(counts_of(rows))[:-1])
+        return np.stack([each[: min(counts_of(rows))] for each in by_rank])
 
     def _log(self, epoch: int, summary: dict[str, Any]) -> None:
         values = {"step_time/samples_per_second": summary["samples_per_second"]}

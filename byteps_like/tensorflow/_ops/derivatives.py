@@ -1,15 +1,14 @@
 """Registers the ops' gradients."""
 
-import dataclasses
 from typing import Any
 
 import tensorflow as tf
 
 from byteps_like._core.operations import AVERAGE, SUM
-from byteps_like._native import Collective
+from byteps_like._native import Collective, Request
 from byteps_like.tensorflow._ops.exchange import Query, derivative, exchange_rows, query
 from byteps_like.tensorflow._ops.graphs import Tensor, exchange_name
-from byteps_like.tensorflow._ops.spec import Spec, decode
+from byteps_like.tensorflow._ops.spec import decode
 
 
 def _of_exchange(op: Any, *upstream: Tensor) -> list[Tensor]:
@@ -23,24 +22,30 @@ def _of_rows(op: Any, *upstream: Tensor) -> list[Tensor]:
     incoming = _incoming(op.outputs[:count], upstream[:count])
     if not incoming:
         return [None] * (2 * count)
-    spec, text = decode(op.get_attr("spec"))
+    request, text = decode(op.get_attr("spec"))
     counts = [op.outputs[count + index] for index in incoming]
 
-    def send_back(backward: Spec, splits: list[Tensor] | None) -> list[Tensor]:
-        name = exchange_name(f"{text}/gradient", spec.process_set)
+    def send_back(backward: Request, splits: list[Tensor] | None) -> list[Tensor]:
+        name = exchange_name(f"{text}/gradient", request.process_set)
         return exchange_rows(backward, name, list(incoming.values()), splits)[0]
 
-    bare = Spec(spec.collective, process_set=spec.process_set, for_horovod=spec.for_horovod)
-    if spec.collective is Collective.ALLGATHER:
-        scatter = dataclasses.replace(bare, collective=Collective.REDUCESCATTER, operation=AVERAGE)
+    bare = Request(
+        request.collective, process_set=request.process_set, for_horovod=request.for_horovod
+    )
+    if request.collective is Collective.ALLGATHER:
+        scatter = bare.replace(collective=Collective.REDUCESCATTER, operation=AVERAGE)
         gradients = send_back(scatter, counts)
-    elif spec.collective is Collective.ALLTOALL:
+    elif request.collective is Collective.ALLTOALL:
         returned = zip(incoming, send_back(bare, counts), strict=True)
         gradients = [_padded(rows, op.inputs[index]) for index, rows in returned]
     else:
-        gathered = send_back(dataclasses.replace(bare, collective=Collective.ALLGATHER), None)
-        size = query(Query.SIZE, spec.process_set, spec.for_horovod) if spec.operation == SUM else 1
-        factor = spec.prescale * spec.postscale
+        gathered = send_back(bare.replace(collective=Collective.ALLGATHER), None)
+        size = (
+            query(Query.SIZE, request.process_set, request.for_horovod)
+            if request.operation == SUM
+            else 1
+        )
+        factor = request.prescale * request.postscale
         gradients = [each * factor * tf.cast(size, each.dtype) for each in gathered]
     return _placed(incoming, gradients, 2 * count)
 

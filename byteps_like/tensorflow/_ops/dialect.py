@@ -10,10 +10,9 @@ import tensorflow as tf
 
 from byteps_like._core import arrays, job as _job, process_sets
 from byteps_like._core.process_sets import ProcessSet
-from byteps_like._native import Collective
+from byteps_like._native import Collective, Request
 from byteps_like.errors import DeadlineError, JobError, MismatchError, UsageError
 from byteps_like.tensorflow._ops.graphs import Name, exchange_name
-from byteps_like.tensorflow._ops.spec import Spec
 
 # TensorFlow keeps a kernel for each label that an eager op has ever had.
 _MOST_EAGER_LABELS = 256
@@ -42,12 +41,12 @@ class Dialect:
             _eager_labels.add(text)
         return Name("", label=text if text in _eager_labels else "")
 
-    def spec(self, collective: Collective, process_set: ProcessSet, **fields: Any) -> Spec:
+    def spec(self, collective: Collective, process_set: ProcessSet, **fields: Any) -> Request:
         with self._as_invalid_argument():
             number = process_sets.id_of(process_set)
             if "root" in fields:
                 fields["root"] = process_sets.engine_root(fields["root"], process_set)
-        return Spec(collective, process_set=number, for_horovod=self.is_horovod, **fields)
+        return Request(collective, process_set=number, for_horovod=self.is_horovod, **fields)
 
     @contextlib.contextmanager
     def as_tensorflow_errors(self) -> Iterator[None]:

@@ -1,6 +1,5 @@
 """Calls the native ops."""
 
-import dataclasses
 import enum
 import functools
 from collections.abc import Iterable, Sequence
@@ -9,12 +8,12 @@ import tensorflow as tf
 
 from byteps_like._core import job as _job, process_sets
 from byteps_like._core.operations import AVERAGE, SUM
-from byteps_like._native import Collective
+from byteps_like._native import Collective, OpSpec, Request
 from byteps_like._observe.stacks import name_in_timeline
 from byteps_like.tensorflow._ops import library, xla
 from byteps_like.tensorflow._ops.graphs import Name, Tensor, exchange_name, on_host
 from byteps_like.tensorflow._ops.ordering import place
-from byteps_like.tensorflow._ops.spec import Spec, decode
+from byteps_like.tensorflow._ops.spec import decode
 from byteps_like.tensorflow._ops.tf_internals import run_independently
 
 
@@ -27,10 +26,18 @@ class Query(enum.IntEnum):
 
 
 def exchange(
-    spec: Spec, name: Name, tensors: Sequence[Tensor], labels: Sequence[str] = (), first: int = 0
+    request: Request,
+    name: Name,
+    tensors: Sequence[Tensor],
+    labels: Sequence[str] = (),
+    first: int = 0,
+    streams: Sequence[int] = (),
 ) -> list[Tensor]:
-    """One op, for results of the tensors' own shapes. They are a list's members from `first` on."""
-    attribute = _attribute(spec, name, tensors, labels, first)
+    """One op, for results of the tensors' own shapes. They are a list's members from `first` on.
+
+    With a codec, `streams` tells apart the tensors that share a name, by position in the list.
+    """
+    attribute = _attribute(request, name, tensors, labels, first, streams)
     if xla.is_compiling():
         return xla.exchange(attribute, tensors, functools.partial(derivative, attribute))
     with on_host():
@@ -38,11 +45,12 @@ def exchange(
 
 
 def exchange_list(
-    spec: Spec,
+    request: Request,
     name: Name,
     tensors: Sequence[Tensor],
     labels: Sequence[str],
     batches: Iterable[int] | None = None,
+    streams: Sequence[int] = (),
 ) -> list[Tensor]:
     """Exchanges tensors that stand or fall together; the earlier ones travel first.
 
@@ -51,24 +59,26 @@ def exchange_list(
     """
     # Each eager op blocks, and XLA's calls run in turn.
     if not tensors or tf.executing_eagerly() or xla.is_compiling():
-        return exchange(spec, name, tensors or [tf.zeros([0])], labels)[: len(tensors)]
+        return exchange(request, name, tensors or [tf.zeros([0])], labels, 0, streams)[
+            : len(tensors)
+        ]
     results: list[Tensor] = []
     for length in batches or [1] * len(tensors):
         part = slice(len(results), len(results) + length)
-        results += exchange(spec, name, tensors[part], labels[part], part.start)
+        results += exchange(request, name, tensors[part], labels[part], part.start, streams)
     return results
 
 
 def exchange_rows(
-    spec: Spec,
+    request: Request,
     name: Name,
     tensors: Sequence[Tensor],
     splits: Sequence[Tensor] | None = None,
     labels: Sequence[str] = (),
 ) -> tuple[list[Tensor], list[Tensor]]:
     """One op, for results with other numbers of rows. Returns them, and the rows by member."""
-    xla.refuse(spec.collective.name.lower())
-    attribute = _attribute(spec, name, tensors, labels, 0)
+    xla.refuse(request.collective.name.lower())
+    attribute = _attribute(request, name, tensors, labels, 0)
     in_graph = not tf.executing_eagerly()
     if in_graph and any(tensor.shape.rank == 0 for tensor in tensors):
         raise ValueError("a scalar has no rows; give it as [x]")
@@ -79,17 +89,17 @@ def exchange_rows(
         for tensor, result, count in zip(tensors, results, counts, strict=True):
             result.set_shape(tf.TensorShape([None]).concatenate(tensor.shape[1:]))
             count.set_shape([None])
-    return _placed(results, overlaps=spec.collective is not Collective.JOIN), counts
+    return _placed(results, overlaps=request.collective is not Collective.JOIN), counts
 
 
-def fence(spec: Spec, name: Name) -> Tensor:
+def fence(request: Request, name: Name) -> Tensor:
     """A join or a barrier. In a function it follows all that precedes it, and precedes the rest."""
     with on_host():
         nothing = tf.zeros([0])
-        if spec.collective is Collective.JOIN:
-            return tf.cast(exchange_rows(spec, name, [nothing])[1][0][0], tf.int32)
+        if request.collective is Collective.JOIN:
+            return tf.cast(exchange_rows(request, name, [nothing])[1][0][0], tf.int32)
         xla.refuse("barrier")
-        attribute = _attribute(spec, name, [nothing], (), 0)
+        attribute = _attribute(request, name, [nothing], (), 0)
         results = library.ops.byteps_like_exchange([nothing], spec=attribute)
         return _placed(results, overlaps=False)[0]
 
@@ -114,14 +124,14 @@ def live_size(process_set: process_sets.ProcessSet, like: Tensor) -> Tensor:
 
 def derivative(attribute: bytes, upstream: Sequence[Tensor]) -> list[Tensor]:
     """Of `exchange`: the same reduction, or for a broadcast one that only the root keeps."""
-    spec, text = decode(attribute)
-    name = exchange_name(f"{text}/gradient", spec.process_set)
-    if spec.collective is not Collective.BROADCAST:
-        return exchange(spec, name, upstream)
-    operation = AVERAGE if spec.for_horovod else SUM
-    reduction = dataclasses.replace(spec, collective=Collective.ALLREDUCE, operation=operation)
+    request, text = decode(attribute)
+    name = exchange_name(f"{text}/gradient", request.process_set)
+    if request.collective is not Collective.BROADCAST:
+        return exchange(request, name, upstream)
+    operation = AVERAGE if request.for_horovod else SUM
+    reduction = request.replace(collective=Collective.ALLREDUCE, operation=operation)
     reduced = exchange(reduction, name, upstream)
-    is_root = _job.current().engine_rank == spec.root
+    is_root = _job.current().engine_rank == request.root
     return reduced if is_root else list(map(zeros_after, reduced))
 
 
@@ -132,18 +142,25 @@ def zeros_after(tensor: Tensor) -> Tensor:
 
 
 def _attribute(
-    spec: Spec, name: Name, tensors: Sequence[Tensor], labels: Sequence[str], first: int
+    request: Request,
+    name: Name,
+    tensors: Sequence[Tensor],
+    labels: Sequence[str],
+    first: int,
+    streams: Sequence[int] = (),
 ) -> bytes:
     in_graph = not tf.executing_eagerly()
-    adds = spec.collective in (Collective.ALLREDUCE, Collective.REDUCESCATTER, Collective.UPDATE)
     for tensor in tensors if in_graph else ():
-        if not (tensor.dtype.is_numeric or (tensor.dtype.is_bool and not adds)):
+        if not (tensor.dtype.is_numeric or (tensor.dtype.is_bool and not request.adds)):
             raise TypeError(f"cannot exchange {tensor.dtype.name} here; cast it to a number type")
-    members = list(enumerate(labels or [name.label] * len(tensors), first))
+    members = [
+        (name.of_member(position), label, streams[position] if streams else 0)
+        for position, label in enumerate(labels or [name.label] * len(tensors), first)
+    ]
     job = _job.running
     if not in_graph and job is not None and job.member.engine.is_tracing():
-        name_in_timeline(job.member.engine, [name.of_member(place) for place, _ in members])
-    return spec.encode(name, members, in_graph)
+        name_in_timeline(job.member.engine, [member[0] for member in members])
+    return OpSpec(request, members, name.function, name.priority + first, in_graph).encode()
 
 
 def _placed(results: Sequence[Tensor], overlaps: bool = True) -> list[Tensor]:

@@ -1,7 +1,5 @@
 """How tensors are reduced, for the ops, the tapes and the optimizers alike."""
 
-import dataclasses
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,17 +8,16 @@ import tensorflow as tf
 
 from byteps_like._core import job as _job
 from byteps_like._core.arrays import summary
+from byteps_like._core.compression import Codec
 from byteps_like._core.operations import ADASUM, AVERAGE, SUM, check_adasum
 from byteps_like._core.process_sets import ProcessSet, global_process_set
 from byteps_like._keras.variables import Serials, is_variable
-from byteps_like._native import Collective
+from byteps_like._native import Collective, Request
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._ops import xla
-from byteps_like.tensorflow._ops.codecs import Codec
 from byteps_like.tensorflow._ops.dialect import Dialect, preparing
 from byteps_like.tensorflow._ops.exchange import exchange_list, exchange_rows, live_size
 from byteps_like.tensorflow._ops.graphs import Name, Tensor, on_device
-from byteps_like.tensorflow._ops.spec import Spec
 from byteps_like.tensorflow.compression import Compression
 
 streams = Serials("stream")  # by which the engine tells the variables' compressed gradients apart
@@ -47,6 +44,10 @@ class Reduction:
     def has_momentum(self) -> bool:
         return self.codec is not None and self.codec.momentum != 0
 
+    @property
+    def _is_linear(self) -> bool:
+        return self.operation in (AVERAGE, SUM)
+
     def of_list(
         self,
         tensors: Sequence[Tensor],
@@ -61,26 +62,27 @@ class Reduction:
         A compressor remembers each tensor by its name, and by its source if that is a variable.
         """
         with preparing(name, self.process_set):
-            spec = self._spec(detail)
+            request = self._request(detail)
             values = [self._as_sent(tensor) for tensor in tensors]
             sparse = [i for i, value in enumerate(values) if isinstance(value, tf.IndexedSlices)]
             dense = sorted(set(range(len(values))) - set(sparse))
             with on_device(self.device_dense):
                 packed = [self._pack(values[index]) for index in dense]
+            serials = []
             if self.codec and dense:
                 variables = [sources[index] if sources else None for index in dense]
-                serials = tuple(streams.of(v) if is_variable(v) else 0 for v in variables)
-                spec = dataclasses.replace(spec, codec=_usable(self.codec, name), streams=serials)
+                serials = [streams.of(v) if is_variable(v) else 0 for v in variables]
+                request = request.replace(codec=self.codec.for_engine(name.text))
         if sparse:
-            spec = dataclasses.replace(
-                spec, detail=f"{detail}, sparse at {summary(sparse)}".lstrip(", ")
-            )
+            request = request.replace(detail=f"{detail}, sparse at {summary(sparse)}".lstrip(", "))
 
         labels = labels or [name.label] * len(values)
         sent = [tensor for tensor, _ in packed]
         received = []
         if dense or not sparse:
-            received = exchange_list(spec, name, sent, [labels[i] for i in dense], batches)
+            received = exchange_list(
+                request, name, sent, [labels[i] for i in dense], batches, serials
+            )
         with on_device(self.device_dense):
             for index, result, (_, context) in zip(dense, received, packed, strict=True):
                 values[index] = self._unpack(result, context)
@@ -89,7 +91,9 @@ class Reduction:
             # Some op must have the list's own name, for ranks whose lists differ to find out.
             text = f"{name.text}/sparse/{part[0]}" if dense or part[0] else name.text
             own = Name(text, name.function, name.priority + part[0])
-            gathered = self._gather(spec, own, [values[i] for i in part], [labels[i] for i in part])
+            gathered = self._gather(
+                request, own, [values[i] for i in part], [labels[i] for i in part]
+            )
             for index, result in zip(part, gathered, strict=True):
                 values[index] = result
         return values
@@ -98,10 +102,10 @@ class Reduction:
         """Whether it travels as rows."""
         if not isinstance(value, tf.IndexedSlices) or xla.is_compiling():
             return False
-        return self.operation in (AVERAGE, SUM) and not self.has_momentum
+        return self._is_linear and not self.has_momentum
 
-    def _spec(self, detail: str) -> Spec:
-        spec = self.dialect.spec(
+    def _request(self, detail: str) -> Request:
+        request = self.dialect.spec(
             Collective.ALLREDUCE,
             self.process_set,
             operation=self.operation,
@@ -109,16 +113,16 @@ class Reduction:
             postscale=float(self.postscale),
             detail=detail,
         )
-        if self.codec and self.operation > SUM:
+        if self.codec and not self._is_linear:
             raise UsageError("only a Sum or an Average can be compressed like that")
         if self.operation == ADASUM and _job.is_initialized():
-            check_adasum(spec.process_set, _job.size())
-        return spec
+            check_adasum(request.process_set, _job.size())
+        return request
 
     def _as_sent(self, value: Tensor) -> Tensor:
         if self.keeps_sparse(value):
             return value
-        if isinstance(value, tf.IndexedSlices) and self.operation > SUM and not self.widens:
+        if isinstance(value, tf.IndexedSlices) and not self._is_linear and not self.widens:
             raise NotImplementedError(
                 "tf.IndexedSlices can only be summed or averaged; pass sparse_as_dense=True, or "
                 "convert them to a tensor"
@@ -143,14 +147,14 @@ class Reduction:
         return tf.cast(tensor, tf.float64) if widens else tensor
 
     def _gather(
-        self, spec: Spec, name: Name, slices: Sequence[Any], labels: Sequence[str]
+        self, request: Request, name: Name, slices: Sequence[Any], labels: Sequence[str]
     ) -> list[Tensor]:
-        gather = Spec(
+        gather = Request(
             Collective.ALLGATHER,
-            process_set=spec.process_set,
+            process_set=request.process_set,
             allows_absent=True,
-            for_horovod=spec.for_horovod,
-            detail=f"for a {'mean' if self.operation == AVERAGE else 'sum'}: {spec.detail}",
+            for_horovod=request.for_horovod,
+            detail=f"for a {'mean' if self.operation == AVERAGE else 'sum'}: {request.detail}",
         )
         parts = [tf.convert_to_tensor(p) for each in slices for p in (each.values, each.indices)]
         twice = [label for label in labels for _ in range(2)]
@@ -166,14 +170,3 @@ class Reduction:
                 result = tf.IndexedSlices(values, indices, own.dense_shape)
                 results.append(tf.convert_to_tensor(result) if self.widens else result)
         return results
-
-
-def _usable(codec: Codec, name: Name) -> Codec:
-    """Nothing says which earlier call an unnamed eager one continues."""
-    if name.text:
-        return codec
-    if codec.momentum:
-        raise UsageError("a compressor keeps a tensor's momentum by its name; give it one")
-    if codec.error_feedback:
-        warnings.warn("without a name, an eager call has no error feedback", stacklevel=2)
-    return codec.without_feedback()

@@ -11,12 +11,11 @@ from byteps_like._core.process_sets import ProcessSet
 from byteps_like._keras import constants
 from byteps_like._keras.internals import is_table
 from byteps_like._keras.variables import assign, backing, is_variable, label_of, notes_of
-from byteps_like._native import Collective
+from byteps_like._native import Collective, Request
 from byteps_like.tensorflow._ops import xla
 from byteps_like.tensorflow._ops.dialect import Dialect, preparing
 from byteps_like.tensorflow._ops.exchange import exchange, exchange_list
 from byteps_like.tensorflow._ops.graphs import Name, Tensor, on_host
-from byteps_like.tensorflow._ops.spec import Spec
 from byteps_like.tensorflow._train import weight_check
 
 
@@ -110,7 +109,7 @@ def _as_bytes(value: Tensor) -> Tensor:
         return tf.io.decode_raw(tf.io.serialize_tensor(value), tf.uint8)
 
 
-def _broadcast_bytes(spec: Spec, name: Name, own: Tensor, length: Tensor, dtype: Any) -> Tensor:
+def _broadcast_bytes(spec: Request, name: Name, own: Tensor, length: Tensor, dtype: Any) -> Tensor:
     """`length` is the root's."""
     with on_host():
         fitted = tf.concat([own, tf.zeros([length], tf.uint8)], 0)[:length]

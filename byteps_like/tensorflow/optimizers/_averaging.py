@@ -9,11 +9,10 @@ from byteps_like._core.arrays import summary
 from byteps_like._core.process_sets import global_process_set as everyone
 from byteps_like._keras import optimizer_state
 from byteps_like._keras.variables import Serials, assign, backing, identity_of, label_of, value_of
-from byteps_like._native import Collective
+from byteps_like._native import Collective, Request
 from byteps_like.tensorflow._ops.dialect import BYTEPS
 from byteps_like.tensorflow._ops.exchange import exchange, exchange_list
 from byteps_like.tensorflow._ops.graphs import Name, Tensor, exchange_name
-from byteps_like.tensorflow._ops.spec import Spec
 from byteps_like.tensorflow._ops.state import State
 from byteps_like.tensorflow._ops.tf_internals import make_slots
 from byteps_like.tensorflow._train.methods import Method, Step, after, followed_by, when
@@ -211,7 +210,7 @@ class Pairing(_Averaging):
         detail = f"to average the weights {summary(shapes)}, as {summary(names)}"
         name = exchange_name(None, everyone, eager="first step")
         with after(self._exchange(Collective.PUBLISH, variables)):
-            return exchange(Spec(Collective.ALLREDUCE, detail=detail), name, [tf.zeros([0])])
+            return exchange(Request(Collective.ALLREDUCE, detail=detail), name, [tf.zeros([0])])
 
     def _parcels(self, variables: Sequence[Any]) -> list[tuple[str, list[int]]]:
         """Names, and the places of the variables that travel under each."""
@@ -225,7 +224,7 @@ class Pairing(_Averaging):
         names, groups = zip(*self._parcels(variables), strict=True)
         vectors = [fuse(value_of(variables[place]) for place in group) for group in groups]
         labels = [label_of(variables[group[0]]) for group in groups]
-        vectors = exchange_list(Spec(collective), Name("", members=names), vectors, labels)
+        vectors = exchange_list(Request(collective), Name("", members=names), vectors, labels)
         if collective is Collective.PUBLISH:
             return vectors
         values: dict[int, Tensor] = {}

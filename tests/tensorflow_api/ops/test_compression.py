@@ -5,57 +5,22 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import byteps_like
 import byteps_like.horovod.tensorflow as hvd
 import byteps_like.tensorflow as bps
-from byteps_like._core import job as _job
 from byteps_like.tensorflow import Compression
+from support.compression import (
+    PARTITION,
+    SIZE,
+    assert_nearly_all_close,
+    largest,
+    model_of_job,
+    signs,
+    tensors,
+)
 from support.jobs import on_every_rank
 from support.tiers import quick_only
 from tensorflow_api.loops import FITS, TAPES, Loop
-
-PARTITION = 65_536
-SIZE = 2 * PARTITION + 1001
-
-
-def signs(values):
-    return np.where(values < 0, -1, 1) * np.abs(values).mean()
-
-
-def largest(share):
-    def keep(values):
-        places = np.argsort(-np.abs(values), kind="stable")[: int(share * len(values))]
-        return np.where(np.isin(np.arange(len(values)), places), values, 0)
-
-    return keep
-
-
-class Stage:
-    """A node, or the shards."""
-
-    def __init__(self, compress, feedback=True, momentum=0):
-        self.compress, self.feedback, self.momentum = compress, feedback, momentum
-        self.error = self.velocity = 0
-
-    def __call__(self, values):
-        self.velocity = self.momentum * self.velocity + values
-        values = values + self.momentum * self.velocity + self.error
-        parts = np.split(values, range(PARTITION, len(values), PARTITION))
-        sent = np.concatenate(list(map(self.compress, parts)))
-        self.error = values - sent if self.feedback else 0
-        return sent
-
-
-def model_of_job(compress, feedback=True, momentum=0):
-    """A function from all ranks' tensors to their compressed average."""
-    nodes = _job.current().member.plan.nodes
-    stages, shards = [Stage(compress, feedback, momentum) for _ in nodes], Stage(compress, feedback)
-    return lambda given: shards(
-        sum(s(given[node].sum(0) / len(given)) for s, node in zip(stages, nodes, strict=True))
-    )
-
-
-def tensors(step, size=SIZE):
-    return np.random.default_rng(step).normal(size=(bps.size(), size)).astype(np.float32)
 
 
 def exchange(given, name, compression, **options):
@@ -64,9 +29,14 @@ def exchange(given, name, compression, **options):
     return result
 
 
-def assert_nearly_all_close(result, expected):
-    """Rounding may tip a value that lies at a threshold."""
-    assert np.mean(np.abs(result - expected) > 1e-4) < 1e-4
+@on_every_rank
+def test_the_numpy_api_gives_the_same_bits():
+    choices = [Compression.fp16, Compression.bf16, Compression.onebit(), Compression.topk(0.1)]
+    for number, compression in enumerate(choices):
+        own, name = tensors(number)[bps.rank()], f"in both {number}"
+        result = byteps_like.push_pull(tf.constant(own), name, compression=compression)
+        expected = bps.push_pull(own, name=f"{name} too", compression=compression)
+        np.testing.assert_array_equal(result, expected.numpy(), strict=True)
 
 
 @on_every_rank

@@ -90,7 +90,16 @@ HOROVOD_CALLBACKS = f"""{CALLBACKS}
 HOROVOD_OPS = f"""{HOROVOD_JOB} {SETS} is_homogeneous() check_num_rank_power_of_2(num_rank)
     handle_average_backwards_compatibility(op, average)
     broadcast(tensor, root_rank, name=None, ignore_name_scope=False, process_set=G)"""
-ARRAY_REDUCTION = f"(array, name=None, op='Average', out=None, *, {SCALES}, process_set=G)"
+IN_TURN = "process_set=G, priority=0"
+REDUCING = f"*, {SCALES}, {IN_TURN}, compression=none"
+WITH_ASYNC_FORMS = f"""barrier(*, process_set=G)
+    push_pull(array, name=None, op='Average', out=None, {REDUCING})
+    allreduce(array, name=None, op='Average', out=None, {REDUCING})
+    broadcast(array, root_rank, name=None, *, {IN_TURN}) allgather(array, name=None, *, {IN_TURN})
+    alltoall(array, splits=None, name=None, *, {IN_TURN})
+    reducescatter(array, name=None, op='Average', {REDUCING})
+    broadcast_object(obj, root_rank=0, name=None, *, process_set=G)
+    allgather_object(obj, name=None, *, process_set=G)"""
 
 ELASTIC = """run(func) TensorFlowState(variables=None, session=None, **kwargs)
     TensorFlowKerasState(model, optimizer=None, backend=None, **kwargs)"""
@@ -98,18 +107,12 @@ ELASTIC_KERAS = """run(func) KerasState(model, optimizer=None, **kwargs)
     UpdateBatchStateCallback(state)
     CommitStateCallback(state, batches_per_commit=1) UpdateEpochStateCallback(state)"""
 SIGNATURES = {
-    "": f"""{BYTEPS_JOB} alias(name) join() barrier(*, process_set=G)
-        push_pull{ARRAY_REDUCTION} push_pull_async{ARRAY_REDUCTION} allreduce{ARRAY_REDUCTION}
-        broadcast(array, root_rank, name=None, *, process_set=G)
-        broadcast_(arrays, root_rank, name=None, *, process_set=G)
-        allgather(array, name=None, *, process_set=G)
-        alltoall(array, splits=None, name=None, *, process_set=G)
-        reducescatter(array, name=None, op='Average', *, {SCALES}, process_set=G)
-        grouped_allreduce(arrays, name=None, op='Average', *, {SCALES}, process_set=G)
-        grouped_allgather(arrays, name=None, *, process_set=G)
-        grouped_reducescatter(arrays, name=None, op='Average', *, {SCALES}, process_set=G)
-        broadcast_object(obj, root_rank=0, name=None, *, process_set=G)
-        allgather_object(obj, name=None, *, process_set=G)
+    "": f"""{BYTEPS_JOB} alias(name) join()
+        {WITH_ASYNC_FORMS} {WITH_ASYNC_FORMS.replace("(", "_async(")}
+        broadcast_(arrays, root_rank, name=None, *, {IN_TURN})
+        grouped_allreduce(arrays, name=None, op='Average', {REDUCING})
+        grouped_allgather(arrays, name=None, *, {IN_TURN})
+        grouped_reducescatter(arrays, name=None, op='Average', {REDUCING})
         shard_data(data, seed=0, remainder='pad', *, batch_size=32, shuffle=True, read=None)
         even_out(data, remainder='pad') should_stop()
         run(fn, np=1, servers=0, *, args=(), kwargs=None, env=None, hosts=None)""",
