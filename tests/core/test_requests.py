@@ -121,13 +121,9 @@ def test_an_unnamed_call_has_no_memory():
 
 @on_every_rank
 def test_casts_round_floats_and_leave_integers():
-    given = model.tensors(1, 12)
-    own = given[bps.rank()]
-    for cast, dtype in [
-        (bps.Compression.fp16, np.float16),
-        (bps.Compression.bf16, ml_dtypes.bfloat16),
-    ]:
-        expected = given.astype(dtype).astype(np.float32).sum(0).astype(dtype).astype(np.float32)
+    own = values(bps.rank(), 12) + 2**-14  # either cast rounds that part away
+    expected = sum(values(rank, 12) for rank in range(bps.size()))
+    for cast in (bps.Compression.fp16, bps.Compression.bf16):
         result = bps.push_pull(own, op=bps.Sum, compression=cast)
         np.testing.assert_array_equal(result, expected, strict=True)
         rows = bps.reducescatter(own, op=bps.Sum, compression=cast)
