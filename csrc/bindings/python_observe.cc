@@ -19,10 +19,12 @@ template <typename Engine>
 auto read_gauges(Engine& engine) {
   const Figures figures = engine.gauges().read();
   std::vector<std::tuple<double, std::uint64_t>> lateness;
+  lateness.reserve(figures.lateness.size());
   for (const auto& [total, rounds] : figures.lateness) {
     lateness.emplace_back(in_units(total), rounds);
   }
   std::vector<std::tuple<std::string, nb::str, double, std::vector<PeerId>>> open_rounds;
+  open_rounds.reserve(figures.open_rounds.size());
   for (const auto& [key, title, seconds, missing] : figures.open_rounds) {
     open_rounds.emplace_back(key, as_text(title), seconds, missing);
   }
@@ -37,6 +39,7 @@ auto read_view(Worker& worker) {
   std::vector<
       std::tuple<std::string, nb::str, double, bool, std::vector<PeerId>, int, std::uintptr_t>>
       waits;
+  waits.reserve(view.waits.size());
   for (const auto& [key, title, seconds, approved, members, kind, event] : view.waits) {
     waits.emplace_back(key, as_text(title), seconds, approved, members, static_cast<int>(kind),
                        number_of(event));

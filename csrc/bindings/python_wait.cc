@@ -67,7 +67,7 @@ bool wait(Process& process, Event& event, std::optional<double> seconds) {
     const Seconds left = seconds ? Seconds(*seconds) - (Clock::now() - began) : kSignalCheck;
     const auto limit = std::chrono::ceil<Milliseconds>(std::clamp<Seconds>(left, {}, kSignalCheck));
     if (wait_briefly(process, event, limit, is_long, seconds.has_value())) return true;
-    if (left < kSignalCheck) return false;
+    if (seconds && left <= kSignalCheck) return false;
   }
 }
 
