@@ -13,18 +13,29 @@ from byteps_like._core.collectives import (
     grouped_reducescatter as grouped_reducescatter,
     join as join,
     push_pull as push_pull,
-    push_pull_async as push_pull_async,
     reducescatter as reducescatter,
 )
+from byteps_like._core.compression import Compression as Compression
 from byteps_like._core.exports import *
+from byteps_like._core.handles import Handle as Handle
 from byteps_like._core.job import (
     get_pushpull_speed as get_pushpull_speed,
     is_homogeneous as is_homogeneous,
 )
 from byteps_like._core.lifecycle import resume as resume, suspend as suspend
+from byteps_like._core.nonblocking import (
+    allgather_async as allgather_async,
+    alltoall_async as alltoall_async,
+    barrier_async as barrier_async,
+    broadcast_async as broadcast_async,
+    push_pull_async as push_pull_async,
+    reducescatter_async as reducescatter_async,
+)
 from byteps_like._core.objects import (
     allgather_object as allgather_object,
+    allgather_object_async as allgather_object_async,
     broadcast_object as broadcast_object,
+    broadcast_object_async as broadcast_object_async,
 )
 from byteps_like._core.operations import (
     Adasum as Adasum,
@@ -33,12 +44,11 @@ from byteps_like._core.operations import (
     Product as Product,
 )
 from byteps_like._exporting import export as _export
-from byteps_like._native import Handle as Handle
 from byteps_like._run import run as run
 from byteps_like._training.data.batches import even_out as even_out, shard_data as shard_data
 from byteps_like._version import __version__ as __version__
 from byteps_like.errors import *
 
-allreduce = push_pull
+allreduce, allreduce_async = push_pull, push_pull_async
 
 _export(__name__, "__version__", "elastic", with_imports=True)
