@@ -49,7 +49,7 @@ def begin(
 
 @contextlib.contextmanager
 def declining(name: str, process_set: Any = None) -> Iterator[None]:
-    """A call that fails on this rank alone still uses up its round, and so fails on the others.
+    """If the block raises, uses up the call's round, so that it fails on the other ranks too.
 
     Otherwise their call would be paired with this rank's next one.
     """

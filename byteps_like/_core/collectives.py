@@ -16,6 +16,7 @@ from byteps_like._core.objects import allgather_object
 from byteps_like._core.operations import Average, Min, Op
 from byteps_like._core.process_sets import ProcessSet, global_process_set, id_of
 from byteps_like._core.requests import NOTHING
+from byteps_like._exporting import export as _export
 from byteps_like._native import Collective, Request
 from byteps_like.errors import JobError, UsageError
 
@@ -182,6 +183,9 @@ def join() -> int:
     return last
 
 
+_export(__name__)  # the rest is for this package alone
+
+
 def mean_of_named(values: dict[str, ArrayLike], name: str) -> dict[str, Array]:
     """Averages those of several small values that every rank has, with the same shape."""
     with declining(name, global_process_set):
@@ -204,7 +208,7 @@ def _grouped(
     process_set: ProcessSet,
     start: Callable[..., Handle[Array]],
 ) -> list[Array]:
-    """Every member uses up its round on every rank, whichever of them fail."""
+    """Begins a call for each array, and waits for all. One that fails still uses its round."""
     name = checked_name(name)
     with declining(name, process_set):
         members = list(arrays)

@@ -48,7 +48,7 @@ class State:
         self._reset_callbacks: list[Callable[[], object]] = []
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
-        """They are called, without arguments, once a new membership has formed."""
+        """Adds functions that are called, without arguments, once a new membership has formed."""
         self._reset_callbacks.extend(callbacks)
 
     def on_reset(self) -> None:
@@ -86,7 +86,7 @@ class State:
         raise NotImplementedError
 
     def reset(self) -> None:
-        """A hook, for a new membership."""
+        """Called when a new membership has formed. A subclass may override it."""
 
     def _settle(self) -> None:
         """In asynchronous mode, takes the servers' weights once all ranks have finished."""
@@ -177,7 +177,7 @@ def run(func: Callable[Concatenate[_S, _P], _T]) -> Callable[Concatenate[_S, _P]
 
 
 def _synchronize(state: State) -> None:
-    """Until it has all of the state, a rank goes on claiming the commit that it had."""
+    """Takes rank 0's state. A rank reports its old commit until it has all of the new state."""
     newest = int(collectives.broadcast(np.int64(_job.training.commit), 0, "elastic"))
     state.sync()
     state.save()
@@ -185,7 +185,7 @@ def _synchronize(state: State) -> None:
 
 
 def _wait_for_the_others(state: State) -> None:
-    """One of them may yet fail, and then this rank has to take the last steps again."""
+    """Waits until all have finished, since a late failure makes this rank repeat its steps."""
     if _job.is_elastic():
         state._settle()
         collectives.barrier()

@@ -23,7 +23,7 @@ class TrainedModel(Protocol):
     def can_catch_up(self) -> bool: ...
 
     def catch_up(self, last: int) -> None:
-        """Every rank calls this, or none."""
+        """Takes the weights of the rank that joined `last`. Every rank calls this, or none."""
 
 
 class Job:
@@ -64,7 +64,7 @@ class Job:
         self.is_homogeneous = len(set(machine_sizes.values())) == 1
 
     def era(self) -> tuple[object, int]:
-        """Within one, all ranks have made the same updates. An uneven join begins another."""
+        """Identifies the time since the last uneven join, in which all made the same updates."""
         return self.token, self.member.engine.uneven_joins()
 
 
@@ -100,7 +100,7 @@ def is_initialized() -> bool:
 
 
 def has_peers() -> bool:
-    """Or may have some later, when what is being traced runs."""
+    """Whether the job has other ranks. An elastic one may get some before a trace runs."""
     return running is not None and (len(running.launched) > 1 or is_elastic())
 
 

@@ -147,7 +147,7 @@ def _leave_at_exit() -> None:
 
 @atexit.register  # early, so that it runs after the program's own handlers
 def _set_exit_code() -> None:
-    """An exception in an exit handler would leave the code at 0."""
+    """Exits with 1 if the weights have diverged. Raising at exit would leave the code at 0."""
     if _has_diverged:
         sys.stdout.flush()
         os._exit(1)

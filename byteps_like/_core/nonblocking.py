@@ -11,6 +11,7 @@ from byteps_like._core.compression import Compression
 from byteps_like._core.handles import Handle
 from byteps_like._core.operations import Average, Op
 from byteps_like._core.process_sets import ProcessSet, global_process_set
+from byteps_like._exporting import export as _export
 
 
 def push_pull_async(
@@ -84,3 +85,6 @@ def reducescatter_async(
 def barrier_async(*, process_set: ProcessSet = global_process_set) -> Handle[None]:
     """Begins `barrier`, and returns at once."""
     return requests.barrier(process_set, False)
+
+
+_export(__name__)

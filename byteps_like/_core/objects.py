@@ -11,6 +11,7 @@ from byteps_like._core import job as _job
 from byteps_like._core.arrays import Array, begin, checked_name, declining
 from byteps_like._core.handles import Handle, counts_of, then
 from byteps_like._core.process_sets import ProcessSet, engine_root, global_process_set, id_of
+from byteps_like._exporting import export as _export
 from byteps_like._native import Collective, Request
 
 
@@ -62,6 +63,9 @@ def allgather_object_async(
         return [pickle.loads(part.data) for part in parts]
 
     return then(handle, unpickle)
+
+
+_export(__name__)  # the rest is for this package alone
 
 
 def broadcast_json(value: Any, root_rank: int, name: str) -> Any:

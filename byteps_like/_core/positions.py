@@ -22,6 +22,6 @@ def current() -> Positions:
 
 
 def go_to(wanted: Positions) -> None:
-    """Each cursor does so at its next use, also one that has yet to be made."""
+    """Moves each cursor to its position at its next use, also one that has yet to be made."""
     destinations.clear()
     destinations.update(dict.fromkeys(cursors, Position()) | wanted)

@@ -103,13 +103,13 @@ def id_of(process_set: ProcessSet) -> int:
 
 
 def _is_registered(process_set: ProcessSet) -> bool:
-    """A copy of a removed set still has an id. One given before `init` is checked when it runs."""
+    """Whether the job knows the set. Before `init` any id passes, and the op checks it later."""
     number = process_set.process_set_id
     return number is not None and (number == 0 or number in _registry.sets or _job.running is None)
 
 
 def serial_of(process_set: ProcessSet) -> int:
-    """Unlike its id, a set's serial is not the next one's too."""
+    """A number for the set that, unlike its id, is not reused for the next set."""
     number = id_of(process_set)
     return _registry.serials[number] if number else 0
 
@@ -171,7 +171,7 @@ def rounds_by_set() -> dict[ProcessSet, object]:
 
 
 def adopt(static: Sequence[ProcessSet], dynamic: bool) -> None:
-    """A repeated `init` may bring new objects for the sets that it made before."""
+    """Gives the ids of the registered sets to equal ones that a repeated `init` brings."""
     _registry.asked_for_dynamic |= dynamic
     for each, (number, objects) in itertools.product(static, _registry.sets.items()):
         if each.process_set_id is None and each.ranks == objects[0].ranks:

@@ -17,12 +17,12 @@ class Listener:
         self._earlier: dict[int, Any] = {}
 
     def listen(self) -> None:
-        """Only the main thread can."""
+        """Installs the signal handlers. In any thread but the main one it does nothing."""
         if not self._earlier and threading.current_thread() is threading.main_thread():
             self._earlier = {each: signal.signal(each, self._on_signal) for each in WARNINGS}
 
     def stop_listening(self) -> None:
-        """Unless the program asks `should_stop` too."""
+        """Restores the earlier handlers, unless the program uses `should_stop`."""
         if self.is_asked or threading.current_thread() is not threading.main_thread():
             return
         for number, handler in self._earlier.items():

@@ -10,54 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 from byteps_like._arguments import share, whole_number
+from byteps_like._exporting import export as _export
 from byteps_like.tensorflow._ops.dialect import BYTEPS
 from byteps_like.tensorflow._ops.graphs import no_autograph
 from byteps_like.tensorflow._train.methods import Method
 from byteps_like.tensorflow._train.optimizers import check_optimizer, distribute_optimizer
 from byteps_like.tensorflow._train.pipeline import Pipeline
-from byteps_like.tensorflow.optimizers import _averaging, _monitors
-from byteps_like.tensorflow.optimizers._ops import (
-    BroadcastGlobalVariablesCallback,
-    all_reduce,
-    barrier,
-    broadcast,
-    broadcast_variables,
-    cluster_size,
-    current_cluster_size,
-    current_rank,
-    defuse,
-    fuse,
-    group_all_reduce,
-    group_nccl_all_reduce,
-    map_maybe,
-    rank,
-    run_barrier,
-)
-
-__all__ = [
-    "AdaptiveSGDOptimizer",
-    "BroadcastGlobalVariablesCallback",
-    "LocalSGDOptimizer",
-    "MonitorGradientNoiseScaleOptimizer",
-    "MonitorGradientVarianceOptimizer",
-    "PairAveragingOptimizer",
-    "SynchronousAveragingOptimizer",
-    "SynchronousSGDOptimizer",
-    "all_reduce",
-    "barrier",
-    "broadcast",
-    "broadcast_variables",
-    "cluster_size",
-    "current_cluster_size",
-    "current_rank",
-    "defuse",
-    "fuse",
-    "group_all_reduce",
-    "group_nccl_all_reduce",
-    "map_maybe",
-    "rank",
-    "run_barrier",
-]
+from byteps_like.tensorflow.optimizers import _averaging, _monitors, _ops
+from byteps_like.tensorflow.optimizers._ops import *
 
 
 @no_autograph
@@ -198,3 +158,6 @@ def _wrap(
     return distribute_optimizer(
         optimizer, Pipeline(BYTEPS), name, use_locking=use_locking, make_method=make
     )
+
+
+_export(__name__, _ops)

@@ -10,6 +10,7 @@ from byteps_like._core import collectives, job as _job
 from byteps_like._core.arrays import summary
 from byteps_like._core.operations import MAX, MIN, PRODUCT, SUM
 from byteps_like._core.process_sets import global_process_set
+from byteps_like._exporting import export as _export
 from byteps_like.tensorflow import ops
 from byteps_like.tensorflow._fit.callbacks import Broadcasting
 from byteps_like.tensorflow._ops.dialect import BYTEPS, invalid_argument, preparing
@@ -122,3 +123,6 @@ def rank() -> Tensor:
 def cluster_size() -> Tensor:
     """An int32 that is read when the graph runs."""
     return ops.size_op()
+
+
+_export(__name__)
