@@ -19,7 +19,6 @@ from byteps_like.launcher.arguments import argument, integer
 from byteps_like.launcher.jobs.elastic import ElasticOptions, run_elastic_job
 from byteps_like.launcher.jobs.fixed import Shape, run_job, run_machine
 from byteps_like.launcher.start import hosts
-from byteps_like.launcher.start.console import LogOptions
 from byteps_like.launcher.start.spawner import WorkerOptions
 from byteps_like.server.roles import exit_code_of, serve
 
@@ -66,10 +65,14 @@ def _launch(arguments: Sequence[str] | None) -> int | None:
     if not command:
         parser.error("give the command that the workers run")
     os.environ.update(_alias.environment_for(options.alias, options.legacy_keras))
-    logging = LogOptions(options.output_filename, options.prefix_output_with_timestamp)
-    advises = bool(options.alias) and not advice.is_legacy()
     workers = WorkerOptions(
-        command, exported, options.gpus_per_worker, logging, options.verbose, advises
+        command,
+        exported,
+        options.gpus_per_worker,
+        options.output_filename,
+        options.prefix_output_with_timestamp,
+        options.verbose,
+        may_need_legacy_keras=bool(options.alias) and not advice.is_legacy(),
     )
     if shape is None:
         return run_machine(workers)

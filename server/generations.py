@@ -5,10 +5,11 @@ over only when its last generation has ended and some process has gone for good.
 """
 
 from byteps_like._config.settings import Settings
-from byteps_like._control.messages import Done, Goodbye, Message, Refusal, Register
+from byteps_like._control.messages import Goodbye, Message, Refusal, Register
 from byteps_like.errors import PeerLostError
 from byteps_like.server import admission
 from byteps_like.server.assembly import Assembly
+from byteps_like.server.participant import Participant
 
 
 class Generations:
@@ -68,17 +69,12 @@ class Generations:
         if refusal is not None:
             self.outbox.extend((address, refusal) for address in self.connected)
 
-    def done_message(self, rank: int | None, name: str) -> Done | None:
-        """The last message of a rank, or of the server with this name."""
+    def find(self, rank: int | None, name: str) -> Participant | None:
+        """The current generation's worker with this rank, or its server with this name."""
         for each in self.current.participants.values():
-            if each.name == name if each.is_server else each.settings.rank == rank:
-                return each.done
+            if each.name == name if each.is_server else each.rank == rank:
+                return each
         return None
-
-    def has_lost(self, rank: int | None) -> bool:
-        """Whether the rank disconnected without sending Done."""
-        workers = (each for each in self.current.participants.values() if not each.is_server)
-        return any(each.lost for each in workers if each.settings.rank == rank)
 
     def _assembly_of(self, sender: bytes) -> Assembly:
         if sender in self.latest.participants or self._previous is None:
@@ -86,9 +82,8 @@ class Generations:
         return self._previous
 
     def _register(self, sender: bytes, register: Register) -> None:
-        member = (
-            self._assembly_of(sender).participants[sender] if sender in self.connected else None
-        )
+        is_known = sender in self.connected
+        member = self._assembly_of(sender).participants[sender] if is_known else None
         refusal = admission.check_generation(register.generation, self.latest.generation, member)
         if refusal := refusal or (self._ending if member else None):
             self.outbox.append((sender, refusal))

@@ -9,6 +9,7 @@ import struct
 from collections.abc import Callable
 from pathlib import Path
 
+from byteps_like.errors import PeerLostError
 from byteps_like.server.status import Status
 
 _TIMEOUT = 5.0
@@ -54,12 +55,15 @@ def local_jobs() -> dict[str, int]:
     return {name: int(pid) for name, pid in found}
 
 
-def read_local_status(name: str) -> bytes:
-    """Raises OSError if the job has ended, or does not answer."""
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(_TIMEOUT)
-        connection.connect(f"\0{name}")
-        if not _is_own_user(connection):
-            raise PermissionError("the job is another user's")
-        with connection.makefile("rb") as stream:
-            return stream.read()
+def read_local_status(name: str) -> Status:
+    """Raises PeerLostError if the job has ended, or does not answer."""
+    try:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(_TIMEOUT)
+            connection.connect(f"\0{name}")
+            if not _is_own_user(connection):
+                raise PermissionError("the job is another user's")
+            with connection.makefile("rb") as stream:
+                return dict(json.load(stream))
+    except (OSError, ValueError) as error:
+        raise PeerLostError(f"the job's scheduler does not answer: {error}") from error

@@ -8,9 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from byteps_like import _native
-from byteps_like._config.cores import server_threads, usable_cores
 from byteps_like._config.environment import read_settings
-from byteps_like._config.limits import raise_file_limit
+from byteps_like._config.limits import raise_file_limit, server_threads, usable_cores
 from byteps_like._config.other_variables import unknown_variable_warnings
 from byteps_like._config.settings import Settings
 from byteps_like._control import rendezvous

@@ -29,7 +29,6 @@ _SEARCH_TIME = 1.0
 _QUEUE_LENGTH, _MESSAGES_PER_TURN = 16, 1000
 _HANDSHAKE_MS = 10_000
 
-
 _J = TypeVar("_J", Generations, Memberships)
 
 
@@ -38,17 +37,17 @@ class Scheduler(Generic[_J]):
         """Listens at the first of the endpoints that is free."""
         self._settings = settings
         self._job: _J = job
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         with contextlib.ExitStack() as resources:
             context = zmq.Context()
             resources.callback(context.destroy, linger=1000)
             self._socket = context.socket(zmq.ROUTER)
             self._listen(endpoints)
             self.endpoint = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
-            self._local = resources.enter_context(LocalStatus(self._locked_status))
+            self._local = resources.enter_context(LocalStatus(self._status))
             if settings.metrics_port is not None:
                 host, port = ports.tcp_host(self.endpoint) or "127.0.0.1", settings.metrics_port
-                resources.enter_context(serving_metrics(host, port, self._locked_status))
+                resources.enter_context(serving_metrics(host, port, self._status))
             self._resources = resources.pop_all()
 
     def _listen(self, endpoints: Sequence[str]) -> None:
@@ -118,7 +117,7 @@ class Scheduler(Generic[_J]):
                     self._job.outbox.clear()
             self._socket.disable_monitor()
 
-    def _locked_status(self) -> Status:
+    def _status(self) -> Status:
         with self._lock:
             return status_of(self._job.current, time.monotonic())
 
@@ -134,8 +133,7 @@ class Scheduler(Generic[_J]):
                 self._send(sender, messages.Refusal.of(SettingsError, reason))
                 continue
             if isinstance(message, messages.Question):
-                status = status_of(self._job.current, time.monotonic())
-                self._send(sender, messages.Answer(json.dumps(status)))
+                self._send(sender, messages.Answer(json.dumps(self._status())))
             else:
                 self._job.on_message(sender, message)
 

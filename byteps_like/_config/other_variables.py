@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 from byteps_like._config.settings import VARIABLES
 
-# Names or patterns, and why they have no effect.
-_WITHOUT_EFFECT = [
+# Names or patterns, and why they have no effect. docs/settings.md lists them.
+WITHOUT_EFFECT = [
     (
         "BYTEPS_NCCL_GROUP_SIZE BYTEPS_NCCL_NUM_RINGS BYTEPS_PCIE_SWITCH_SIZE "
         "BYTEPS_REDUCE_ROOTS DMLC_NUM_GPU_DEV",
@@ -53,7 +53,7 @@ _WITHOUT_EFFECT = [
         "There is no negotiation cycle; batching, the node level and XLA need no switch.",
     ),
 ]
-_ACCEPTED = [name for names, _ in _WITHOUT_EFFECT for name in names.split()]
+_ACCEPTED = [name for names, _ in WITHOUT_EFFECT for name in names.split()]
 
 
 def unknown_variable_warnings(environment: Mapping[str, str] = os.environ) -> list[str]:
@@ -70,11 +70,3 @@ def unknown_variable_warnings(environment: Mapping[str, str] = os.environ) -> li
         elif not any(fnmatch.fnmatchcase(name, pattern) for pattern in _ACCEPTED):
             lines.append(f"{name!r} is not a setting; `bpslaunch --help` lists them")
     return lines
-
-
-def reference_table() -> str:
-    """The second table of docs/settings.md."""
-    rows = ["| Variables | Why |", "|---|---|"]
-    for names, reason in _WITHOUT_EFFECT:
-        rows.append(f"| {', '.join(f'`{name}`' for name in names.split())} | {reason} |")
-    return "\n".join(rows)

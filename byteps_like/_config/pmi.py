@@ -76,12 +76,10 @@ def _launchers_pmix() -> str:
     import psutil
 
     with contextlib.suppress(OSError, psutil.Error):
-        process = psutil.Process()
-        while process is not None:
+        for process in [psutil.Process(), *psutil.Process().parents()]:
             maps = Path(f"/proc/{process.pid}/maps").read_text(errors="surrogateescape")
             if found := re.search(r"/.*/libpmix(-\w+)?\.so[.0-9]*$", maps, re.MULTILINE):
                 return found[0]
-            process = process.parent()
     return "libpmix.so.2"
 
 

@@ -378,12 +378,3 @@ class Settings:
 _DECLARED = {each.name: each.metadata["variable"] for each in fields(Settings) if each.metadata}
 VARIABLES: dict[str, Variable] = {each.name: each for each in _DECLARED.values()}
 FIELD_NAMES: dict[str, str] = {each.name: field_name for field_name, each in _DECLARED.items()}
-
-
-def reference_table() -> str:
-    """The table of docs/settings.md."""
-    rows = ["| Variable | Default | Meaning |", "|---|---|---|"]
-    for variable in VARIABLES.values():
-        meaning = variable.meaning + (" Job-wide." if variable.agreed else "")
-        rows.append(f"| `{variable.name}` | {variable.default} | {meaning} |")
-    return "\n".join(rows)

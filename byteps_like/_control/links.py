@@ -36,13 +36,13 @@ class Links:
                 "user; use 'auto'"
             )
         with ucx.environment_lock:
-            opener = self._open_tcp if roster.rdma_obstacle else self._open_rdma
-            address, speed = opener(roster, settings)
+            if roster.rdma_obstacle:
+                address, speed = self._open_tcp(roster, settings)
+            else:
+                library, speed = self._rdma.library, self._rdma.speed
+                logger.info("gradients travel by RDMA, through %s", library)
+                address = ucx.open_ucx(self.transports, settings, library, None)
         return Report(neighbours[0], address, settings.link_speed or speed, init_digest)
-
-    def _open_rdma(self, _: Roster, settings: Settings) -> tuple[bytes, float]:
-        logger.info("gradients travel by RDMA, through %s", self._rdma.library)
-        return ucx.open_ucx(self.transports, settings, self._rdma.library, None), self._rdma.speed
 
     def _open_tcp(self, roster: Roster, settings: Settings) -> tuple[bytes, float]:
         if settings.rdma:

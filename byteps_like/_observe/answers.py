@@ -1,15 +1,19 @@
-"""What a rank says of itself when another asks, and the asking of all ranks."""
+"""A rank's answer when another rank asks what it waits for, and where its threads are."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+import msgspec
+
 from byteps_like import _native
 from byteps_like._log import logger
 from byteps_like._observe.threads import Survey, Thread, awaited_in, list_threads, survey
-from byteps_like._observe.waits import Kind, View, checked_key, epoch_in, name_in, read_view
+from byteps_like._observe.waits import Kind, View, check_key, epoch_in, name_in, read_view
 
+# What reading a peer's malformed note may raise.
+MALFORMED = KeyError, TypeError, ValueError, OverflowError, RecursionError, msgspec.ValidationError
 _TIME_TO_ANSWER = 1.9  # just under two of the engine's ticks
 _MOST_THREADS, _LONGEST_STACK, _LONGEST_PHRASE = 6, 4000, 600
 # An idle library's native threads take less processor time than this between two looks.
@@ -28,61 +32,48 @@ class Place(NamedTuple):
 
 @dataclass
 class Answer:
-    epochs: set[str] = field(default_factory=set)  # in which its own calls are needed
-    pending: set[str] = field(default_factory=set)  # keys
-    awaited: set[str] = field(default_factory=set)  # those whose end lets the rank go on
-    doubt: str = ""  # why it may go on even so
-    # Of a stuck rank. The spell's number stays the same for as long as nothing happens there.
-    spell: int = 0
-    spell_seconds: float = 0.0
+    epochs: set[str] = field(default_factory=set)  # whose exchanges need this rank's own calls
+    pending: set[str] = field(default_factory=set)  # the keys of its unfinished exchanges
+    awaited: set[str] = field(default_factory=set)  # the pending keys whose end lets it go on
+    doubt: str = ""  # why the rank may go on before those exchanges end
+    # Numbers the periods in which the rank is stuck and nothing happens in it; 0 if not stuck.
+    stuck_period: int = 0
+    stuck_seconds: float = 0.0
     cannot_begin: set[str] = field(default_factory=set)  # among the keys in the question
     places: list[Place] = field(default_factory=list)
 
     def seems_to_lack(self, key: str) -> bool:
-        """It may instead have finished the exchange a moment ago."""
+        """Whether the rank has yet to begin the exchange, or else has just finished it."""
         return epoch_in(key) in self.epochs and key not in self.pending
 
     def encode(self) -> dict[str, Any]:
-        return {k: sorted(v) if isinstance(v, set) else v for k, v in vars(self).items()}
+        return dict(msgspec.to_builtins(self))
 
     @classmethod
     def decode(cls, fields: dict[str, Any]) -> Self:
-        """Raises KeyError, TypeError or ValueError if a peer's fields are malformed."""
-        places = [
-            Place(
-                _phrase(thread),
-                _phrase(call),
-                _phrase(title),
-                list(map(str, keys)),
-                str(stack)[:_LONGEST_STACK],
-            )
-            for thread, call, title, keys, stack in fields["places"][:_MOST_THREADS]
+        """Checks a peer's fields, and cuts long texts. Raises one of MALFORMED for a bad field."""
+        for key in [*fields["pending"], *fields["awaited"], *fields["cannot_begin"]]:
+            check_key(key)
+        answer = msgspec.convert(fields, cls)
+        phrase = slice(_LONGEST_PHRASE)
+        answer.doubt = answer.doubt[phrase]
+        answer.places = [
+            Place(thread[phrase], call[phrase], title[phrase], keys, stack[:_LONGEST_STACK])
+            for thread, call, title, keys, stack in answer.places[:_MOST_THREADS]
         ]
-        sets = ("pending", "awaited", "cannot_begin")
-        return cls(
-            set(map(str, fields["epochs"])),
-            **{name: set(map(checked_key, fields[name])) for name in sets},
-            doubt=_phrase(fields["doubt"]),
-            spell=int(fields["spell"]),
-            spell_seconds=float(fields["spell_seconds"]),
-            places=places,
-        )
+        return answer
 
 
-def _phrase(value: object) -> str:
-    return str(value)[:_LONGEST_PHRASE]
-
-
-class Respondent:
-    """Looks at this rank. Only the monitor's thread uses it."""
+class RankInspector:
+    """Makes this rank's answers from its engine and threads. Only the monitor thread uses it."""
 
     def __init__(self, engine: _native.Worker) -> None:
         self._engine = engine
         self._last = Survey()
-        self._spell, self._spell_began = 0, 0.0
+        self._period, self._stuck_since = 0, 0.0
 
     def answer(self, keys: Iterable[str] = (), with_places: bool = False) -> Answer:
-        # Before the view: if that is still the same, so is this.
+        # Ask for the lacked keys before reading the view, so an unchanged view vouches for them.
         lacked = [key for key in keys if self._engine.lacks(*map(int, key.split("/")))]
         view = read_view(self._engine)
         epochs = {f"{serial}/{epoch}" for serial, epoch in self._engine.epochs()}
@@ -93,7 +84,7 @@ class Respondent:
                 self._look_at_threads(answer, view, lacked, with_places)
             except Exception:  # a thread has moved on under the look, or a framework is unusual
                 logger.debug("the threads could not be read", exc_info=True)
-                answer.spell, answer.doubt = 0, "its threads could not be read"
+                answer.stuck_period, answer.doubt = 0, "its threads could not be read"
         return answer
 
     def _look_at_threads(
@@ -103,17 +94,18 @@ class Respondent:
         if with_places:
             answer.places = _places_of(threads, view)
         awaited = awaited_in(view, threads)
-        # The servers or a peer's engine answer those, whatever the other programs do.
+        # A solo op never leaves a rank stuck: a server or a peer's engine always answers it.
         if not awaited or any(wait.kind == Kind.SOLO for wait in awaited):
             return
         answer.awaited = {wait.key for wait in awaited}
         found, last = survey(view, threads), self._last
         is_same = found.fingerprint == last.fingerprint
         if not is_same or found.native_ticks - last.native_ticks > _IDLE_TICKS:
-            self._spell, self._spell_began = self._spell + 1, time.monotonic()
+            self._period, self._stuck_since = self._period + 1, time.monotonic()
         self._last, answer.doubt = found, found.doubt
         if not found.doubt:
-            answer.spell, answer.spell_seconds = self._spell, time.monotonic() - self._spell_began
+            answer.stuck_period = self._period
+            answer.stuck_seconds = time.monotonic() - self._stuck_since
             needed = (key for key in lacked if epoch_in(key) in answer.epochs)
             answer.cannot_begin = {key for key in needed if name_in(key) not in found.may_begin}
 
@@ -148,5 +140,5 @@ class Inquiry:
         return len(self.answers) == self._ranks
 
 
-# Asks all ranks, this one included: about which keys, and whether for their places.
+# Asks all ranks, this one included. It takes the keys in question, and whether to list places.
 Ask = Callable[[Sequence[str], bool], Inquiry]

@@ -17,7 +17,7 @@ from byteps_like.errors import DivergenceError
 
 _STEADY_INTERVAL = 1024  # updates
 _DIGESTS_IN_A_NOTE = 2048  # a note holds 60 KiB
-# A rank that trains alone sends digests that no other rank will ever match.
+# Old moments are forgotten, since no other rank ever matches a rank that trains alone.
 _MOST_MOMENTS = 256
 
 
@@ -27,7 +27,7 @@ class Weight(Protocol):
 
 
 def is_due(update: int) -> bool:
-    """Before updates 2, 4, 8 and so on. Programs may broadcast after their first update."""
+    """Whether to compare before this update: 2, 4, 8 and so on. A broadcast may follow 1."""
     return update % _STEADY_INTERVAL == 0 or (update >= 2 and update.bit_count() == 1)
 
 
@@ -46,7 +46,7 @@ class _Moment:
 
 
 class Comparison:
-    """One for each job. Ranks are the engine's, and `launched` lists them as users count them."""
+    """Compares a job's weights. Ranks are the engine's; `launched` has them in users' order."""
 
     def __init__(
         self, engine: _native.Worker, rank: int, launched: Sequence[int], mode: str
@@ -58,7 +58,7 @@ class Comparison:
         self._moments = OrderedDict[str, _Moment]()
         # By process set: its progress, and the points that were seen since its last exchange.
         self._seen: dict[int, tuple[object, Counter[str]]] = {}
-        self._unsaid: dict[str, str] = {}  # by moment: warnings that the first member should give
+        self._warnings: dict[str, str] = {}  # by moment: left for the first member to give
         self._failure = ""
         self._has_raised = False
 
@@ -100,7 +100,7 @@ class Comparison:
             moment = self._moment(key)
             if "digests" not in note:
                 moment.is_announced = True
-                self._unsaid.pop(key, None)
+                self._warnings.pop(key, None)
                 return
             moment.theirs[sender] = list(note["digests"])
             self._compare(key, moment)
@@ -111,8 +111,8 @@ class Comparison:
             raise DivergenceError(self._failure)
 
     def close(self) -> None:
-        """After the last note. The first member may have left before this rank's digests came."""
-        for warning in self._unsaid.values():
+        """Gives the warnings that the first member did not, as it may have left. Call it last."""
+        for warning in self._warnings.values():
             logger.warning("warning: %s.", warning)
         if not self._has_raised:
             self.raise_if_failed()
@@ -150,4 +150,4 @@ class Comparison:
             logger.warning("warning: %s.", text)
             self._send(moment.members[1:], moment=key)
         elif not moment.is_announced:
-            self._unsaid[key] = text
+            self._warnings[key] = text

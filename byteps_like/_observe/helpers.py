@@ -11,7 +11,7 @@ from typing import Any
 from byteps_like._observe.stacks import Stack, is_public, module_of
 
 _OWN_THREADS = ("bps-monitor", "bps-reporter", "bps-timeline", "bps-scheduler")
-# Their threads only show progress, write logs or serve a notebook's front end.
+# The threads of these quiet libraries only show progress, write logs or serve a notebook.
 _QUIET_MODULES = (
     "IPython.core.history.",
     "ipykernel.",
@@ -28,7 +28,7 @@ _QUIET_MODULES = (
 # The native threads of the engine, ZeroMQ, UCX, CUDA's driver and an allocator.
 NATIVE_HELPERS = ("bps-engine", "ZMQbg/", "async", "ucs_", "cuda", "jemalloc")
 
-# These ask a program to end, or to redraw. No program needs them in order to go on.
+# These signals ask a program to end, or to redraw. No program needs them in order to go on.
 _UNNEEDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGWINCH)
 _QUIET_GLOBALS = {"os", "sys", "faulthandler", "traceback", *dir(builtins)}
 _QUIET_ATTRIBUTES = {"exit", "_exit", "abort", "stderr", "dump_traceback", "print_stack"}
@@ -44,12 +44,12 @@ def is_helper(thread: threading.Thread, stack: Stack) -> bool:
     return (
         _is_quiet_module(type(thread).__module__)
         or _runs_quiet_loop(stack)
-        or _tends_idle_pool(stack)
+        or _manages_idle_pool(stack)
     )
 
 
 def is_in_quiet_library(stack: Stack) -> bool:
-    """A thread of the program's may be waiting there for a helper, as in a logger's flush."""
+    """Whether a thread is inside a quiet library, where it may wait for a helper to flush."""
     return any(map(_is_quiet_module, map(module_of, stack.in_libraries())))
 
 
@@ -74,13 +74,13 @@ def _is_quiet_module(name: str) -> bool:
 
 
 def _runs_quiet_loop(stack: Stack) -> bool:
-    """A library starts its threads in private functions. A public one is the program's work."""
+    """Whether a thread began in a quiet library's private function, as its own threads do."""
     first = next((each for each in stack.frames if module_of(each) != "threading"), None)
     return first is not None and _is_quiet_module(module_of(first)) and not is_public(first)
 
 
 def _is_watchdog(timer: threading.Timer) -> bool:
-    """Any other timer ends in the normal way, which a thread may be waiting for."""
+    """Whether a timer only kills the process. A thread may be waiting for any other timer."""
     function = timer.function
     if function in (os._exit, os.abort):
         return True
@@ -88,8 +88,8 @@ def _is_watchdog(timer: threading.Timer) -> bool:
     return is_quiet and not {"_exit", "abort"}.isdisjoint(function.__code__.co_names)
 
 
-def _tends_idle_pool(stack: Stack) -> bool:
-    """A pool's own threads watch pipes. They can wake a thread only while a task is unfinished."""
+def _manages_idle_pool(stack: Stack) -> bool:
+    """Whether a thread manages a process pool that has no task, and so can wake no thread."""
     for frame in stack.frames:
         match module_of(frame), frame.f_code.co_name:
             case "multiprocessing.pool", "_handle_workers":

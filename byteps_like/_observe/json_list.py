@@ -25,7 +25,7 @@ class JsonList:
         self._replace(opening, _LEAST_ROOM)
 
     def extend(self, items: Iterable[bytes]) -> None:
-        """Each item is well under 4 KiB."""
+        """Appends the items. Each must be well under 4 KiB, to fit a page."""
         data = bytearray()
         for item in items:
             room = _PAGE - (self._used + len(data)) % _PAGE

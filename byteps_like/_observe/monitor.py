@@ -11,12 +11,11 @@ from byteps_like import _native
 from byteps_like._config.settings import Settings
 from byteps_like._log import logger
 from byteps_like._observe import reports
-from byteps_like._observe.answers import Answer, Inquiry, Respondent
+from byteps_like._observe.answers import MALFORMED, Answer, Inquiry, RankInspector
 from byteps_like._observe.deadlocks import DeadlockCheck
 from byteps_like._observe.divergence import Comparison
 from byteps_like._observe.waits import Wait, read_view
 
-_MALFORMED = KeyError, TypeError, ValueError, OverflowError, RecursionError  # from a peer's note
 # A note holds 60 KiB. A longer text goes in parts, which begin with a mark. Other threads' notes
 # have none, and may come between the parts.
 _PART_BYTES, _MOST_BYTES = 60_000, 1 << 24
@@ -36,13 +35,13 @@ class Monitor:
         self._engine, self._rank, self._labels = engine, rank, labels
         self._stall_time = agreed.stall_time
         self._steps_must_match = not agreed.asynchronous
-        self._parts: dict[int, bytes] = {}  # by sender
+        self._parts: dict[int, bytes] = {}  # by sender: the start of an unfinished note
         self._questions = itertools.count()
-        self._respondent = Respondent(engine)
+        self._inspector = RankInspector(engine)
         self._finds_deadlocks = agreed.finds_deadlocks
-        self._check = DeadlockCheck(rank, self._respondent, self._ask)
-        self._stall: tuple[list[Wait], Inquiry] | None = None  # that is about to be reported
-        self._reported: set[str] = set()  # by any rank
+        self._check = DeadlockCheck(rank, self._inspector, self._ask)
+        self._stall: tuple[list[Wait], Inquiry] | None = None  # the stall to report next
+        self._reported: set[str] = set()  # keys of the waits that some rank has reported
         # In `fit`: the epochs that have ended, and the steps begun in this one.
         self._epochs = self._steps = 0
         self._is_averaging = self._epoch_is_over = False
@@ -52,7 +51,7 @@ class Monitor:
         self._thread.start()
 
     def wait_until_ended(self) -> None:
-        """It ends with the engine."""
+        """Waits for the monitor's thread, which ends when the engine does."""
         self._thread.join()
 
     def count_steps(self, begun: int) -> None:
@@ -63,7 +62,7 @@ class Monitor:
 
     @contextlib.contextmanager
     def ending_epoch(self) -> Iterator[None]:
-        """Around an exchange that every rank makes after its last step."""
+        """Marks an exchange that every rank makes after the last step of an epoch."""
         self._is_averaging = True
         try:
             yield
@@ -75,7 +74,7 @@ class Monitor:
         while (note := self._engine.next_note()) is not None:
             sender, text = note
             waits = read_view(self._engine).stalled
-            with contextlib.suppress(*_MALFORMED):
+            with contextlib.suppress(*MALFORMED):
                 if text and (whole := self._assemble(sender, text)):
                     self._on_note(sender, json.loads(whole), waits)
             if waits and self._steps_must_match and (self._is_averaging or not self._epoch_is_over):
@@ -100,7 +99,7 @@ class Monitor:
         return b""
 
     def _ask(self, keys: Sequence[str], with_places: bool, of_stall: bool = False) -> Inquiry:
-        own = self._respondent.answer(keys, with_places)  # before the others' time begins to run
+        own = self._inspector.answer(keys, with_places)  # before the others' time begins to run
         inquiry = Inquiry(next(self._questions), len(self._labels))
         inquiry.answers[self._rank] = own
         for rank in set(range(len(self._labels))) - {self._rank}:
@@ -118,7 +117,7 @@ class Monitor:
             elif self._stall is None or sender < self._rank:
                 # Of two ranks that ask at once, the lower one reports.
                 self._stall, self._reported = None, {wait.key for wait in waits}
-            answer = self._respondent.answer(list(map(str, note["keys"])), bool(note["places"]))
+            answer = self._inspector.answer(list(map(str, note["keys"])), bool(note["places"]))
             self._send(sender, number=int(note["question"]), answer=answer.encode())
         else:
             for inquiry in (self._check.inquiry, self._stall[1] if self._stall else None):
@@ -126,7 +125,7 @@ class Monitor:
                     inquiry.answers[sender] = Answer.decode(note["answer"])
 
     def _compare_steps(self, oldest: Wait) -> None:
-        """A rank in a step that another has ended its epoch without would wait for ever."""
+        """Ends the job if another rank ended its epoch before this step, which would never end."""
         epoch, steps = self._epochs, self._steps
         if self._is_averaging:
             if self._announced != epoch:

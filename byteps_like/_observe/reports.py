@@ -15,12 +15,12 @@ _REMEDY = (
 
 
 def deadlock_error(cycle: Cycle, answers: Mapping[int, Answer], labels: Sequence[str]) -> str:
-    """It follows the label of the rank that has found it."""
+    """The error's text. The engine puts the label of the rank that found the deadlock first."""
     lines = ["found a deadlock: the ranks wait for each other in different calls."]
     for ranks in _grouped(cycle, answers, lines):
         awaited = _listed({other for rank in ranks for other in cycle[rank]})
         places = [place for place in answers[ranks[0]].places if place.keys or place.stack]
-        lines += _whereabouts(ranks, places, labels, awaited)
+        lines += _describe_places(ranks, places, labels, awaited)
     return "\n".join([*lines, f"{_REMEDY}."])
 
 
@@ -45,7 +45,7 @@ def stall_report(
     cycle = find_cycle(answers, Answer.seems_to_lack)
     shown = dict.fromkeys([rank, *_with_those_awaited(late & answers.keys(), answers), *cycle])
     for ranks in _grouped(shown, answers, lines):
-        lines += _whereabouts(ranks, answers[ranks[0]].places, labels)
+        lines += _describe_places(ranks, answers[ranks[0]].places, labels)
     if rank in cycle:
         lines.append(f"A deadlock is likely: {_listed(cycle)} wait for each other. {_REMEDY}.")
         doubts = [(each, answers[each].doubt) for each in cycle if answers[each].doubt]
@@ -55,13 +55,13 @@ def stall_report(
 
 
 def _subject(wait: Wait, own: Answer) -> str:
-    """The program does not know the names of the exchanges inside a call such as `fit`."""
+    """Names a wait by its tensor, or by a call such as `fit` that hides its tensors' names."""
     place = next((each for each in own.places if wait.key in each.keys), None)
     return place.call if place is not None and place.call and not place.title else wait.title
 
 
 def _with_those_awaited(late: set[int], answers: Mapping[int, Answer]) -> list[int]:
-    """A late rank may itself wait for another, in some process set."""
+    """The late ranks, and then the ranks for which they in turn wait in some process set."""
     found, keys = sorted(late), set[str]()
     for rank in found:  # it grows meanwhile
         if new := answers[rank].awaited - keys:
@@ -74,7 +74,7 @@ def _with_those_awaited(late: set[int], answers: Mapping[int, Answer]) -> list[i
 def _grouped(
     ranks: Iterable[int], answers: Mapping[int, Answer], lines: list[str]
 ) -> Iterator[list[int]]:
-    """The ranks that are at the same place. A last line says how many have been left out."""
+    """Yields the ranks in groups by place. Then adds a line to `lines` for any not shown."""
     groups: dict[object, list[int]] = defaultdict(list)
     for rank in ranks:
         places = answers[rank].places
@@ -84,7 +84,7 @@ def _grouped(
         lines.append(f"Not shown: {_listed(rest)}.")
 
 
-def _whereabouts(
+def _describe_places(
     ranks: list[int], places: list[Place], labels: Sequence[str], awaited: str = ""
 ) -> Iterator[str]:
     who = labels[ranks[0]] + (f", like {_listed(ranks[1:])}," if ranks[1:] else "")

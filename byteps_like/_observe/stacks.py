@@ -40,7 +40,7 @@ def is_standard(frame: FrameType) -> bool:
 
 
 def is_framework(frame: FrameType) -> bool:
-    """The wrappers that TensorFlow generates for this package's ops count too."""
+    """Whether a frame is a framework's, or a wrapper that TensorFlow generated for our ops."""
     return module_of(frame).partition(".")[0] in _FRAMEWORKS or "_op_def_library" in frame.f_globals
 
 
@@ -54,7 +54,7 @@ class Stack:
         ]
         own = [each for each in others if not _is_installed(self.frames[each].f_code.co_filename)]
         self.has_program_frames = bool(own)
-        # A program may itself be an installed package.
+        # Fall back on installed packages' frames, since the program may itself be one.
         self._users = own or others
 
     @property
@@ -114,7 +114,7 @@ def _summary(frame: FrameType) -> traceback.FrameSummary:
 
 
 def is_public(frame: FrameType) -> bool:
-    """Decorators' wrappers are local functions, and AutoGraph stands between any two calls."""
+    """Whether a frame's function is public. AutoGraph and decorators' local wrappers are not."""
     if ".autograph." in module_of(frame):
         return False
     *outer, name = frame.f_code.co_qualname.split(".")
@@ -123,7 +123,7 @@ def is_public(frame: FrameType) -> bool:
 
 
 def _public_class_of(frame: FrameType) -> str:
-    """Of a method's object, if one of this package's public modules defines it."""
+    """The class name of a method's object, if a public module of this package defines it."""
     if frame.f_code.co_varnames[:1] != ("self",):
         return ""
     kind = type(frame.f_locals.get("self"))
@@ -132,7 +132,7 @@ def _public_class_of(frame: FrameType) -> str:
 
 
 def _public_method_among(frames: Sequence[FrameType]) -> FrameType | None:
-    """Such as a callback's, which `fit` calls."""
+    """The outermost public method of this package, such as a callback's that `fit` calls."""
     ours = (each for each in frames if is_ours(each) and is_public(each))
     return next(filter(_public_class_of, ours), None)
 

@@ -38,7 +38,7 @@ class Task(NamedTuple):
 
 
 def read_tasks() -> dict[int, Task]:
-    """By native id. Raises OSError where there is no /proc."""
+    """Reads every thread, by its native id. Raises OSError where there is no /proc."""
     tasks = {}
     for folder in _TASKS.iterdir():
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just ended

@@ -38,7 +38,7 @@ class Thread:
     stack: Stack
     native_id: int | None  # unknown for a library's thread that has called into Python
     is_main: bool
-    is_native: bool  # in that sense
+    is_native: bool  # whether it is such a library's thread
     event: int  # that it waits for in the engine, or 0
     is_timed: bool  # whether that wait has a time-out
     call: FrameworkCall | None
@@ -60,13 +60,13 @@ class Thread:
 @dataclass
 class Survey:
     doubt: str = ""  # why the rank may yet make a call; empty if it is stuck
-    may_begin: set[int] = field(default_factory=set)  # even so: hashes of names in its graphs
+    may_begin: set[int] = field(default_factory=set)  # hashed names that its graphs can begin
     fingerprint: object = None  # it changes if a Python thread has run
     native_ticks: int = 0  # the processor time of the other threads
 
 
 def list_threads(engine: _native.Worker) -> list[Thread]:
-    """Those that run Python, but for the helpers. The main thread is the first."""
+    """Lists the threads that run Python, except the helpers. The main thread is the first."""
     known = {thread.ident: thread for thread in _started_by_python()}
     waiting = {each[0]: each[1:] for each in engine.waiting_threads()}
     threads = []
@@ -116,7 +116,7 @@ def survey(view: View, threads: list[Thread]) -> Survey:
             return Survey(f"its {thread.name} may yet make a call")
         if thread.call is not None and not thread.call.is_closed:
             found.may_begin.update(thread.call.names or ())
-        # A thread that waits in the engine wakes up to look for signals.
+        # Ignore the switches of a thread that waits in the engine: it wakes to look for signals.
         frame, switches = thread.stack.innermost, task.switches if task and not thread.event else 0
         marks.append((thread.native_id, id(frame.f_code), frame.f_lasti, thread.event, switches))
     # An idle tf.data has one thread that sleeps. Others tune it, and wait with a time limit.
@@ -131,7 +131,7 @@ def survey(view: View, threads: list[Thread]) -> Survey:
 
 
 def _current_frames() -> dict[int, FrameType]:
-    """Before Python 3.11.9, a garbage collection inside that call can freeze the interpreter."""
+    """Reads the frames with garbage collection off, which could freeze Python before 3.11.9."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -146,7 +146,7 @@ def _started_by_python() -> list[threading.Thread]:
 
 
 def _native_id(thread: threading.Thread) -> int | None:
-    """In a forked process, Python 3.11 still gives the id of the parent's main thread."""
+    """A thread's id in the kernel. After a fork, Python 3.11 has a stale id for the main one."""
     return os.getpid() if thread is threading.main_thread() else thread.native_id
 
 
@@ -175,6 +175,6 @@ def _is_blocked(
 
 
 def _is_input_blocked(threads: list[Thread], natives: list[State]) -> bool:
-    """An input pipeline has called Python, which waits for an exchange, and awaits no socket."""
+    """Whether an input pipeline's Python waits for an exchange, and no native thread polls."""
     is_in_exchange = any(each.is_native and (each.event or each.call) for each in threads)
     return is_in_exchange and State.POLLING not in natives

@@ -16,14 +16,14 @@ from byteps_like._observe.trace_events import Event, Translator
 
 _FIRST_EVENT = b'{"ph":"M","pid":1,"name":"process_sort_index","args":{"sort_index":0}}'
 _TIME_FOR_LAST_LINES = 2.0
-_EVER = 2**64 - 1
+_NO_LAST_STEP = 2**64 - 1
 
 
 @dataclass(frozen=True)
 class Recording:
     path: Path
     first_step: int = 1
-    last_step: int = _EVER
+    last_step: int = _NO_LAST_STEP
     as_object: bool = False  # as BytePS writes it; Horovod writes an array
 
     @classmethod
@@ -53,7 +53,7 @@ class Timeline:
         self._engine_runs = True
 
     def start(self, recording: Recording) -> None:
-        """Raises OSError if the file cannot be written."""
+        """Begins a recording. Raises OSError if the file cannot be written."""
         self.stop()
         if self._writes:
             with self._changed:
@@ -66,7 +66,7 @@ class Timeline:
         self._engine.trace(recording.first_step - 1, recording.last_step)
 
     def stop(self) -> None:
-        """On rank 0 the file is complete when this returns."""
+        """Ends the recording. On rank 0 the file is complete when this returns."""
         if not self._writes:
             self._engine.trace(0, 0)
             return
@@ -85,7 +85,7 @@ class Timeline:
             self._close()
 
     def wait_until_ended(self) -> None:
-        """It ends with the engine."""
+        """Waits for the writer's thread, which ends when the engine does."""
         if self._thread is not None:
             self._thread.join()
 

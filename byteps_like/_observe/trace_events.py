@@ -29,7 +29,7 @@ class _Offset:
         self._as_of = heard
 
     def value(self) -> int:
-        """On rank 0's own host it is exactly 0."""
+        """The best estimate. It is 0 if the bounds allow that, as they do on rank 0's host."""
         return 0 if self._least <= 0 <= self._most else round((self._least + self._most) / 2)
 
 
@@ -38,7 +38,7 @@ class Translator:
         self._labels = labels
         self._epoch = time.time_ns() - time.monotonic_ns()
         self._offsets: dict[int, _Offset] = {}
-        self._unclocked: defaultdict[int, deque[str]] = defaultdict(
+        self._held_lines: defaultdict[int, deque[str]] = defaultdict(
             lambda: deque(maxlen=_MOST_HELD)
         )
         # A shard knows only keys, so its sums wait here until some rank has named their tensor.
@@ -54,7 +54,7 @@ class Translator:
             yield common | {"name": "process_sort_index", "args": {"sort_index": index}}
 
     def translate(self, process: int, heard: int, lines: list[str]) -> Iterator[Event]:
-        held = self._unclocked[process]
+        held = self._held_lines[process]
         for line in lines:
             with contextlib.suppress(ValueError):  # a peer's bytes
                 if line.startswith("clock "):
@@ -82,7 +82,7 @@ class Translator:
             yield from self._sums(key)
 
     def _time(self, process: int, nanoseconds: int) -> int:
-        """In microseconds since 1970."""
+        """Converts a process's time to rank 0's clock, in microseconds since 1970."""
         offset = self._offsets[process].value() if process else 0
         return (nanoseconds - offset + self._epoch) // 1000
 
@@ -123,7 +123,7 @@ class Translator:
     def _on_a_track(
         self, process: int, name: str, spans: list[tuple[str, int, int, dict[str, int]]]
     ) -> Iterator[Event]:
-        """The first span holds the others. Spans may nest, but not overlap, on one track."""
+        """Puts the spans on a free track, where spans may only nest. The first holds the rest."""
         _, began, ended, _ = spans[0]
         tracks = self._tracks[process, name]
         track = next((each for each in tracks if each[1] <= began), None)
@@ -140,7 +140,7 @@ class Translator:
 def _phases(
     began: int, first_push: int, last_push: int, ended: int, waiting: str, all_came: int
 ) -> list[tuple[str, int, int]]:
-    """An exchange's pieces usually leave while it waits for a late rank, but some leave after."""
+    """Splits an exchange into queue, push and pull, and fits in any wait for a late rank."""
     phases = [("queue", began, first_push), ("push", first_push, last_push)] if first_push else []
     phases.append(("pull", last_push or began, ended))
     # The wait takes the place of the beginning of the last phase that it covers for long.

@@ -19,8 +19,8 @@ class Wait(NamedTuple):
     key: str  # "process set/epoch/hash of the name/round", the same on every member
     title: str
     seconds: float
-    approved: bool  # then every member has come
-    members: list[int]  # only of the oldest waits
+    approved: bool  # whether its verdict has come, and so every member has begun it
+    members: list[int]  # the ranks of its process set; filled in only for the oldest waits
     kind: int
     event: int  # that `Handle.wait` blocks on; 0 for a framework's op
 
@@ -30,7 +30,7 @@ class Wait(NamedTuple):
 
 
 class View(NamedTuple):
-    """It is empty unless an exchange has waited for a second, or the rank is in `join`."""
+    """The pending ops. Empty unless an op has waited for a second, or the rank is in `join`."""
 
     waits: list[Wait]  # the oldest first
     ops_begun: int
@@ -38,7 +38,7 @@ class View(NamedTuple):
 
     @property
     def stalled(self) -> list[Wait]:
-        """A join may rightly take long."""
+        """The waits other than joins, since a join may rightly take long."""
         return [wait for wait in self.waits if wait.kind != Kind.JOIN]
 
 
@@ -48,7 +48,7 @@ def read_view(engine: _native.Worker) -> View:
 
 
 def epoch_in(key: str) -> str:
-    """With the process set."""
+    """The "process set/epoch" part of a key."""
     return key.rsplit("/", 2)[0]
 
 
@@ -56,9 +56,8 @@ def name_in(key: str) -> int:
     return int(key.split("/")[2])
 
 
-def checked_key(key: str) -> str:
+def check_key(key: str) -> None:
     """Raises ValueError unless a peer's key has four numbers that fit the engine's fields."""
     numbers = map(int, str(key).split("/"))
     if not all(0 <= each < 2**bits for each, bits in zip(numbers, _KEY_BITS, strict=True)):
         raise ValueError(f"{key!r} is not a key")
-    return key

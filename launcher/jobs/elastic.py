@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from byteps_like._config.environment import read_settings
 from byteps_like.errors import UsageError
@@ -46,7 +46,7 @@ def run_elastic_job(shape: fixed.Shape, options: WorkerOptions, elasticity: Elas
         servers = shape.server_hosts(settings.servers, list(shape.hosts or [HERE]))
         slots = _Slots(spawner, job, listing, servers, notices)
         return ElasticSupervisor(
-            spawner, scheduler, settings, slots.list, slots.start, elasticity.max_restarts
+            spawner, scheduler, settings, slots.usable, slots.start, elasticity.max_restarts
         ).run()
 
 
@@ -54,52 +54,48 @@ def _listed(listing: Discovery | Hosts) -> Hosts:
     return listing.hosts if isinstance(listing, Discovery) else listing
 
 
+@dataclass
 class _Slots:
     """Lists the job's slots, and starts a process in a slot."""
 
-    def __init__(
-        self,
-        spawner: Spawner,
-        job: dict[str, str],
-        listing: Discovery | Hosts,
-        servers: Sequence[str],
-        notices: list[str],  # the scheduler's thread adds to them
-    ) -> None:
-        self._spawner, self._job, self._listing = spawner, job, listing
-        self._servers, self._notices = servers, notices
-        self._numbers: dict[str, int] = {}  # by host
-        self._complaints = set[str]()
+    spawner: Spawner
+    job: dict[str, str]
+    listing: Discovery | Hosts
+    servers: Sequence[str]
+    notices: list[str]  # the scheduler's thread adds to them
+    _numbers: dict[str, int] = field(default_factory=dict)  # by host
+    _complaints: set[str] = field(default_factory=set)
 
-    def list(self) -> Sequence[Slot]:
+    def usable(self) -> Sequence[Slot]:
         """Returns the usable slots. It also prints the scheduler's notices and discovery errors."""
-        while self._notices:
-            self._spawner.console.say(self._notices.pop(0))
-        listed = _listed(self._listing)
+        while self.notices:
+            self.spawner.console.say(self.notices.pop(0))
+        listed = _listed(self.listing)
         beyond = set[str]()
-        if isinstance(self._listing, Discovery):
-            is_closed = self._job["DMLC_PS_ROOT_URI"] == "127.0.0.1"
+        if isinstance(self.listing, Discovery):
+            is_closed = self.job["DMLC_PS_ROOT_URI"] == "127.0.0.1"
             beyond = {host for host in listed if is_closed and not is_here(host)}
-            complaints = {self._listing.complaint} | {
+            complaints = {self.listing.complaint} | {
                 f"cannot use {host}: the job began on loopback. List this host by its network name"
                 for host in beyond
             }
             for complaint in filter(None, complaints - self._complaints):
-                self._spawner.console.say(complaint)
+                self.spawner.console.say(complaint)
             self._complaints = complaints
         workers = [
             Slot(h, n) for h, slots in listed.items() if h not in beyond for n in range(slots)
         ]
-        return workers + [Slot(host, n, is_server=True) for n, host in enumerate(self._servers)]
+        return workers + [Slot(host, n, is_server=True) for n, host in enumerate(self.servers)]
 
-    def start(self, slot: Slot, own: dict[str, str]) -> Child:
-        workers = _listed(self._listing).get(slot.host, 0)
+    def start(self, slot: Slot) -> Child:
+        workers = _listed(self.listing).get(slot.host, 0)
         if slot.is_server:
-            among = workers + self._servers.count(slot.host)
-            return self._spawner.start_server(slot.host, among, slot.number, self._job | own)
+            among = workers + self.servers.count(slot.host)
+            return self.spawner.start_server(slot.host, among, slot.number, self.job)
         number = self._numbers.setdefault(slot.host, len(self._numbers))
-        own = own | {"DMLC_WORKER_ID": str(number), "BYTEPS_LOCAL_RANK": str(slot.number)}
+        own = {"DMLC_WORKER_ID": str(number), "BYTEPS_LOCAL_RANK": str(slot.number)}
         # Ranks change, so a worker goes by its slot.
-        is_plain = not isinstance(self._listing, Discovery) and [*self._listing] == [HERE]
+        is_plain = not isinstance(self.listing, Discovery) and [*self.listing] == [HERE]
         name = str(slot.number) if is_plain else f"{slot.host}:{slot.number}"
         place = max(workers, slot.number + 1), slot.number
-        return self._spawner.start_worker(slot.host, place, name, None, self._job | own)
+        return self.spawner.start_worker(slot.host, place, name, None, self.job | own)

@@ -5,7 +5,7 @@ import os
 import secrets
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -88,19 +88,13 @@ def run_job(shape: Shape, options: WorkerOptions) -> int:
     ):
         if shape.workers == 1 and settings.servers == 0:
             del job["BYTEPS_FORCE_DISTRIBUTED"]
-
-        def start_server(host: str, number: int) -> None:
-            name = secrets.token_hex(8)
-            spawner.start_server(
-                host, processes_on[host], number, job | {PROCESS_NAME: name}
-            ).name = name
-
-        starts: list[tuple[str, Callable[[], object]]] = []
+        starts = []
         for rank, (host, index) in enumerate((h, i) for h, n in taken.items() for i in range(n)):
             own = job | places[rank] | {"HOROVOD_HOSTNAME": without_user(host)}
             place = taken[host], index
             starts.append((host, partial(spawner.start_worker, host, place, str(rank), rank, own)))
-        starts += [(host, partial(start_server, host, n)) for n, host in enumerate(server_hosts)]
+        for n, host in enumerate(server_hosts):
+            starts.append((host, partial(spawner.start_server, host, processes_on[host], n, job)))
         return Supervisor(spawner, scheduler, settings, starts).run()
 
 
@@ -164,7 +158,7 @@ def _workers_by_gpus(gpus_per_worker: int | None) -> int:
 @contextlib.contextmanager
 def open_spawner(options: WorkerOptions, settings: Settings) -> Iterator[Spawner]:
     raise_file_limit(needed=(settings.size + settings.servers) * _FILES_PER_PROCESS)
-    console = Console(options.logging, settings.size)
+    console = Console(options.log_folder, options.has_timestamps, settings.size)
     with ProcessGroup(console) as group:
         yield Spawner(group, console, options, settings)
 

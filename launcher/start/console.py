@@ -15,12 +15,6 @@ _ERASE_LINE = b"\r\x1b[2K"
 _LIVE_LINE = b"\x1b[?7l%b\x1b[0m\x1b[?7h"
 
 
-@dataclass(frozen=True)
-class LogOptions:
-    folder: str | None = None  # for a copy of each process's output
-    has_timestamps: bool = False
-
-
 @dataclass
 class Stream:
     """One process's stdout or stderr."""
@@ -48,8 +42,9 @@ class Console(PlainOutput):
     """A progress bar redraws its line after a carriage return. A log gets only its last state;
     a terminal also shows the first unfinished line, live, below the finished ones."""
 
-    def __init__(self, logging: LogOptions, workers: int) -> None:
-        self._logging, self._digits = logging, len(str(workers - 1))
+    def __init__(self, log_folder: str | None, has_timestamps: bool, workers: int) -> None:
+        self._log_folder, self._has_timestamps = log_folder, has_timestamps
+        self._digits = len(str(workers - 1))
         self._logs_begun = set[Path]()
         self._terminals = {target for target in (1, 2) if os.isatty(target)}
         self._live_streams: list[Stream] = []
@@ -62,10 +57,10 @@ class Console(PlainOutput):
         return stream
 
     def _open_log(self, name: str, target: int) -> int | None:
-        if self._logging.folder is None:
+        if self._log_folder is None:
             return None
         own = name.replace(" ", ".") if " " in name else f"rank.{name.zfill(self._digits)}"
-        path = Path(self._logging.folder, own, _TARGETS[target].decode())
+        path = Path(self._log_folder, own, _TARGETS[target].decode())
         # The replacement of an elastic worker adds to its log.
         mode = os.O_APPEND | (0 if path in self._logs_begun else os.O_TRUNC)
         self._logs_begun.add(path)
@@ -83,20 +78,18 @@ class Console(PlainOutput):
         if len(rest) > _LONGEST_LINE:
             lines, rest = [*lines, rest], b""
         stream.unfinished = rest
-        stamp = time.asctime().encode() if self._logging.has_timestamps else b""
+        stamp = time.asctime().encode() if self._has_timestamps else b""
 
         def behind(prefix: bytes) -> bytes:
             return b"".join(stamp + prefix + _shown(line) + b"\n" for line in lines)
 
         if stream.log is not None:
-            self._log(stream, behind(b"[%b]<%b>:" % (stream.name, _TARGETS[stream.target])))
+            prefix = b"[%b]<%b>:" % (stream.name, _TARGETS[stream.target])
+            if error := _write(stream.log, behind(prefix)):
+                self.say(f"the log of [{stream.name.decode()}] ends here: {error.strerror}")
+                os.close(stream.log)
+                stream.log = None
         self._show(stream.target, behind(b"[%b] " % stream.name))
-
-    def _log(self, stream: Stream, lines: bytes) -> None:
-        if stream.log is not None and (error := _write(stream.log, lines)):
-            self.say(f"the log of [{stream.name.decode()}] ends here: {error.strerror}")
-            os.close(stream.log)
-            stream.log = None
 
     def finish(self, stream: Stream) -> None:
         if stream.unfinished:

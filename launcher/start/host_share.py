@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from byteps_like._config import programs
-from byteps_like._config.cores import server_threads, thread_settings, usable_cores
+from byteps_like._config.limits import server_threads, thread_settings, usable_cores
 from byteps_like.errors import UsageError
 
 

@@ -2,17 +2,19 @@
 
 import functools
 import os
+import secrets
 import shlex
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from byteps_like._config.settings import Settings
+from byteps_like._control.rendezvous import PROCESS_NAME
 from byteps_like._network import interfaces
 from byteps_like.errors import SettingsError
 from byteps_like.launcher import remote
-from byteps_like.launcher.start.console import Console, LogOptions
+from byteps_like.launcher.start.console import Console
 from byteps_like.launcher.start.group import Child, ProcessGroup
 from byteps_like.launcher.start.host_share import HostShare
 from byteps_like.launcher.start.hosts import without_user
@@ -35,11 +37,12 @@ class WorkerOptions:
     """How the workers are run, wherever that is."""
 
     command: Sequence[str]
-    exported: Sequence[str] = ()  # names of variables
-    gpus_per_worker: int | None = None
-    logging: LogOptions = field(default_factory=LogOptions)
-    is_verbose: bool = False
-    may_need_legacy_keras: bool = False  # an aliased script that runs with Keras 3
+    exported: Sequence[str]  # names of variables
+    gpus_per_worker: int | None
+    log_folder: str | None  # for a copy of each process's output
+    has_timestamps: bool
+    is_verbose: bool
+    may_need_legacy_keras: bool  # an aliased script that runs with Keras 3
 
 
 @functools.cache
@@ -63,15 +66,14 @@ class Spawner:
         self, group: ProcessGroup, console: Console, options: WorkerOptions, own: Settings
     ) -> None:
         self.group, self.console = group, console
-        self.may_need_legacy_keras = options.may_need_legacy_keras
-        self._options, self._settings = options, own
+        self.options, self._settings = options, own
 
     def start_worker(
         self, host: str, place: tuple[int, int], name: str, rank: int | None, job: Mapping[str, str]
     ) -> Child:
         """`place` is the number of workers on the host, and this one's index among them."""
-        share = HostShare(*place, self._options.gpus_per_worker)
-        child = self._start(host, share, rank, name, self._options.command, job)
+        share = HostShare(*place, self.options.gpus_per_worker)
+        child = self._start(host, share, rank, name, self.options.command, job)
         child.label = f"worker {name}" if rank is None else f"rank {rank}"
         return child
 
@@ -99,15 +101,20 @@ class Spawner:
         command: Sequence[str],
         job: Mapping[str, str],
     ) -> Child:
-        if self._options.is_verbose:
+        if self.options.is_verbose:
             self.console.say(f"starting [{name}] on {host}: {shlex.join(command)}")
+        if rank is None:  # the scheduler knows a server or an elastic worker by a random name
+            job = {**job, PROCESS_NAME: secrets.token_hex(8)}
         if is_here(host):
-            return self.group.start(rank, name, command, {**job, **share.variables(job)})
-        named = (*_FORWARDED_NAMES, *self._options.exported)
-        forwarded = {k: v for k, v in job.items() if k.startswith(_FORWARDED) or k in named}
-        addresses = [address_towards([host]), *interfaces.own_addresses()]
-        request = remote.start_request(command, forwarded, share, addresses)
-        return self.group.start(rank, name, self._ssh_command(host), os.environ, host, request)
+            child = self.group.start(rank, name, command, {**job, **share.variables(job)})
+        else:
+            named = (*_FORWARDED_NAMES, *self.options.exported)
+            forwarded = {k: v for k, v in job.items() if k.startswith(_FORWARDED) or k in named}
+            addresses = [address_towards([host]), *interfaces.own_addresses()]
+            request = remote.start_request(command, forwarded, share, addresses)
+            child = self.group.start(rank, name, self._ssh_command(host), os.environ, host, request)
+        child.name = job.get(PROCESS_NAME, "")
+        return child
 
     def _ssh_command(self, host: str) -> list[str]:
         try:

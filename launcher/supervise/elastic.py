@@ -1,13 +1,11 @@
 """Keeps an elastic job's slots filled, as processes fail and hosts come and go."""
 
-import secrets
 import signal
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from byteps_like._config.settings import Settings
-from byteps_like._control.rendezvous import PROCESS_NAME
 from byteps_like.launcher.start.group import Child
 from byteps_like.launcher.start.spawner import Spawner
 from byteps_like.launcher.supervise.supervisor import Supervisor, describe_exit
@@ -25,12 +23,6 @@ class Slot:
     is_server: bool = False
 
 
-@dataclass
-class _SlotProcess:
-    child: Child
-    is_leaving: bool = False  # the launcher has asked it to, so its exit is not a failure
-
-
 class ElasticSupervisor(Supervisor):
     def __init__(
         self,
@@ -38,17 +30,18 @@ class ElasticSupervisor(Supervisor):
         scheduler: Scheduler[Memberships],
         settings: Settings,
         slots: Callable[[], Sequence[Slot]],
-        start: Callable[[Slot, dict[str, str]], Child],
+        start: Callable[[Slot], Child],
         max_restarts: int,
     ) -> None:
         super().__init__(spawner, None, settings)
         self._memberships, self._settings = scheduler.job, settings
         self._slots, self._start, self._restarts_left = slots, start, max_restarts
-        self._processes: dict[Slot, _SlotProcess] = {}
+        self._processes: dict[Slot, Child] = {}
+        self._leaving = set[str]()  # names of those asked to leave, whose exits are no failures
         self._not_before: dict[Slot, float] = {}
         self._pauses: dict[Slot, float] = {}
         self._is_finishing = False
-        self._failures: list[_SlotProcess] = []  # of workers
+        self._failures: list[Child] = []  # of workers
 
     def _watch(self) -> None:
         while self._signal is None:
@@ -75,11 +68,11 @@ class ElasticSupervisor(Supervisor):
         with self._memberships() as job:
             members = {each.name for each in job.state.latest.values()}
         # A failure in the last generation counts even after a finish: it may have been saving.
-        last = [each for each in self._failures if each.child.name in members]
+        last = [each for each in self._failures if each.name in members]
         culprits = last if self._is_finishing else last or self._failures[-1:]
         if not culprits:
             return 0 if self._is_finishing else 1
-        return self._blame(culprits[0].child, [each.child for each in culprits])
+        return self._blame(culprits[0], culprits)
 
     def _wanted(self) -> Sequence[Slot]:
         usable = [slot for slot in self._slots() if self._not_before.get(slot) != float("inf")]
@@ -91,52 +84,45 @@ class ElasticSupervisor(Supervisor):
         for slot in wanted:
             is_due = time.monotonic() >= self._not_before.get(slot, 0)
             if is_due and slot not in self._processes and not self._spawner.is_busy(slot.host):
-                name = secrets.token_hex(8)
-                self._processes[slot] = _SlotProcess(self._start(slot, {PROCESS_NAME: name}))
-                self._processes[slot].child.name = name
+                self._processes[slot] = self._start(slot)
 
     def _end_the_unwanted(self, job: Memberships, wanted: set[Slot]) -> None:
         for slot, each in self._processes.items():
-            if (
-                self._is_finishing
-                and not slot.is_server
-                and each.child.name not in job.ever_members
-            ):
-                each.is_leaving = True
-                self._group.kill(each.child)
-            elif slot not in wanted and not each.is_leaving:
-                each.is_leaving = True
-                job.retire(each.child.name)
-            waited = time.monotonic() - each.child.started_at
-            is_absent = each.child.name not in job.pids and waited > self._settings.start_timeout
-            if each.child.name in job.state.evicted or is_absent:
-                self._group.kill(each.child, job.pids.get(each.child.name))
+            if self._is_finishing and not slot.is_server and each.name not in job.ever_members:
+                self._leaving.add(each.name)
+                self._group.kill(each)
+            elif slot not in wanted and each.name not in self._leaving:
+                self._leaving.add(each.name)
+                job.retire(each.name)
+            waited = time.monotonic() - each.started_at
+            is_absent = each.name not in job.pids and waited > self._settings.start_timeout
+            if each.name in job.state.evicted or is_absent:
+                self._group.kill(each, job.pids.get(each.name))
 
     def _note_exits(self, job: Memberships) -> None:
         for slot, each in list(self._processes.items()):
-            if each.child.running:
+            if each.running:
                 continue
             del self._processes[slot]
-            self._group.children.remove(each.child)
-            has_failed, is_worker = each.child.process.returncode != 0, not slot.is_server
+            self._group.children.remove(each)
+            has_failed, is_worker = each.process.returncode != 0, not slot.is_server
+            is_leaving = each.name in self._leaving
             if has_failed and is_worker:
                 self._failures.append(each)
-            if has_failed and not (each.is_leaving or job.state.is_finishing or job.failure):
+            if has_failed and not (is_leaving or job.state.is_finishing or job.failure):
                 self._plan_replacement(slot, each, job)
-            elif is_worker and not (has_failed or each.is_leaving):
+            elif is_worker and not (has_failed or is_leaving):
                 job.state.is_finishing = True
         self._is_finishing = job.state.is_finishing
 
-    def _plan_replacement(self, slot: Slot, failed: _SlotProcess, job: Memberships) -> None:
+    def _plan_replacement(self, slot: Slot, failed: Child, job: Memberships) -> None:
         self._restarts_left -= 1
         if self._restarts_left < 0:
             self._not_before[slot] = float("inf")
-            self._console.say(
-                f"{describe_exit(failed.child)}; --max-restarts allows no replacement"
-            )
+            self._console.say(f"{describe_exit(failed)}; --max-restarts allows no replacement")
             return
         # Back off if the process never registered, or a broken host would use up the restarts.
         longer = min(2 * self._pauses.get(slot, 0) or 1, _LONGEST_PAUSE)
-        pause = 0 if failed.child.name in job.pids else longer
+        pause = 0 if failed.name in job.pids else longer
         self._pauses[slot], self._not_before[slot] = pause, time.monotonic() + pause
-        self._console.say(f"{describe_exit(failed.child)}; starting another")
+        self._console.say(f"{describe_exit(failed)}; starting another")

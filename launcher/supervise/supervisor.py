@@ -4,7 +4,6 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from byteps_like._config.settings import Settings
 from byteps_like._control.messages import Done
@@ -13,9 +12,8 @@ from byteps_like._keras import advice
 from byteps_like.launcher.start.group import Child
 from byteps_like.launcher.start.spawner import Spawner
 from byteps_like.server.generations import Generations
+from byteps_like.server.participant import Participant
 from byteps_like.server.scheduler import Scheduler
-
-_T = TypeVar("_T")
 
 _TICK = 0.05
 _TIME_TO_REPORT = 2.0  # after a failure, for the survivors to print what they saw
@@ -80,7 +78,7 @@ class Supervisor:
         self._group.drain()
         line = f"{describe_exit(culprit)}; the job has ended"
         was_killed = culprit.exit_code - 128 in set(signal.Signals)
-        if self._spawner.may_need_legacy_keras and not was_killed:
+        if self._spawner.options.may_need_legacy_keras and not was_killed:
             # Without the scheduler at hand, the first to exit may be only a victim.
             outputs = (each for child in failed for each in child.last_output.values())
             if any(advice.output_blames_keras(o.decode(errors="replace")) for o in outputs):
@@ -155,22 +153,27 @@ class Supervisor:
         return child.rank is not None and not self._is_lost(child)
 
     def _is_lost(self, child: Child) -> bool:
-        rank = child.rank
-        is_watched = rank is not None and self._outlives_workers
-        return is_watched and bool(self._ask(lambda job: job.has_lost(rank)))
-
-    def _job_started(self) -> bool:
-        return bool(self._ask(lambda job: job.has_started))
+        """Whether a worker that the job can outlive has disconnected without sending Done."""
+        is_watched = child.rank is not None and self._outlives_workers
+        known = self._participant(child) if is_watched else None
+        return known is not None and known.lost
 
     def _done_message(self, child: Child) -> Done | None:
-        return self._ask(lambda job: job.done_message(child.rank, child.name))
+        known = self._participant(child)
+        return known.done if known else None
 
-    def _ask(self, question: Callable[[Generations], _T]) -> _T | None:
-        """Reads the scheduler's state. Returns None if the scheduler is not in this launcher."""
+    def _job_started(self) -> bool:
+        if self._scheduler is None:
+            return False
+        with self._scheduler.job() as job:
+            return job.has_started
+
+    def _participant(self, child: Child) -> Participant | None:
+        """What the scheduler knows of the child. None if the scheduler is not in this launcher."""
         if self._scheduler is None:
             return None
         with self._scheduler.job() as job:
-            return question(job)
+            return job.find(child.rank, child.name)
 
     def _order_of_blame(self, child: Child) -> tuple[bool, bool, float]:
         """Sorts the culprit first: the first process to have left a job that was still sound.

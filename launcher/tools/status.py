@@ -79,18 +79,11 @@ def _duration(seconds: float) -> str:
 def _source(scheduler: str | None, pid: int | None) -> Iterator[Callable[[], Status]]:
     if scheduler is None:
         name = _local_job(pid)
-        yield lambda: _ask_locally(name)
+        yield lambda: read_local_status(name)
         return
     own = {"BYTEPS_SECRET": os.environ.get("BYTEPS_SECRET", ""), "BYTEPS_START_TIMEOUT": "10"}
-    control = ControlClient(f"tcp://{scheduler}", read_settings(own))
-
-    def ask() -> Status:
-        return dict(json.loads(control.ask(Question(), Answer).status))
-
-    try:
-        yield ask
-    finally:
-        control.close()
+    with contextlib.closing(ControlClient(f"tcp://{scheduler}", read_settings(own))) as control:
+        yield lambda: dict(json.loads(control.ask(Question(), Answer).status))
 
 
 def _local_job(pid: int | None) -> str:
@@ -104,10 +97,3 @@ def _local_job(pid: int | None) -> str:
     raise JobError(
         "none of your jobs has its scheduler on this host; for one elsewhere, give --scheduler"
     )
-
-
-def _ask_locally(name: str) -> Status:
-    try:
-        return dict(json.loads(read_local_status(name)))
-    except (OSError, ValueError) as error:
-        raise PeerLostError(f"the job's scheduler does not answer: {error}") from error

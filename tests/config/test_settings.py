@@ -1,9 +1,9 @@
 import pytest
 
 from byteps_like import SettingsError
-from byteps_like._config import other_variables
 from byteps_like._config.environment import read_settings
-from byteps_like._config.settings import reference_table
+from byteps_like._config.other_variables import WITHOUT_EFFECT
+from byteps_like._config.settings import VARIABLES
 from byteps_like._network.interfaces import nominal_speed
 from support.processes import ROOT, python
 
@@ -58,10 +58,27 @@ def test_a_misspelt_name_gets_a_suggestion(sandbox):
     ]
 
 
+def settings_table():
+    """The first table of docs/settings.md."""
+    rows = ["| Variable | Default | Meaning |", "|---|---|---|"]
+    for variable in VARIABLES.values():
+        meaning = variable.meaning + (" Job-wide." if variable.agreed else "")
+        rows.append(f"| `{variable.name}` | {variable.default} | {meaning} |")
+    return "\n".join(rows)
+
+
+def without_effect_table():
+    """The second table of docs/settings.md."""
+    rows = ["| Variables | Why |", "|---|---|"]
+    for names, reason in WITHOUT_EFFECT:
+        rows.append(f"| {', '.join(f'`{name}`' for name in names.split())} | {reason} |")
+    return "\n".join(rows)
+
+
 def test_the_reference_page_is_current():
     page = (ROOT / "docs/settings.md").read_text()
-    assert reference_table() in page
-    assert other_variables.reference_table() in page
+    assert settings_table() in page
+    assert without_effect_table() in page
 
 
 @pytest.mark.parametrize(

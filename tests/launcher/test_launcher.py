@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from byteps_like._config.cores import thread_settings, usable_cores
+from byteps_like._config.limits import thread_settings, usable_cores
 from support.processes import BPSLAUNCH, python
 from support.tiers import slow
 

@@ -113,8 +113,8 @@ def test_a_stall_report_follows_the_waits_to_the_slow_rank(outcomes, program):
     assert frame_of(program, "asleep") in part_on(2, "".join(outcomes[program].outputs))
 
 
-def stuck(key, spell=1, cannot_begin=()):
-    return Answer({"0/0"}, {key}, {key}, "", spell, 2.0, set(cannot_begin))
+def stuck(key, stuck_period=1, cannot_begin=()):
+    return Answer({"0/0"}, {key}, {key}, "", stuck_period, 2.0, set(cannot_begin))
 
 
 def test_only_two_equal_rounds_make_a_cycle_certain():
