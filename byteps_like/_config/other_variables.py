@@ -22,7 +22,7 @@ WITHOUT_EFFECT = [
     (
         "BYTEPS_RDMA_* BYTEPS_IPC_* BYTEPS_ZMQ_* BYTEPS_UCX_* DMLC_NUM_PORTS DMLC_NUM_CPU_DEV "
         "DMLC_GROUP_SIZE DMLC_LOCAL DMLC_USE_KUBERNETES PS_VERBOSE PS_KEY_LOG",
-        "They belong to ps-lite.",
+        "They belong to ps-lite, the transport library of BytePS.",
     ),
     (
         "BYTEPS_KEY_HASH_FN BYTEPS_BUILT_IN_HASH_COEF BYTEPS_ENABLE_MIXED_MODE "

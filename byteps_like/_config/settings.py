@@ -88,7 +88,7 @@ class Settings:
         "BYTEPS_LOCAL_SIZE",
         _count,
         "1",
-        "Workers on each machine; the same on all, unless ranks are set.",
+        "The workers on each machine. Without `BYTEPS_RANK`, all machines need equally many.",
     )
     local_rank: int = _setting(
         "BYTEPS_LOCAL_RANK",
@@ -287,7 +287,7 @@ class Settings:
         "BYTEPS_MIN_COMPRESS_BYTES",
         values.size(0, 1 << 50),
         "64KiB",
-        "`Compression.onebit` and its kin leave smaller tensors as they are.",
+        "Smaller tensors are not compressed by `onebit`, `topk`, `randomk` or `dithering`.",
         agreed=True,
     )
     weight_check: str = _setting(

@@ -119,7 +119,7 @@ def checked_for_output(source: Array, out: Array) -> Array:
 def _from_tensor(tensor: Any) -> Any:
     """A tensor's own conversion comes first: TensorFlow's, for one, also copies from a GPU."""
     if hasattr(tensor, "__array__"):
-        with contextlib.suppress(TypeError, RuntimeError):
+        with contextlib.suppress(TypeError):  # NumPy lacks its type, or cannot reach its device
             return np.asarray(tensor)
     kind = type(tensor).__name__
     if (device := tensor.__dlpack_device__()[0]) not in _HOST_MEMORY:

@@ -119,10 +119,13 @@ def _reduce(
             source = checked_for_output(source, out)
         if compression is NoneCompressor or is_whole:
             return begin(request, name, source, out, blocking)
-        return _begin_compressed(request, name, source, out, blocking, compression)
+        handle = _begin_compressed(request, name, source, out, blocking, compression)
     except Exception as error:
         decline(name, process_set, error)
         raise
+    if out is not None and not blocking:
+        handle.add_done_callback(Handle.done)  # fills `out` even if the caller drops the handle
+    return handle
 
 
 allreduce = functools.partial(_reduce, Collective.ALLREDUCE)
@@ -149,7 +152,4 @@ def _begin_compressed(
             out[...] = result
         return result if out is None else out
 
-    handle = then(begin(request, name, sent, out if sent is source else None, blocking), decompress)
-    if out is not None and not blocking:
-        handle.add_done_callback(Handle.done)  # fills `out` even if the caller drops the handle
-    return handle
+    return then(begin(request, name, sent, out if sent is source else None, blocking), decompress)

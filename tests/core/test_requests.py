@@ -1,14 +1,15 @@
 """What a request offers the NumPy API: DLPack, priority, compression, the caller's output."""
 
 import ctypes
+import time
 
 import ml_dtypes
 import numpy as np
 import pytest
-from byteps_like._native import Collective, OpSpec, Request
 
 import byteps_like as bps
 from byteps_like._core.arrays import begin
+from byteps_like._native import Collective, OpSpec, Request
 from support import compression as model
 from support.jobs import MAIN_LAYOUTS, on_every_rank, running_job
 from support.reference import values
@@ -162,3 +163,30 @@ def test_a_stored_request_keeps_the_layout_of_saved_graphs():
     for damaged in (stored[:-1], b"", b"2:99" + stored[3:]):
         with pytest.raises(bps.UsageError, match="another version"):
             OpSpec.decode(damaged)
+
+
+@on_every_rank
+def test_overlapping_compressed_calls_of_one_name_equal_those_made_in_turn():
+    given = np.random.default_rng(bps.rank()).standard_normal((6, 150_000), np.float32)
+    choices = bps.Compression.topk(0.01, momentum=0.9), bps.Compression.onebit()
+    for number, compression in enumerate(choices):
+        in_turn = [bps.push_pull(g, f"in turn {number}", compression=compression) for g in given]
+        if bps.rank() == number:
+            time.sleep(0.2)  # so that the others' calls are certain to overlap
+        name = f"overlapping {number}"
+        handles = [bps.push_pull_async(g, name, compression=compression) for g in given]
+        np.testing.assert_array_equal([each.wait() for each in handles], in_turn)
+
+
+@on_every_rank
+def test_a_tensor_that_refuses_to_convert_itself_is_not_exported_instead():
+    stored = np.ones(2)
+
+    class Conjugate:
+        __dlpack__, __dlpack_device__ = stored.__dlpack__, stored.__dlpack_device__
+
+        def __array__(self, *_, **__):
+            raise RuntimeError("resolve the conjugate first")
+
+    with pytest.raises(RuntimeError, match="resolve the conjugate"):
+        bps.push_pull(Conjugate())

@@ -44,6 +44,7 @@ struct Op : std::enable_shared_from_this<Op> {
   Clock::time_point began;
   const unsigned earlier_interrupts = interrupts();
   bool approved = false;
+  bool is_queued = false;   // behind an earlier compressed op of its name
   bool gives_seed = false;  // the home has asked it for an asynchronous tensor's initial value
   std::vector<std::int64_t> counts;
 

@@ -67,13 +67,20 @@ void OpTable::start(const std::shared_ptr<Op>& op) {
   }
 }
 
-bool OpTable::has_work() const {
+bool OpTable::has_join_work() const {
   return join_ ? !join_announced_ && join_->group->pending == 0 : !held_.empty();
 }
 
 bool OpTable::work() {
   const bool active = has_work();
-  while (has_work()) {
+  for (const Key& key : std::exchange(released_, {})) {
+    const auto entry = ops_.find(key);
+    if (entry == ops_.end()) continue;  // it has failed meanwhile
+    const std::shared_ptr<Op> op = entry->second;
+    op->is_queued = false;
+    advance(*op);
+  }
+  while (has_join_work()) {
     if (join_) {
       announce_join();
     } else {
@@ -122,8 +129,30 @@ void OpTable::begin(const std::shared_ptr<Op>& op) {
         cat(" in run ", group.run_of(request.function, *request.step), " of its function");
   }
   op->signature = hash_text(descriptor.action, hash_text(request.name, 1));
+  queue_if_compressed(*op);
   describe(op, std::move(descriptor));
   if (request.objection.ok()) advance(*op);
+}
+
+void OpTable::queue_if_compressed(Op& op) {
+  if (!op.request.codec || !op.request.objection.ok()) return;
+  std::vector<Op*>& queue = compressed_[{op.key.process_set, op.key.epoch, op.key.name}];
+  op.is_queued = !queue.empty();
+  queue.push_back(&op);
+}
+
+void OpTable::release_next_compressed(const Op& op) {
+  if (!op.request.codec) return;
+  const auto entry = compressed_.find({op.key.process_set, op.key.epoch, op.key.name});
+  if (entry == compressed_.end()) return;
+  std::vector<Op*>& queue = entry->second;
+  const bool was_first = queue.front() == &op;
+  std::erase(queue, &op);
+  if (queue.empty()) {
+    compressed_.erase(entry);
+  } else if (was_first) {
+    released_.push_back(queue.front()->key);
+  }
 }
 
 void OpTable::begin_solo(const std::shared_ptr<Op>& op) {
@@ -234,7 +263,7 @@ void OpTable::advance(Op& op) {
     op.has_dropped = op.has_dropped || !delivered;
     if (--op.undelivered == 0) advance(op);
   };
-  while (op.undelivered == 0) {
+  while (op.undelivered == 0 && !op.is_queued) {
     if (!op.approved && (op.stage > 0 || op.request.needs_counts())) return;
     const auto entry = ops_.find(op.key);
     if (entry == ops_.end() || entry->second.get() != &op) return;  // it has failed meanwhile
@@ -288,6 +317,7 @@ std::shared_ptr<Op> OpTable::remove(Ops::iterator entry, bool succeeded) {
     wait_timer_.end();
     mesh_.tracer().end(op->key, succeeded);
   }
+  release_next_compressed(*op);
   if (op == join_) join_announced_ = false;
   busy_.store(!ops_.empty(), std::memory_order_relaxed);
   return op;
@@ -404,6 +434,8 @@ std::deque<std::shared_ptr<Op>> OpTable::take_all() {
   auto all = std::exchange(held_, {});
   if (join_) all.push_back(std::exchange(join_, nullptr));
   join_announced_ = false;
+  compressed_.clear();
+  released_.clear();
   for (auto& [key, op] : std::exchange(ops_, {})) all.push_back(std::move(op));
   return all;
 }

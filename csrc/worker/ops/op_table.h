@@ -33,7 +33,7 @@ class OpTable {
   void tick(Clock::time_point now);
 
   // A join waits for the ops before it, and those after it wait for the join.
-  bool has_work() const;
+  bool has_work() const { return !released_.empty() || has_join_work(); }
   bool work();
   bool is_joining() const { return join_ != nullptr || !held_.empty(); }
 
@@ -46,9 +46,12 @@ class OpTable {
   std::deque<std::shared_ptr<Op>> take_all();
 
  private:
+  bool has_join_work() const;
   Status reason_to_refuse(const Op& op) const;
   void begin(const std::shared_ptr<Op>& op);
   void begin_solo(const std::shared_ptr<Op>& op);
+  void queue_if_compressed(Op& op);
+  void release_next_compressed(const Op& op);
   void announce_join();
   void conclude_join(Op& join);
   void enter(const std::shared_ptr<Op>& op, const std::string& title);
@@ -75,6 +78,11 @@ class OpTable {
   std::uint64_t sequence_ = 0;
   std::vector<PeerId> departed_;
   std::atomic<bool> busy_ = false;
+
+  // The pending compressed ops of each name, by their key at round 0. Only the first sends data,
+  // since each needs the feedback and the momentum that the one before it leaves.
+  std::unordered_map<Key, std::vector<Op*>, KeyHash> compressed_;
+  std::vector<Key> released_;  // of those whose turn has come
 
   std::shared_ptr<Op> join_;
   bool join_announced_ = false;  // then it is in `ops_` too
