@@ -35,7 +35,7 @@ def is_legacy(environment: Mapping[str, str] = os.environ) -> bool:
 
 
 def output_blames_keras(output: str) -> bool:
-    """`output` is the end of what a failed worker wrote."""
+    """Whether the end of a failed worker's output shows an error that Keras 2 may cure."""
     _, found, last = output.rpartition(_TRACEBACK)
     if _NOTE in output:
         return True
@@ -67,7 +67,7 @@ def _blames_keras(error: BaseException) -> bool:
 
 
 def _has_used_keras() -> bool:
-    """That it is imported says nothing, since TensorFlow and this package import it."""
+    """Whether a Keras object exists. The import says nothing, as TensorFlow imports Keras too."""
     names = "Layer", "Optimizer", "Metric", "Loss", "Variable"
     kinds = tuple(getattr(sys.modules["keras"], name, ()) for name in names)
     return any(issubclass(each, kinds) for each in set(map(type, gc.get_objects())))

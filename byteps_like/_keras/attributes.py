@@ -13,12 +13,12 @@ _LONG = 16
 
 
 def held_by(owner: Any, is_wanted: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
-    """Each with its path: in attributes, containers and `tf.Module`s, but not in other layers."""
+    """Wanted values with their paths: in attributes, containers and modules, not other layers."""
     seen = {id(owner)}
 
     def search(parts: Any, path: str) -> Iterator[tuple[str, Any]]:
         for key, value in parts:
-            if _is_plain(value) or id(value) in seen:
+            if isinstance(value, str | bytes | int | float | None) or id(value) in seen:
                 continue
             seen.add(id(value))
             if is_wanted(value):
@@ -38,12 +38,8 @@ def layers_of(optimizer: Any) -> Iterator[Any]:
         found += [value for value in inner if not any(value is known for known in found)]
 
 
-def _is_plain(value: Any) -> bool:
-    return value is None or isinstance(value, str | bytes | int | float)
-
-
 def _attributes_of(owner: Any) -> list[tuple[str, Any]]:
-    """Without TensorFlow's tracking of them, which would find each under a second path."""
+    """The attributes, without TensorFlow's tracking, which would give each a second path."""
     return [each for each in vars(owner).items() if not each[0].startswith("_self_")]
 
 
@@ -57,7 +53,7 @@ def _parts_of(value: Any, is_wanted: Callable[[Any], bool]) -> Any:
 
 
 def _may_hold(items: Any, is_wanted: Callable[[Any], bool]) -> bool:
-    """A vocabulary, or a list of slots, is not worth going through."""
+    """Whether a container is worth searching. A long vocabulary or list of slots is not."""
     if len(items) < _LONG:
         return True
     return is_wanted(items[0]) or not (isinstance(items[0], str | int) or is_variable(items[0]))

@@ -20,7 +20,7 @@ _FIGURES = (
     *("best", "best_epoch", "wait", "cooldown_counter", "stopped_epoch"),  # EarlyStopping and kin
     *CHECKPOINT_COUNTS,
     HAS_SWAPPED,
-    *("_has_set_rate", "_last_multiplier"),  # of _rate_callbacks.py
+    *("_has_set_rate", "_last_multiplier"),  # of _fit/rate_callbacks.py
 )
 
 
@@ -44,7 +44,7 @@ def arrays_of(callbacks: Sequence[Any]) -> dict[str, Array]:
 
 
 def adopt(callbacks: Sequence[Any], saved: Mapping[str, Entry], weights: Sequence[Any]) -> None:
-    """Best weights that `saved` lacks, such as a new rank's local ones, are the present ones."""
+    """Restores the callbacks' state. Best weights that `saved` lacks are taken from `weights`."""
     for key, callback in _by_key(callbacks).items():
         found = {name: saved.get(f"{key}/{name}") for name in _FIGURES}
         vars(callback).update({name: each.read().item() for name, each in found.items() if each})
@@ -76,7 +76,7 @@ def warn_of_lost_best_weights(callbacks: Sequence[Any]) -> None:
 
 
 def _by_key(callbacks: Sequence[Any]) -> dict[str, Any]:
-    """Two of one class that monitor the same are told apart by their order."""
+    """The callbacks by their keys in a backup. Two with one title are numbered in order."""
     counts, found = Counter[str](), {}
     for callback in callbacks:
         counts[title := title_of(callback)] += 1

@@ -29,7 +29,7 @@ _ATTRIBUTES = {
 
 
 def settings_of(layer: Any) -> Settings:
-    """As NumPy values; empty for most layers."""
+    """The layer's settings as NumPy values; empty for most layers."""
     state, settings = vars(layer), Settings()
     if _is_stock_lookup(layer):
         if layer.lookup_table.size() > 0:
@@ -70,7 +70,7 @@ def adopt(layer: Any, settings: Settings) -> bool:
 
 
 def derive(layers: Sequence[Any]) -> list[Any]:
-    """As loading their weights would. Returns those that a traced function now has wrong."""
+    """Recomputes the layers' constants from their weights. Returns those now stale in a trace."""
     changed = []
     for layer in filter(_derives, layers):
         before = dict(vars(layer))
@@ -86,7 +86,7 @@ def derive(layers: Sequence[Any]) -> list[Any]:
 
 
 def layers_deriving_from(weights: Sequence[Any]) -> list[Any]:
-    """A variable does not know its layer, so the first call for it searches the process."""
+    """The layers that derive constants from these weights, found by a heap search once."""
     listed = [notes_of(each) for each in weights if is_variable(each)]
     if unknown := [notes for notes in listed if notes.layers is None]:
         for notes in unknown:
@@ -112,7 +112,7 @@ def warn_if_traced(changed: Sequence[str], variables: Sequence[Any]) -> None:
 
 
 def retrace(model: Any) -> None:
-    """`fit` looks its function up anew for each step."""
+    """Makes Keras's step functions anew. A running `fit` uses the new one from its next step."""
     for layer in internals.all_layers(model):
         for kind in ("train", "test", "predict"):
             if getattr(layer, f"{kind}_function", None) is not None:
@@ -120,7 +120,7 @@ def retrace(model: Any) -> None:
 
 
 def read_normalization_live() -> None:
-    """Programs broadcast after their first step, whose trace would keep the old mean for good."""
+    """Makes a traced `Normalization` read its variables, so that a later broadcast reaches it."""
     with_each_keras(_extend_normalization)
 
 
@@ -149,7 +149,7 @@ def _statistics_of(layer: Any) -> dict[str, Any]:
 
 
 def _has_own_statistics(layer: Any) -> bool:
-    """False if the program has set the mean by hand."""
+    """Whether the layer's mean and variance are its variables', and were not set by hand."""
     with tf.init_scope():
         derived = _statistics_of(layer)
         return _are_equal(derived, {name: getattr(layer, name) for name in derived})
@@ -176,7 +176,7 @@ def _may_derive(kind: Any) -> bool:
 
 
 def _has_finalizer(kind: Any) -> bool:
-    """In tf_keras every layer has the method."""
+    """Whether the class overrides `finalize_state`, which in tf_keras every layer inherits."""
     method: Callable[..., Any] | None = getattr(kind, "finalize_state", None)
     return method is not None and method.__qualname__ != "Layer.finalize_state"
 

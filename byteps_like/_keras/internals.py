@@ -84,7 +84,7 @@ def set_path(variable: Any, path: str) -> None:
 
 
 def rate_of(optimizer: Any) -> Any:
-    """As it was given: a variable, a schedule, a function, a number or a tensor."""
+    """The learning rate as it was given: a variable, schedule, function, number or tensor."""
     state = vars(optimizer)
     legacy = state.get("_hyper", {}).get("learning_rate")
     return state.get("_learning_rate", state.get("_lr", legacy))
@@ -164,7 +164,7 @@ def hyperparameters_of(optimizer: Any) -> list[Any]:
 
 
 def settable_rate_of(optimizer: Any) -> Any:
-    """A variable, unless the optimizer follows a schedule."""
+    """The learning rate, which is a variable unless the optimizer follows a schedule."""
     return vars(optimizer).get("_learning_rate", optimizer.learning_rate)
 
 
@@ -178,7 +178,7 @@ def batch_counter_of(optimizer: Any) -> Any:
 
 
 def clipping_after(optimizer: Any, prepare: _Function) -> contextlib.AbstractContextManager[None]:
-    """Meanwhile a Keras 3 optimizer passes its gradients through `prepare` before it clips them."""
+    """A scope in which a Keras 3 optimizer passes gradients through `prepare` before clipping."""
     clip = optimizer._clip_gradients
     return _with_attributes(optimizer, _clip_gradients=lambda grads: clip(prepare(grads)))
 
@@ -188,7 +188,7 @@ def is_inside_scaler(optimizer: Any) -> bool:
 
 
 def forget_scaler(optimizer: Any) -> None:
-    """Removes from a copy what tf_keras's loss scaler around the original has left in that."""
+    """Removes from a copied optimizer what tf_keras's loss scaler left in the original."""
     if not vars(optimizer).pop("_is_wrapped_by_loss_scale_optimizer", False):
         return
     names = optimizer._self_unconditional_dependency_names
@@ -210,7 +210,7 @@ def all_layers(model: Any) -> list[Any]:
 
 
 def own_weights(layer: Any) -> list[Any]:
-    """Without those of the layers inside it."""
+    """The layer's weights, without those of the layers inside it."""
     state = vars(layer)
     names = "_trainable_variables", "_non_trainable_variables"
     if not isinstance(layer, keras.Layer):
@@ -219,7 +219,7 @@ def own_weights(layer: Any) -> list[Any]:
 
 
 def is_table(weight: Any) -> bool:
-    """tf_keras lists a vocabulary or a hash table among the weights, though it is no variable."""
+    """Whether it is a vocabulary or hash table, which tf_keras lists among the weights."""
     return hasattr(weight, "get_tensors")
 
 
@@ -230,7 +230,7 @@ def forget_vocabulary_size(layer: Any) -> None:
 
 
 def tokens_of(lookup: Any) -> Any:
-    """In the order of their indices, and without the special ones. They need not be UTF-8."""
+    """A lookup's tokens by index, without the special ones. They need not be UTF-8."""
     keys, values = (each.numpy() for each in lookup.lookup_table.export())
     tokens, indices = (values, keys) if lookup.invert else (keys, values)
     return tokens[np.argsort(indices)]
@@ -307,7 +307,7 @@ class Feed:
 
     @property
     def dataset(self) -> Any:
-        """Keras makes one of any input. None in a v1 graph, and under most strategies."""
+        """The data set that Keras made of the input. None in a v1 graph and most strategies."""
         found = getattr(self._epochs, "_distributed_dataset", getattr(self._handler, "_dataset", 0))
         return found if isinstance(found, tf.data.Dataset) and tf.executing_eagerly() else None
 
@@ -360,7 +360,7 @@ class Feed:
         setattr(self._epochs or self._handler, name, dataset)
 
     def replaced(self, dataset: Any) -> contextlib.AbstractContextManager[None]:
-        """Meanwhile Keras goes through `dataset` to its end, a step at a time."""
+        """A scope in which Keras goes through `dataset` to its end, a step at a time."""
         if self._epochs is not None:
             unlimited = {"_num_batches": None, "steps_per_epoch": None, "steps_per_execution": 1}
             return _with_attributes(self._epochs, _distributed_dataset=dataset, **unlimited)

@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from byteps_like._keras import internals
 from byteps_like._keras.attributes import layers_of
-from byteps_like._keras.internals import scale_state
 from byteps_like._keras.variables import backing, is_variable
 from byteps_like._keras.versions import is_legacy_keras_optimizer
 
@@ -24,13 +23,14 @@ def build(optimizer: Any, variables: Sequence[Any]) -> None:
 
 
 def variables_of(optimizer: Any) -> list[Any]:
-    """All that must be equal on every rank: tf_keras lists neither its rates nor its loss scale."""
+    """The optimizer's variables, with the rates and the loss scale that tf_keras leaves out."""
     listed = optimizer.variables
     variables = list(listed() if callable(listed) else listed)
     if not is_legacy_keras_optimizer(optimizer):
         return variables
     settings = internals.hyperparameters_of(_innermost(optimizer))
-    return variables + scale_state(optimizer) + [v for v in settings if isinstance(v, tf.Variable)]
+    variables += internals.scale_state(optimizer)
+    return variables + [v for v in settings if isinstance(v, tf.Variable)]
 
 
 def state_of(optimizer: Any, variables: Sequence[Any]) -> list[Any]:

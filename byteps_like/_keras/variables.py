@@ -25,7 +25,7 @@ def backing(variable: Any) -> Any:
 
 
 def notes_of(variable: Any) -> Notes:
-    """They live on the variable: they go when it does, and two v1 graphs never share them."""
+    """The variable's notes. They are kept on it, so they go with it and no graphs share them."""
     inner = backing(variable)
     if (notes := vars(inner).get(_NOTES)) is None:
         core = core_of(inner)
@@ -45,17 +45,17 @@ def is_local(variable: Any) -> bool:
 
 
 def is_overwritten(variable: Any) -> bool:
-    """Keras assigns such a variable its "gradient", as it does the scales of float8 training."""
+    """Whether Keras assigns the variable its "gradient", as for the scales of float8 training."""
     return bool(getattr(variable, "overwrite_with_gradient", False))
 
 
 def label_of(source: Any) -> str:
-    """What messages call it. Eager tensors have no name."""
+    """The name of a variable or tensor in messages; empty for an eager tensor."""
     return str(getattr(source, "path", None) or getattr(source, "name", None) or "")
 
 
 def value_of(variable: Any) -> Any:
-    """Read anew, which matters in a v1 graph."""
+    """Reads the variable with a new op, since in a v1 graph an earlier read may be stale."""
     return backing(variable).read_value()
 
 
@@ -65,7 +65,7 @@ def assign(variable: Any, value: Any) -> Any:
 
 
 def as_variables(given: Any, argument: str) -> list[Any]:
-    """Nothing, one variable, or an iterable of them."""
+    """Makes a list of None, of one variable, or of an iterable of variables."""
     if given is None:
         return []
     listed = [given] if is_variable(given) or not isinstance(given, Iterable) else list(given)

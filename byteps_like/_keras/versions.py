@@ -2,12 +2,11 @@
 
 import sys
 from collections.abc import Callable
-from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder
-from typing import Any, cast
+from typing import Any
 
 import keras
 import tensorflow as tf
+import wrapt
 
 
 def legacy_keras() -> Any:
@@ -20,13 +19,8 @@ def packages() -> list[Any]:
 
 
 def with_legacy_keras(extend: Callable[[Any], None]) -> None:
-    """Gives it the package now, or when that is imported."""
-    if (package := legacy_keras()) is not None:
-        extend(package)
-        return
-    if not _finder.waiting:
-        sys.meta_path.insert(0, _finder)
-    _finder.waiting.append(extend)
+    """Calls `extend` with tf_keras: now, or when the program imports that."""
+    wrapt.register_post_import_hook(extend, "tf_keras")
 
 
 def with_each_keras(extend: Callable[[Any], None]) -> None:
@@ -58,25 +52,3 @@ def is_schedule(value: Any) -> bool:
 def is_stock(method: Any) -> bool:
     """Whether Keras defines it, and not a subclass of the user's."""
     return str(getattr(method, "__module__", "")).startswith(("keras.", "tf_keras."))
-
-
-class _AwaitsLegacyKeras(MetaPathFinder):
-    def __init__(self) -> None:
-        self.waiting: list[Callable[[Any], None]] = []
-
-    def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(fullname, path) if fullname == "tf_keras" else None
-        if spec is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_extend(module: Any) -> None:
-            execute(module)
-            while self.waiting:
-                self.waiting.pop(0)(module)
-
-        spec.loader.exec_module = execute_and_extend
-        return cast(ModuleSpec, spec)
-
-
-_finder = _AwaitsLegacyKeras()

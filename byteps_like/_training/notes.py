@@ -30,12 +30,12 @@ class Notes:
     uncorrected: float | None = None  # a momentum's value, while a rate callback has changed it
     layers: list[Callable[[], Any]] | None = None  # those that derive constants from it, weakly
 
-    # See _reduced.py.
+    # See tensorflow/_train/reduced.py.
     reduced_by: object = None  # eagerly, since its last update
     is_reduced_somewhere: bool = False  # eagerly or in any trace, and not yet applied there
     has_several_gradients: bool = False  # tapes reduced two before an update, which ends the note
 
-    # See _watch.py.
+    # See weight_check.py.
     is_watched: bool = False  # it was broadcast, or given to a wrapper
     shared_among: ProcessSet | None = None  # None if the ranks differ on purpose
     last_broadcast: str = ""  # which one, and its place in it: the same on every rank

@@ -31,7 +31,7 @@ class StepTimer:
         self._mark = (0, time.perf_counter(), _job.worker().exposed_seconds())
 
     def end_steps(self, done: int) -> None:
-        """`done` counts the epoch's steps so far."""
+        """Times the steps since the last call. `done` counts the epoch's steps so far."""
         mark = (done, time.perf_counter(), _job.worker().exposed_seconds())
         steps, seconds, exposed = map(operator.sub, mark, self._mark)
         if self._is_warm:  # the first call traces

@@ -23,7 +23,7 @@ class StopVote(abc.ABC):
             self._before = rounds_by_set()
 
     def end_step(self) -> None:
-        """Before the callbacks, whose exchanges do not count."""
+        """Keeps the process sets in which the step exchanged. Call it before the callbacks."""
         if self._sets is None:
             self._sets = list(self._before) if self._may_vote() else []
         if self._sets:
@@ -33,7 +33,7 @@ class StopVote(abc.ABC):
             ]
 
     def after_step(self, left: int | None, is_last_epoch: bool) -> None:
-        """`left` is the epoch's steps to come, if known; below 0 after a run that was cut short."""
+        """Votes. `left` is the epoch's steps to come, if known; below 0 after a cut-short run."""
         self._end_together = False
         if not self._sets:
             return
@@ -59,7 +59,7 @@ class StopVote(abc.ABC):
 
     @abc.abstractmethod
     def _may_vote(self) -> bool:
-        """Asked after the first step. False if some steps will have no exchange."""
+        """Whether every step will exchange, so that the ranks can vote. Asked after step 1."""
 
     @abc.abstractmethod
     def _add_up(self, more: list[int], among: ProcessSet) -> tuple[bool, list[int]]:

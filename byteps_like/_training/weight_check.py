@@ -26,7 +26,7 @@ _OTHERWISE = (
 
 
 def note_broadcast(listed: Sequence[Notes], process_set: ProcessSet) -> None:
-    """The members have the same values now, so the count of updates begins anew."""
+    """Restarts the count of updates, since a broadcast has given the members the same values."""
     job = _job.current()
     share(listed, process_set)
     era = job.era()

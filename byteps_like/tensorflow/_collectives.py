@@ -15,13 +15,7 @@ from byteps_like._keras.variables import backing, is_variable
 from byteps_like._native import Collective
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._ops.dialect import BYTEPS, Dialect, preparing, wrong_dtype
-from byteps_like.tensorflow._ops.exchange import (
-    Query,
-    exchange,
-    exchange_rows,
-    fence,
-    query,
-)
+from byteps_like.tensorflow._ops.exchange import Query, exchange, exchange_rows, fence, query
 from byteps_like.tensorflow._ops.graphs import Name, Tensor, exchange_name, no_autograph, on_device
 from byteps_like.tensorflow._ops.reductions import Reduction
 from byteps_like.tensorflow._ops.spec import BARRIER
@@ -197,9 +191,8 @@ class Collectives:
     ) -> list[Tensor]:
         """`reducescatter` for a list, as one op."""
         options = compression, device_dense, prescale_factor, postscale_factor
-        return self.scatter(
-            list(tensors), self._dialect.name(None, process_set), op, options, process_set, True
-        )
+        key = self._dialect.name(None, process_set)
+        return self.scatter(list(tensors), key, op, options, process_set, True)
 
     @no_autograph
     def join(self) -> Tensor:
@@ -358,9 +351,8 @@ class Collectives:
 
     def _as_splits(self, splits: Any) -> Tensor:
         tensor = tf.convert_to_tensor(splits)
-        if not (
-            tensor.dtype == tf.int32 or (tensor.dtype.is_integer and not self._dialect.is_horovod)
-        ):
+        takes_any_integer = not self._dialect.is_horovod
+        if not (tensor.dtype == tf.int32 or (takes_any_integer and tensor.dtype.is_integer)):
             raise wrong_dtype(f"splits must be int32, not {tensor.dtype.name}")
         return tf.cast(tensor, tf.int64)
 

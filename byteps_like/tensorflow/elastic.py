@@ -67,7 +67,7 @@ class TensorFlowState(ObjectState):
         self._derive_constants()
 
     def sync(self) -> None:
-        """Local variables keep their values."""
+        """Gives every rank the state of rank 0. Local variables keep their values."""
         self._broadcast()
         if self.session is None:
             take_notes(self.variables)  # of a step that failed

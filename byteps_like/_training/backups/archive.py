@@ -43,7 +43,7 @@ class Archive:
 def write_archive(
     file: Any, arrays: Iterable[tuple[str, Array]], lacks: Sequence[str] = ()
 ) -> None:
-    """It takes one array at a time. `lacks` are keys that rank 0 has, and this rank has not."""
+    """Writes the arrays one at a time. `lacks` are keys that rank 0 has, and this rank has not."""
     index = {}
     with zipfile.ZipFile(file, "w") as archive:
         for key, array in arrays:

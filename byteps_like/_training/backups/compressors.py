@@ -46,7 +46,7 @@ class Compressed:
 
 
 class CompressorMemory:
-    """Of the tensors that are compressed from now on, or restored. Every rank makes each call.
+    """The state of the tensors compressed from now on, or restored. Every rank makes each call.
 
     `streams` are the numbers by which the engine knows this rank's variables, by their keys.
     """
@@ -56,7 +56,7 @@ class CompressorMemory:
         self._restored: set[Compressed] = set()
 
     def tensors(self, streams: Mapping[str, int]) -> list[dict[str, Any]]:
-        """As records for `Progress`: those that all members of their process set know."""
+        """Records, for `Progress`, of the tensors that all members of their process set know."""
         used = set(self._used(streams))
         self._forget_replaced(used)
         own = [dataclasses.asdict(each) for each in sorted(used | self._restored)]
@@ -69,7 +69,7 @@ class CompressorMemory:
         return [dataclasses.asdict(each) for each in sorted(agreed)]
 
     def read(self, progress: Progress, streams: Mapping[str, int]) -> Iterator[tuple[str, Array]]:
-        """A node's first rank gets that node's arrays, and the first node's also the shards'."""
+        """Yields a node's arrays on its first rank, and on the first node also the shards'."""
         for key, tensor, part in _parts_in(progress):
             if len(array := _access(tensor, part, streams, None, writes=False)):
                 yield key, array

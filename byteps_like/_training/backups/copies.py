@@ -23,11 +23,11 @@ _BLOCK = 1 << 20
 
 
 class BackupError(Exception):
-    """Its text gives the cause and the remedy."""
+    """A backup cannot be used. The text gives the cause and the remedy."""
 
 
 class DamageError(Exception):
-    """Its text names a file, and says what is wrong with that."""
+    """A copy is damaged. The text names a file, and says what is wrong with it."""
 
 
 class LaterFormatError(DamageError):
@@ -48,7 +48,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Copy:
-    """One that was found to be whole."""
+    """A copy of a backup that has passed its check."""
 
     path: Path
     format: int
@@ -111,7 +111,7 @@ class Draft:
 
 @contextlib.contextmanager
 def creating(path: Path) -> Iterator[IO[bytes]]:
-    """Afterwards the file is on the disk and not in the cache, so a check reads the disk."""
+    """Opens a new file, and then syncs it and drops it from the cache, so checks read the disk."""
     try:
         with path.open("wb") as file:
             yield file
@@ -137,7 +137,7 @@ class _Checksum:
 
 
 class _Writer:
-    """It cannot seek, so the checksum is of the bytes that were meant, and not of the disk's."""
+    """Checksums the bytes as they are written. It cannot seek, so none is rewritten unseen."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self.checksum = file, _Checksum()
@@ -171,7 +171,7 @@ def _reading(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _checked_in_format_1(path: Path) -> Copy:
-    """It has no checksums but those of its zip files."""
+    """Checks a copy in format 1, whose only checksums are those of its zip files."""
     import h5py  # which comes with Keras
 
     with _reading(path / PROGRESS) as file:

@@ -1,7 +1,7 @@
 """A backup's folder: which copy to resume from, and which copies may be deleted.
 
 A copy gets its name only when it has been verified, and loses it before it is deleted. So whatever
-ends in `.partial` is debris, and a copy that fails its check has been damaged since.
+ends in `.partial` is unfinished, and a copy that fails its check has been damaged since.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ class BackupFolder:
         self._reported: set[Path] = set()  # damaged copies
 
     def last_whole_copy(self) -> Copy | None:
-        """None if there is no backup. It warns of all that it passes over, and changes nothing."""
+        """The newest undamaged copy; None if there is no backup. It warns of those it skips."""
         faults, named = [], None
         try:
             named = self._named()
@@ -77,7 +77,7 @@ class BackupFolder:
     def drafting(self) -> Iterator[Draft]:
         """A new copy, which leaves no trace unless it is published."""
         self.path.mkdir(parents=True, exist_ok=True)
-        self._remove_debris()
+        self._remove_partial_copies()
         names = (_NAME.fullmatch(each.stem) for each in self.path.iterdir())
         number = max((int(name[1]) for name in names if name), default=0) + 1
         draft = Draft(self.path / f"backup-{number:06}{_PARTIAL}")
@@ -85,7 +85,7 @@ class BackupFolder:
         try:
             yield draft
         finally:
-            self._remove_debris()
+            self._remove_partial_copies()
 
     def publish(self, draft: Draft) -> None:
         """Makes a finished draft the latest copy, and keeps one whole copy before it."""
@@ -100,13 +100,13 @@ class BackupFolder:
         (path / _LATEST).replace(self._latest)
         _flush(self.path)
         earlier = [each for each in self._copies() if each != path]
-        self._thin_out(sorted(earlier, key=lambda each: _age_of(each, named)), _COPIES_KEPT - 1)
+        self._prune(sorted(earlier, key=lambda each: _age_of(each, named)), _COPIES_KEPT - 1)
 
     def delete(self) -> None:
-        """Damaged copies stay, and so do other files."""
+        """Deletes the whole copies. Damaged copies and other files stay."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             self._latest.unlink()
-        self._thin_out(sorted(self._copies(), key=_age_of), 0)
+        self._prune(sorted(self._copies(), key=_age_of), 0)
         with contextlib.suppress(OSError):
             self.path.rmdir()
 
@@ -126,8 +126,8 @@ class BackupFolder:
             each for each in self.path.glob("backup-*") if _is_name(each.name) and each.is_dir()
         ]
 
-    def _thin_out(self, copies: list[Path], kept: int) -> None:
-        """Keeps the first whole ones. Only a copy that has just passed its check is deleted."""
+    def _prune(self, copies: list[Path], kept: int) -> None:
+        """Keeps the first `kept` whole copies, deletes the others, and sets damaged ones aside."""
         whole = []
         for path in (each for each in copies if not _is_set_aside(each)):
             try:
@@ -139,7 +139,7 @@ class BackupFolder:
                 self._set_aside(path, damage)
         for path in reversed(whole[kept:]):
             path.rename(path.with_suffix(_PARTIAL))
-        self._remove_debris()
+        self._remove_partial_copies()
 
     def _set_aside(self, path: Path, damage: DamageError) -> None:
         note = (
@@ -151,7 +151,7 @@ class BackupFolder:
             self._reported.add(path)
             warnings.warn(f"{damage}, so that copy is set aside, and never deleted.", stacklevel=1)
 
-    def _remove_debris(self) -> None:
+    def _remove_partial_copies(self) -> None:
         for each in self.path.glob(f"backup-*{_PARTIAL}"):
             if _is_name(each.stem):
                 shutil.rmtree(each, ignore_errors=True)
@@ -170,7 +170,7 @@ def _is_name(name: str) -> bool:
 
 
 def _age_of(path: Path, named: Path | None = None) -> tuple[float, ...]:
-    """The newest copy comes first. Copies in format 1 have no numbers, and come last."""
+    """A sort key that puts the newest copy first, and the unnumbered ones of format 1 last."""
     if numbered := _NAME.fullmatch(path.name):
         return 0, -int(numbered[1])
     return 1, path != named, -path.stat().st_mtime

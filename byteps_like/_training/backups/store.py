@@ -82,24 +82,24 @@ class Store:
         return Copy(Path(record[0]), record[1], Progress(**record[2]), [])
 
     def share(self, copy: Copy, name: str) -> io.BytesIO:
-        """One of its files, on every rank."""
+        """Gives every rank the named file of the copy."""
         with (failure := self._reading()).together():
             return transfer.share_file([copy.path / name] if is_root() else [], failure)
 
-    def deal(self, copy: Copy) -> io.BytesIO | None:
-        """Each rank's own file; None if the job had no such rank."""
+    def scatter(self, copy: Copy) -> io.BytesIO | None:
+        """Gives each rank its own file of the copy; None if the saving job had no such rank."""
         ranks = range(min(copy.progress.size, _job.size()))
         paths = [copy.path / own_file(rank) for rank in ranks] if is_root() else []
         with (failure := self._reading()).together():
-            own = transfer.deal(paths, failure)
+            own = transfer.scatter(paths, failure)
         return own if _job.current().index in ranks else None
 
     def load(self, copy: Copy) -> Saved:
-        shared, dealt = self.share(copy, STATE), self.deal(copy)
+        shared, own_bytes = self.share(copy, STATE), self.scatter(copy)
         with self._reading().together():
             roots, own = Archive(shared).entries, None
-            if dealt is not None:
-                archive = Archive(dealt)
+            if own_bytes is not None:
+                archive = Archive(own_bytes)
                 lacks = set(archive.lacks)
                 own = {key: each for key, each in roots.items() if key not in lacks}
                 own |= archive.entries

@@ -31,7 +31,7 @@ class SharedFailure:
 
     @contextlib.contextmanager
     def catching(self) -> Iterator[None]:
-        """The rank goes on, so that it makes the same calls as the others until the next check."""
+        """Records an exception and goes on, so that all ranks make the same calls until `check`."""
         try:
             yield
         except JobError:
@@ -46,7 +46,7 @@ class SharedFailure:
             self._cause = self._cause or (None if is_plain else error)
 
     def check(self) -> None:
-        """It also keeps every rank here until rank 0 is done."""
+        """Raises on all ranks if any has failed. It also makes them wait until rank 0 is done."""
         size = _job.size()
         own = _job.current().index if self._reason else size
         if (first := int(collectives.push_pull(own, _NAME, Min))) < size:
@@ -85,7 +85,7 @@ def collect(own: io.BytesIO) -> Iterator[tuple[int, Array]]:
                 yield rank, each
 
 
-def deal(paths: Sequence[Path], failure: SharedFailure) -> io.BytesIO:
+def scatter(paths: Sequence[Path], failure: SharedFailure) -> io.BytesIO:
     """Gives each rank the file at its place in rank 0's list, or nothing."""
     own = io.BytesIO()
     for spans in _windows(_sizes_of(paths, _job.size(), failure)):
@@ -105,7 +105,7 @@ def share_file(paths: Sequence[Path], failure: SharedFailure) -> io.BytesIO:
 
 
 def _windows(sizes: list[int]) -> Iterator[list[tuple[int, int]]]:
-    """The files lie end to end. For each window, where it begins and ends in each of them."""
+    """Cuts the joined files into windows. Yields each window's start and end in every file."""
     starts = np.cumsum(sizes) - sizes
     for offset in range(0, sum(sizes), _WINDOW):
         begins, ends = (np.clip(edge - starts, 0, sizes) for edge in (offset, offset + _WINDOW))

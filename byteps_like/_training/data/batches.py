@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from byteps_like._arguments import whole_number
-from byteps_like._training.data.file_sharding import FileSharder, Hand
+from byteps_like._training.data.file_sharding import FileSharder, Split
 from byteps_like._training.data.files import listed_files
 from byteps_like._training.data.nested import as_arrays, columns_of, fingerprints_of, map_arrays
 from byteps_like._training.data.order_check import Fingerprints, hash_of
@@ -38,9 +38,8 @@ class Batches:
         indices = sampler.begin_pass().indices(sampler.samples)
         for first in range(0, len(indices), self._batch_size):
             sampler.took()
-            yield map_arrays(
-                operator.itemgetter(indices[first : first + self._batch_size]), self._arrays
-            )
+            rows = indices[first : first + self._batch_size]
+            yield map_arrays(operator.itemgetter(rows), self._arrays)
         sampler.finish_epoch()
 
 
@@ -61,17 +60,19 @@ class FileBatches:
         self._sharder.policy.choose_name()
         return self._sharder.evened(self._batches, self._batch_size, copied)
 
-    def _batches(self, hand: Hand) -> Iterator[Any]:
-        records = self._records_in(hand)
+    def _batches(self, split: Split) -> Iterator[Any]:
+        records = self._records_in(split)
         while batch := list(itertools.islice(records, self._batch_size)):
             yield _stacked(batch)
 
-    def _records_in(self, hand: Hand) -> Iterator[Any]:
-        for paths, seed in hand.groups():
-            files = (itertools.islice(self._records(p), hand.part, None, hand.parts) for p in paths)
+    def _records_in(self, split: Split) -> Iterator[Any]:
+        for paths, seed in split.groups():
+            files = (
+                itertools.islice(self._records(p), split.part, None, split.parts) for p in paths
+            )
             records = itertools.chain(*files) if seed is None else _shuffled(list(files), seed)
             for record in records:
-                hand.records += 1
+                split.records += 1
                 yield record
 
     def _records(self, path: str) -> Iterator[Any]:
@@ -82,13 +83,13 @@ class FileBatches:
         return (map_arrays(operator.itemgetter(row), arrays) for row in range(rows))
 
     def _fingerprints(self, path: str) -> Fingerprints:
-        def survey() -> Any:
+        def all_hashes() -> Any:
             rows = [list(map(hash_of, columns_of(each))) for each in self._records(path)]
             return np.array(rows or [[0]], np.int64)
 
-        hashes = survey()
-        fingerprints = Fingerprints(hashes, lambda: hashes, lambda: [survey().T])
-        fingerprints.check_second_pass(survey())
+        hashes = all_hashes()
+        fingerprints = Fingerprints(hashes, lambda: hashes, lambda: [all_hashes().T])
+        fingerprints.check_second_pass(all_hashes())
         return fingerprints
 
 

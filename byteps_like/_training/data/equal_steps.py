@@ -41,7 +41,7 @@ class Reader:
     def __init__(self, elements: Iterator[Any], copy: Callable[[Any], Any] = lambda x: x) -> None:
         self._elements, self.copy = elements, copy
         self.waiting = collections.deque[Any]()
-        self.spares: list[Any] = []  # the last few, to pad with
+        self.tail: list[Any] = []  # copies of the last few elements, to pad with
         self.has_ended = False
         self.failure: Exception | None = None  # it is raised when all ranks have come that far
 
@@ -50,7 +50,7 @@ class Reader:
             try:
                 self.waiting.append(self.copy(next(self._elements)))
             except StopIteration:
-                self.has_ended, self.spares = True, list(map(self.copy, self.waiting))
+                self.has_ended, self.tail = True, list(map(self.copy, self.waiting))
             except Exception as error:
                 self.has_ended, self.failure = True, error
 
@@ -80,7 +80,7 @@ class Policy:
     is_exact: bool = False  # while a model is evaluated, a rank takes just its own elements
 
     def choose_name(self) -> None:
-        """When an iteration begins. The votes of several threads would race for a shared name."""
+        """Names an iteration's votes. Other threads get their own names, so as not to race."""
         is_main = threading.current_thread() is threading.main_thread()
         self.name = self.call if is_main else f"{self.call} {self.identity}"
 
@@ -114,7 +114,7 @@ class EvenPass:
             for _ in range(steps):
                 yield self.take()
                 reader.fill()
-        self._tally(time.monotonic() - began)
+        self._warn_of_waste(time.monotonic() - began)
 
     def take(self) -> Any:
         self.steps += 1
@@ -129,15 +129,15 @@ class EvenPass:
         reader.fill()
         if self._count(self._vote(0)) == 0:
             raise UsageError(f"{self._policy.call} was given no data")
-        return (reader.waiting or reader.spares)[0]
+        return (reader.waiting or reader.tail)[0]
 
     def _vote(self, ahead: int) -> Handle[Array]:
-        """On the window that begins so many elements from here."""
+        """Begins the vote on the window that starts `ahead` elements from here."""
         reader, rank = self._reader, _job.current().index
         has = min(max(len(reader.waiting) - ahead, 0), WINDOW)
         failed = rank if reader.failure is not None and has < WINDOW else NOBODY
         donor = rank if has else NOBODY
-        can_pad = bool(reader.waiting or reader.spares)
+        can_pad = bool(reader.waiting or reader.tail)
         own = np.array([has, -has, failed, donor, can_pad, self.progress()], np.int64)
         detail = f"element {self.steps + ahead + 1} of {self._topic}"
         request = Request(Collective.ALLREDUCE, code_of(Min), detail=detail)
@@ -156,23 +156,23 @@ class EvenPass:
         if not self._policy.pads:
             return int(least)
         if most and not all_can_pad:
-            lent = objects.broadcast_object(list(reader.waiting)[:WINDOW], donor, self._name)
-            if not reader.waiting and not reader.spares:
-                reader.spares = lent
+            borrowed = objects.broadcast_object(list(reader.waiting)[:WINDOW], donor, self._name)
+            if not reader.waiting and not reader.tail:
+                reader.tail = borrowed
         return int(-most)
 
     def _repeats(self, again: Opener) -> Iterator[Any]:
-        """A little padding needs no second reading, and much is not the same few elements."""
+        """Yields padding: first the reader's tail, which is at hand, then the source read again."""
         reader, has_read = self._reader, True
-        yield from map(reader.copy, reader.spares)
+        yield from map(reader.copy, reader.tail)
         while has_read:
             has_read = False
             for element in again():
                 has_read = True
                 yield element
-        yield from map(reader.copy, itertools.cycle(reader.spares))
+        yield from map(reader.copy, itertools.cycle(reader.tail))
 
-    def _tally(self, seconds: float) -> None:
+    def _warn_of_waste(self, seconds: float) -> None:
         policy, reader = self._policy, self._reader
         dropped = 0
         if policy.remedy is not None and not policy.pads:

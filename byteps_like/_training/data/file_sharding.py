@@ -1,9 +1,9 @@
-"""Deals files to the ranks by size, anew in each epoch, and keeps the place in them.
+"""Assigns files to the ranks by size, anew in each epoch, and keeps the place in them.
 
-A rank reads its hand in groups of a few files, whose records are mixed. At the same size a deal is
-repeated, and its steps that are done are skipped. At another size, the groups that every rank had
-finished are left out and the other files are dealt again. So a position lists an epoch's deals: for
-each the number of ranks, and the number of groups that all of them finished.
+A rank reads its split in groups of a few files, whose records are mixed. A job that resumes at the
+same size repeats the assignment, and skips the steps that are done. At another size, the groups
+that every rank had finished are left out and the other files are assigned again. So a position has
+the history of an epoch's assignments: for each the number of ranks, and of finished groups.
 """
 
 import bisect
@@ -27,13 +27,13 @@ from byteps_like._training.data.sharding import Cursor
 from byteps_like.errors import UsageError
 
 GROUP = 8
-_JITTER = 0.2  # files whose sizes differ by less are dealt in random order
+_JITTER = 0.2  # files whose sizes differ by less are assigned in random order
 _HEADER_BYTES = 4096  # a file of no more may hold no record
 _REMEDY = "Write more files, or files of more even sizes."
 
 
 @dataclass
-class Hand:
+class Split:
     """What one rank reads in one pass: every `parts`-th record of its files, from `part` on."""
 
     paths: list[str]
@@ -45,7 +45,7 @@ class Hand:
     _ends: list[int] = field(default_factory=list)  # that count, after each group
 
     def groups(self) -> Iterator[tuple[Sequence[str], int | None]]:
-        """Each comes with a seed. The next is asked for when all its records have been counted."""
+        """Yields groups of paths with their seeds. Count a group's records before the next."""
         for first in range(0, len(self.paths), GROUP):
             seed = None if self.seed is None else (self.seed + first) % 2**32
             self.open_paths = self.paths[first : first + GROUP]
@@ -53,12 +53,12 @@ class Hand:
             self._ends.append(self.records)
 
     def groups_within(self, records: int) -> int:
-        """How many the first so many records complete."""
+        """The number of groups that the first `records` records complete; NOBODY if all."""
         groups = bisect.bisect_right(self._ends, records)
         return NOBODY if groups * GROUP >= len(self.paths) else groups
 
 
-HandReader = Callable[[Hand], Iterator[Any]]
+SplitReader = Callable[[Split], Iterator[Any]]
 
 
 class FileSharder(Cursor):
@@ -80,56 +80,56 @@ class FileSharder(Cursor):
         self._records, self._examine = records, examine
         self._fingerprints: Fingerprints | None = None
         self._has_records: dict[str, bool] = {}
-        self._deals: Sequence[int] = ()
+        self._history: Sequence[int] = ()
 
     @property
     def position(self) -> Position:
-        epoch, offset, deals = self._start
-        return Position(epoch, offset + self._steps, self._deals if self._steps else deals)
+        epoch, offset, history = self._start
+        return Position(epoch, offset + self._steps, self._history if self._steps else history)
 
     def steps_done(self) -> int:
-        """Those that the next pass will skip."""
+        """The number of steps that the next pass will skip."""
         return self._resumed().offset
 
     def first_paths(self) -> list[str]:
-        """All of them, beginning with those that this rank reads first anyway."""
-        own = self._deal(self._files, _job.size(), 0, 0)[_job.current().index].paths
+        """All paths, beginning with those that this rank reads first anyway."""
+        own = self._assign(self._files, _job.size(), 0, 0)[_job.current().index].paths
         return list(dict.fromkeys([*own, *(each.path for each in self._files)]))
 
     def evened(
         self,
-        read: HandReader,
+        read: SplitReader,
         records_a_step: int | None,
         copy: Callable[[Any], Any] = lambda x: x,
     ) -> Iterator[Any]:
         """The rest of an epoch. `records_a_step` is None if the steps do not tell the records."""
         self.begin_epoch()
         self.seek(self._resumed())
-        epoch, offset, deals = self._start
-        if files := self._left_after(epoch, deals[:-2]):
-            hands = self._deal(files, _job.size(), epoch, len(deals) // 2 - 1)
-            hand, seeds = hands[_job.current().index], itertools.count()
+        epoch, offset, history = self._start
+        if files := self._left_after(epoch, history[:-2]):
+            splits = self._assign(files, _job.size(), epoch, len(history) // 2 - 1)
+            split, seeds = splits[_job.current().index], itertools.count()
 
             def again() -> Iterator[Any]:
                 seed = self.seed_for(epoch, _job.current().index, next(seeds), 1)
-                paths = hand.paths if even_pass.own_steps else self.first_paths()
-                return _naming_files(read, Hand(paths, seed))
+                paths = split.paths if even_pass.own_steps else self.first_paths()
+                return _naming_files(read, Split(paths, seed))
 
-            reader = Reader(_naming_files(read, hand), copy)
+            reader = Reader(_naming_files(read, split), copy)
             even_pass = EvenPass(reader, self.policy, again, self._topic(epoch))
             if records_a_step is not None:
-                even_pass.progress = lambda: hand.groups_within(
+                even_pass.progress = lambda: split.groups_within(
                     even_pass.own_steps * records_a_step
                 )
-            shared = next((each.paths[0] for each in hands if each.parts > 1), None)
+            shared = next((each.paths[0] for each in splits if each.parts > 1), None)
             steps = self._steps_of(even_pass, reader, again, shared)
             for element in itertools.islice(steps, offset, None):
                 self._steps += 1
-                self._deals = (*deals[:-1], max(deals[-1], even_pass.least_progress))
+                self._history = (*history[:-1], max(history[-1], even_pass.least_progress))
                 yield element
         self.finish_epoch()
 
-    def as_it_is(self, read: HandReader) -> Iterator[Any]:
+    def as_it_is(self, read: SplitReader) -> Iterator[Any]:
         """Each record once. The ranks take runs of the files, in the order that rank 0 has them."""
         places = {each: place for place, each in enumerate(self._sorted)}
         own = _fingerprint(self._sorted), [places[each] for each in self._given]
@@ -141,7 +141,7 @@ class FileSharder(Cursor):
         ranks = ((np.cumsum(sizes) - sizes / 2) * _job.size() / sizes.sum()).astype(int)
         is_own = ranks == _job.current().index
         paths = [each.path for each in itertools.compress(files, is_own)]
-        return _naming_files(read, Hand(paths, None))
+        return _naming_files(read, Split(paths, None))
 
     def _steps_of(
         self,
@@ -150,13 +150,13 @@ class FileSharder(Cursor):
         again: Callable[[], Iterator[Any]],
         shared: str | None,
     ) -> Iterator[Any]:
-        """The first step needs no other rank, so that one alone may look at it."""
+        """Yields a pass's elements. The first needs no exchange, so one rank alone may take it."""
         if not reader.has_more():
             if reader.failure is not None:
                 decline(self.policy.name, None, reader.failure)  # the others' next vote fails
                 raise reader.failure
-            reader.spares = list(itertools.islice(again(), 1))
-            if not reader.spares:
+            reader.tail = list(itertools.islice(again(), 1))
+            if not reader.tail:
                 raise UsageError("the files that shard_data was given do not fill one batch")
             if not self.pads:
                 warnings.warn(
@@ -171,36 +171,36 @@ class FileSharder(Cursor):
         yield from even_pass.elements()
 
     def _resumed(self) -> Position:
-        """The start of the next pass, with a deal for this many ranks as its last."""
-        epoch, offset, deals = self._start
-        if deals and deals[-2] == _job.size():
-            return Position(epoch, offset, deals)
-        earlier = deals if deals and deals[-1] else deals[:-2]
+        """The start of the next pass, with an assignment for this many ranks as its last."""
+        epoch, offset, history = self._start
+        if history and history[-2] == _job.size():
+            return Position(epoch, offset, history)
+        earlier = history if history and history[-1] else history[:-2]
         return Position(epoch, 0, (*earlier, _job.size(), 0))
 
-    def _left_after(self, epoch: int, deals: Sequence[int]) -> list[File]:
+    def _left_after(self, epoch: int, history: Sequence[int]) -> list[File]:
         files = self._files
-        for number, (size, groups) in enumerate(zip(deals[::2], deals[1::2], strict=True)):
-            hands = self._deal(files, size, epoch, number)
-            left = {path for hand in hands for path in hand.paths[groups * GROUP :]}
+        for number, (size, groups) in enumerate(zip(history[::2], history[1::2], strict=True)):
+            splits = self._assign(files, size, epoch, number)
+            left = {path for split in splits for path in split.paths[groups * GROUP :]}
             files = [each for each in files if each.path in left]
         return files
 
-    def _deal(self, files: list[File], size: int, epoch: int, number: int) -> list[Hand]:
+    def _assign(self, files: list[File], size: int, epoch: int, number: int) -> list[Split]:
         seed = self.seed_for(epoch, number)
-        hands = _by_size(files, size, seed)
-        # A hand of nothing but headers would leave its rank without a step.
+        splits = _by_size(files, size, seed)
+        # A split of nothing but headers would leave its rank without a step.
         least = min(_HEADER_BYTES, sum(each.size for each in files) / size / 10)
-        slight = [each for hand in hands if sum(f.size for f in hand) < least for each in hand]
+        slight = [each for split in splits if sum(f.size for f in split) < least for each in split]
         if empty := {each for each in slight if not self._holds_records(each.path)}:
-            return self._deal([each for each in files if each not in empty], size, epoch, number)
+            return self._assign([each for each in files if each not in empty], size, epoch, number)
         seeds = [self.seed_for(epoch, number, rank, 2) for rank in range(size)]
         if len(files) >= size:
-            return [Hand([f.path for f in hand], s) for hand, s in zip(hands, seeds, strict=True)]
+            return [Split([f.path for f in own], s) for own, s in zip(splits, seeds, strict=True)]
         cut = [(f.path, part, parts) for f, parts in _parts(files, size) for part in range(parts)]
         turn = epoch % size if self.shuffles else 0
         pairs = zip(cut[turn:] + cut[:turn], seeds, strict=True)
-        return [Hand([path], own_seed, part, parts) for (path, part, parts), own_seed in pairs]
+        return [Split([path], own_seed, part, parts) for (path, part, parts), own_seed in pairs]
 
     def _holds_records(self, path: str) -> bool:
         if path not in self._has_records:
@@ -215,12 +215,12 @@ class FileSharder(Cursor):
         )
 
 
-def _naming_files(read: HandReader, hand: Hand) -> Iterator[Any]:
-    """A reader's own error seldom says which file is damaged."""
+def _naming_files(read: SplitReader, split: Split) -> Iterator[Any]:
+    """Reads the split, and adds the open files' names to an error, which seldom has them."""
     try:
-        yield from read(hand)
+        yield from read(split)
     except Exception as error:
-        error.add_note(f"shard_data was reading {' or '.join(map(repr, hand.open_paths))}")
+        error.add_note(f"shard_data was reading {' or '.join(map(repr, split.open_paths))}")
         raise
 
 
@@ -229,7 +229,7 @@ def _fingerprint(files: Sequence[File]) -> int:
 
 
 def _by_size(files: list[File], size: int, seed: int | None) -> list[list[File]]:
-    """The largest go first, each to the rank that has least so far."""
+    """Assigns the files to the ranks: the largest first, each to the rank with fewest bytes."""
     # RandomState's stream is the same in every version of NumPy.
     random = None if seed is None else np.random.RandomState(seed)
     weights = np.array([each.size for each in files], np.float64)
@@ -242,10 +242,10 @@ def _by_size(files: list[File], size: int, seed: int | None) -> list[list[File]]
         load, slot = loads[0]
         owners[place] = ranks[slot]
         heapq.heapreplace(loads, (load + files[place].size, slot))
-    hands: list[list[File]] = [[] for _ in range(size)]
+    splits: list[list[File]] = [[] for _ in range(size)]
     for place in places:
-        hands[owners[place]].append(files[place])
-    return hands
+        splits[owners[place]].append(files[place])
+    return splits
 
 
 def _parts(files: list[File], size: int) -> list[tuple[File, int]]:

@@ -31,7 +31,7 @@ _LOCAL = FileSystem(
 
 
 def listed_files(given: Any, remote: FileSystem = _LOCAL) -> list[File]:
-    """`given` is one pattern, or several paths. Files without a byte are left out."""
+    """The files of one pattern, or of several paths, with their sizes. Empty ones are left out."""
 
     def system_of(path: str) -> FileSystem:
         return remote if "://" in path else _LOCAL
@@ -71,7 +71,7 @@ def _path_of(given: Any) -> str:
 
 
 def _size_of(path: str, system: FileSystem) -> int:
-    """Some formats keep one file's worth of records in a folder."""
+    """The size of a file, or of a folder's contents, as some formats store a file as a folder."""
     try:
         if not system.is_folder(path):
             return system.size(path)

@@ -8,7 +8,7 @@ import numpy as np
 from byteps_like._training.data.order_check import Fingerprints, hashes_of
 from byteps_like.errors import UsageError
 
-_GLANCED_AT = 256
+_SAMPLED_ROWS = 256
 
 
 def as_arrays(data: Any) -> tuple[Any, int]:
@@ -32,7 +32,7 @@ def as_arrays(data: Any) -> tuple[Any, int]:
 
 
 def map_arrays(function: Callable[[Any], Any], data: Any) -> Any:
-    """A list of arrays stands for several inputs, as in Keras. Any other list is an array."""
+    """Maps over the arrays. As in Keras, a list of arrays is several inputs, any other is one."""
     if isinstance(data, Mapping):
         return {key: map_arrays(function, each) for key, each in data.items()}
     is_list = isinstance(data, list) and data and all(hasattr(x, "__array__") for x in data)
@@ -51,11 +51,11 @@ def columns_of(data: Any) -> list[Any]:
 
 
 def fingerprints_of(arrays: Any, samples: int) -> Fingerprints:
-    """Only a few rows are read unless the ranks differ in those, so a memory map stays on disk."""
+    """Hashes a few rows, and the rest only if the ranks differ, so a memory map stays on disk."""
     columns = columns_of(arrays)
-    few = np.linspace(0, samples - 1, min(samples, _GLANCED_AT), dtype=int).tolist()
+    few = np.linspace(0, samples - 1, min(samples, _SAMPLED_ROWS), dtype=int).tolist()
 
-    def survey() -> Any:
+    def all_hashes() -> Any:
         return hashes_of(columns, range(samples))
 
-    return Fingerprints(hashes_of(columns, few), survey, lambda: [survey().T])
+    return Fingerprints(hashes_of(columns, few), all_hashes, lambda: [all_hashes().T])

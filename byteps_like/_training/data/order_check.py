@@ -40,22 +40,22 @@ _MOSTLY = 0.7  # random flips leave half of the rows alike
 
 
 class Fingerprints:
-    """What one rank knows of its data. The survey and the rows are read only in doubt."""
+    """What one rank knows of its data. `all_hashes` and `rows` are read only in doubt."""
 
     def __init__(
         self,
-        glance: Hashes,
-        survey: Callable[[], Hashes],
+        some_hashes: Hashes,
+        all_hashes: Callable[[], Hashes],
         rows: Callable[[], Iterable[Sequence[Any]]],
     ) -> None:
         """`rows` gives hashes of single rows, by column. Batching does not change those."""
-        self._digest, self._rows = digest_of(glance), rows
-        self._survey = functools.cache(survey)
+        self._digest, self._rows = digest_of(some_hashes), rows
+        self._all_hashes = functools.cache(all_hashes)
         self._checked: list[tuple[object, dict[str, int]]] = []  # jobs, and the terms in each
         self._has_warned = False
 
     def check_ranks(self, terms: dict[str, int], is_strict: bool = False) -> None:
-        """Every rank calls this, and it acts once in a job. `is_strict` allows no difference.
+        """Compares the ranks' data once a job; all call it. `is_strict` allows no difference.
 
         Other threads do nothing, since a pipeline's may come this far on only some ranks.
         """
@@ -70,7 +70,7 @@ class Fingerprints:
 
     def check_second_pass(self, start: Hashes) -> Flags:
         """Compares the `start` of another pass with the first. Returns the columns that stay."""
-        first = self._survey()
+        first = self._all_hashes()
         kept = np.all(start == first[: len(start)], axis=0)
         found = [np.isin(*columns).all() for columns in zip(start.T, first.T, strict=True)]
         # A column of few values finds them all again, whatever has happened to it.
@@ -93,15 +93,15 @@ class Fingerprints:
             return
         if is_strict:
             raise UsageError("the ranks' arrays differ; give every rank all of the samples")
-        columns = self._survey().T
+        columns = self._all_hashes().T
         kept = np.array(_same_everywhere(list(map(digest_of, columns))))
         moved = ~kept & _same_everywhere([digest_of(np.sort(each)) for each in columns])
         self._judge(kept, moved, lambda: objects.allgather_object(self._sketch(), _NAME))
 
     def _judge(self, kept: Any, moved: Any, sketches: Callable[[], list[Sketch]]) -> None:
-        """A column has `moved` if it holds the same values in another order."""
-        distinct = _distinct(survey := self._survey())
-        if np.any(moved & (2 * distinct > len(survey))):
+        """Raises if the order differs, or warns if unsure. A `moved` column is merely reordered."""
+        distinct = _distinct(all_hashes := self._all_hashes())
+        if np.any(moved & (2 * distinct > len(all_hashes))):
             raise UsageError(REORDERED)
         if kept.all() or np.any(kept & (distinct > 1)):
             return
@@ -112,14 +112,14 @@ class Fingerprints:
             warnings.warn(_UNKNOWN, stacklevel=1)
 
     def _sketch(self) -> Sketch:
-        least = [np.empty(0, np.int64)] * self._survey().shape[1]
+        least = [np.empty(0, np.int64)] * self._all_hashes().shape[1]
         for columns in self._rows():
             least = [np.union1d(*pair)[:_SKETCHED] for pair in zip(least, columns, strict=True)]
         return [set(each.tolist()) for each in least]
 
 
 def hash_of(value: Any) -> int:
-    """Of an array, or of one of its rows. Objects other than text have no bytes to go by."""
+    """Hashes an array, or one of its rows. Objects other than text all count as equal."""
     array = np.asarray(value)
     if array.dtype.kind in "OSU":
         texts = [each if isinstance(each, str | bytes) else None for each in array.ravel().tolist()]
@@ -132,7 +132,7 @@ def hashes_of(arrays: Sequence[Any], rows: Sequence[int]) -> Hashes:
 
 
 def digest_of(array: NDArray[Any]) -> int:
-    """It is below 2**62, so that it can be negated in a vote."""
+    """Hashes the array's bytes to a number below 2**62, which a vote can negate."""
     return xxhash.xxh3_64_intdigest(array.tobytes()) >> 2
 
 

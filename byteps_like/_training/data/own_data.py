@@ -22,7 +22,7 @@ def own_policy(remainder: str, call: str = "even_out") -> Policy:
 
 
 class OwnData:
-    """One that `runs_once`, such as a generator, goes on where its last pass has stopped."""
+    """A rank's own data. With `runs_once`, as for a generator, a pass continues the last one."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ def opener_of(data: Any) -> Opener:
 
 
 def copied(element: Any) -> Any:
-    """Its arrays and containers, which a generator may fill again before they have been used."""
+    """Copies an element's arrays and containers, which a generator may fill again."""
     if isinstance(element, np.ndarray):
         return element.copy()
     if type(element) is dict:
@@ -91,5 +91,5 @@ def copied(element: Any) -> Any:
 
 
 def _lazily(begin: Opener) -> Iterator[Any]:
-    """So that a source which cannot be opened fails like one that cannot be read: on all ranks."""
+    """Opens the source at the first read, so that a failure to open it reaches all ranks."""
     yield from begin()

@@ -49,7 +49,7 @@ class Cursor(abc.ABC):
     @property
     @abc.abstractmethod
     def position(self) -> Position:
-        """What the consumer has had."""
+        """The position up to which the consumer has taken the data."""
 
     def seek(self, position: Position) -> None:
         destinations.pop(self._key, None)
@@ -57,13 +57,13 @@ class Cursor(abc.ABC):
         self._start, self._steps = Position(*position[:2], tuple(position.deals)), 0
 
     def set_epoch(self, epoch: int) -> None:
-        """An epoch that an elastic job is about to go on with keeps its offset."""
+        """Goes to the epoch's start, or to its offset if an elastic job is about to resume it."""
         start = Position(whole_number("epoch", epoch, 0))
         pending = destinations.get(self._key, start)
         self.seek(pending if pending.epoch == start.epoch else start)
 
     def begin_epoch(self, least_epoch: int = 0) -> None:
-        """A look at one batch does not count as an epoch, since one rank alone may take it."""
+        """Begins the next epoch, or the same again if only one batch was taken, as one rank may."""
         self._take_over()
         start = self._start if self._steps <= 1 else Position(self._start.epoch + 1)
         self.seek(max(start, Position(least_epoch)))
@@ -72,7 +72,7 @@ class Cursor(abc.ABC):
         self._start, self._steps = Position(self._start.epoch + 1), 0
 
     def seed_for(self, *counts: int) -> int | None:
-        """None keeps the order."""
+        """The seed that shuffles for these counts; None if the data keeps its order."""
         seed = int(np.random.SeedSequence([self.seed, *counts]).generate_state(1)[0])
         return seed if self.shuffles else None
 
@@ -98,7 +98,7 @@ class Sampler(Cursor):
             )
 
     def check(self, is_strict: bool = False) -> None:
-        """That the ranks have the same data. Every rank calls this."""
+        """Checks that the ranks have the same data. Every rank calls this."""
         terms = {"number of samples": self.samples}
         if not self.is_exact:
             terms |= {"remainder == 'pad'": self.pads, "shuffle": bool(self.shuffles)}
@@ -119,7 +119,7 @@ class Sampler(Cursor):
         return own or self.next_pass()
 
     def next_pass(self, is_uneven: bool = False) -> Pass:
-        """One that `is_uneven` pads and drops nothing."""
+        """This rank's share of the next epoch. With `is_uneven` nothing is padded or dropped."""
         self._take_over()
         (epoch, offset, _), size = self._next, _job.size()
         self._next, first = Position(epoch + 1), offset + _job.current().index
@@ -128,7 +128,7 @@ class Sampler(Cursor):
 
     @property
     def position(self) -> Position:
-        """Without a consumer that tells, a pass counts once it has begun."""
+        """The consumer's position. If no consumer reports steps, a pass counts once it begins."""
         if self._per_step == 0:
             return self._next
         epoch, offset, _ = self._start
@@ -139,7 +139,7 @@ class Sampler(Cursor):
         self._next = self._start
 
     def follow(self, step: int, least_epoch: int = 0) -> None:
-        """A consumer begins, which takes `step` samples at a time and will tell of each."""
+        """Begins an epoch for a consumer that takes `step` samples at a time, and calls `took`."""
         self.begin_epoch(least_epoch)
         self._per_step = step * _job.size()
 

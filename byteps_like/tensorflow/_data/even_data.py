@@ -58,7 +58,7 @@ class Source(Protocol):
         """An element, which stays. Every rank calls this."""
 
     def following(self, own: Any) -> "Source":
-        """For a pipeline that is made from this one."""
+        """The source for `own`, a pipeline that is made from this source's."""
 
 
 class EvenDataset(PythonDataset):
@@ -175,7 +175,7 @@ class _Own:
 
 
 def _opener_of(own: Any) -> Opener:
-    """For one pass. Reading it again must not take a shard inside it into its next epoch."""
+    """Fixes one pass, so that opening `own` again does not advance a shard in it by an epoch."""
     shards = {each.sampler: each for each in stages_of(own) if hasattr(each, "sampler")}
     passes = {
         # Text may name files, and padding with one would repeat all its records.
@@ -219,7 +219,7 @@ def refuse_in_v1_graphs(call: str) -> None:
 
 
 def _of_iterable(data: Any) -> Any:
-    """Two elements tell the types. A rank that has none learns them from the others."""
+    """Makes a data set, typed by two elements. A rank that has none learns from the others."""
     begin = opener_of(data)
     with declining("even_out", global_process_set):
         elements = map(as_element, begin())

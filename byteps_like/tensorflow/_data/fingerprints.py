@@ -37,7 +37,7 @@ class Examined:
         found = functools.reduce(tf.bitwise.bitwise_xor, [_hash_of(parts[c]) for c in self.columns])
 
         def fail_if_known() -> Tensor:
-            """Otherwise the element has changed, which may be meant."""
+            """Fails if the element was seen elsewhere. A new one has changed, which is allowed."""
             is_new = tf.numpy_function(lambda own: own not in self._known, [found], tf.bool)
             with tf.control_dependencies([tf.debugging.Assert(is_new, [REORDERED])]):
                 return tf.identity(True)
@@ -97,7 +97,7 @@ def _rows_of(data: Any) -> Iterator[Any]:
 
 
 def _columns_of(element: Any) -> list[Tensor]:
-    """What has no bytes to go by, such as a nested data set, counts as a constant."""
+    """An element's tensors. One without bytes, such as a nested data set, becomes a constant."""
     parts = tf.nest.flatten(element, expand_composites=True)
     opaque = tf.variant, tf.resource
     return [p if p is not None and p.dtype not in opaque else tf.constant(0) for p in parts]

@@ -90,7 +90,7 @@ def as_element(value: Any) -> Any:
 
 
 def specs_of(elements: Sequence[Any], is_batch: bool = True) -> Any:
-    """An axis that differs between the elements may have any length, as in Keras.
+    """The elements' common spec. As in Keras, an axis that differs may have any length.
 
     Numbers get the type that holds those of all the elements.
     """

@@ -54,20 +54,19 @@ class ShardedDataset(Wrapper):
         self.sampler.set_epoch(epoch)
 
     def steps(self, offset: int = 0) -> int:
-        """In an epoch, from there on."""
+        """The number of steps in an epoch, from sample `offset` on."""
         whole, rest = divmod(self.sampler.length(offset), self.step)
         return whole + (rest > 0 and not self._shape.get("whole"))
 
     def count_steps(self, steps: int, runs_on: bool = False) -> None:
-        """`runs_on` if the consumer will not say when an epoch has ended."""
+        """Counts steps that were taken. With `runs_on`, the epoch ends when none is left."""
         self.sampler.took(steps)
-        if (runs_on or self._shape.get("endless")) and self.steps(
-            self.sampler.position.offset
-        ) == 0:
+        ends_by_itself = runs_on or self._shape.get("endless")
+        if ends_by_itself and self.steps(self.sampler.position.offset) == 0:
             self.sampler.finish_epoch()
 
     def cardinality(self) -> Tensor:
-        """Only Python knows it, so that a resumed epoch may be shorter."""
+        """The number of steps. It is kept out of the graph, so a resumed epoch may be shorter."""
         endless = self._shape.get("endless")
         return tf.constant(tf.data.INFINITE_CARDINALITY if endless else self.steps(), tf.int64)
 
@@ -187,7 +186,7 @@ class _Following(OwnedIterator):
 
     @contextlib.contextmanager
     def _explaining_length(self) -> Iterator[None]:
-        """`assert_cardinality` speaks of a test data set."""
+        """Rewords the error of `assert_cardinality`, which speaks of a test data set."""
         try:
             yield
         except tf.errors.FailedPreconditionError as error:
@@ -201,7 +200,7 @@ class _Following(OwnedIterator):
 def make_shard(
     data: Any, read: Any, batch_size: int | None, buffer_size: int, **terms: Any
 ) -> ShardedDataset | EvenDataset:
-    """The `terms` are the seed, the remainder, and whether to shuffle."""
+    """Shards data of any kind. The `terms` are the seed, the remainder, and whether to shuffle."""
     if batch_size is not None:
         batch_size = whole_number("batch_size", batch_size, 1)
     buffer_size = whole_number("buffer_size", buffer_size, 1)
@@ -235,13 +234,13 @@ def cursors_in(data: Any) -> set[Cursor]:
 
 
 def sources_in(data: Any) -> list[Sampler | Policy]:
-    """All that pads or drops."""
+    """The samplers and policies in a pipeline, which are all that pads or drops."""
     evened = [each.source.policy for each in stages_of(data) if isinstance(each, EvenDataset)]
     return [*samplers_in(data), *evened]
 
 
 def check_samplers(data: Any) -> None:
-    """Every rank calls this. A set has no order that the ranks share, so the stages give it."""
+    """Checks that the ranks have the same data, in the order of the stages. All ranks call it."""
     with BYTEPS.as_tensorflow_errors():
         for stage in stages_of(data):
             if isinstance(stage, ShardedDataset):
@@ -249,7 +248,7 @@ def check_samplers(data: Any) -> None:
 
 
 def _for_each_pass(begin: Callable[[], Any], expand: Callable[[Tensor], Any]) -> Any:
-    """`begin` is called when an iteration takes its first element, and gives an int64 vector."""
+    """A data set that calls `begin` at each pass's start, and expands its int64 vector."""
 
     def body(_: Tensor) -> Any:
         return expand(tf.ensure_shape(tf.numpy_function(begin, [], tf.int64), [None]))
@@ -271,7 +270,7 @@ def _of_arrays(data: Any, sample: _Sample, batch_size: int) -> ShardedDataset:
 
 
 def _of_batches(data: Any, sample: _Sample) -> ShardedDataset:
-    """The items are whole batches. The data set's own epoch hooks are not called: one that shuffled
+    """Shards a PyDataset's batches. Its own epoch hooks are not called: one that shuffled
     its samples would do so differently on each rank."""
 
     def length() -> Any:

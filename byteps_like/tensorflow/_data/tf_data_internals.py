@@ -13,7 +13,7 @@ OwnedIterator: Any = iterator_ops.OwnedIterator
 
 
 class Wrapper(tf.data.Dataset):
-    """It gives the elements of another data set."""
+    """A data set that gives the elements of another."""
 
     def __init__(self, inner: Any) -> None:
         self._inner = inner
@@ -28,7 +28,7 @@ class Wrapper(tf.data.Dataset):
 
 
 class LazyDataset(tf.data.Dataset):
-    """Its pipeline is traced only if a graph needs it."""
+    """A data set whose pipeline is traced only if a graph needs it."""
 
     def __init__(self) -> None:
         super().__init__(None)
@@ -47,7 +47,7 @@ class LazyDataset(tf.data.Dataset):
 
 
 class LazyIterator(OwnedIterator):
-    """Likewise."""
+    """An iterator whose pipeline is traced only if a graph needs it."""
 
     def __init__(self, spec: Any) -> None:
         self._element_spec = spec
@@ -67,7 +67,7 @@ class LazyIterator(OwnedIterator):
 
 
 class LazyOptional(tf.experimental.Optional):
-    """It holds its value, or None, in Python, which saves three ops a step."""
+    """An Optional that holds its value, or None, in Python, which saves three ops a step."""
 
     def __init__(self, value: Any, spec: Any) -> None:
         self._value, self._spec = value, spec
@@ -109,7 +109,7 @@ def batching_of(batched: Any) -> tuple[int, bool]:
 
 
 def shuffled(data: Any, buffer_size: Tensor, seed: Tensor) -> Any:
-    """`Dataset.shuffle` would mix in the process's global seed, which may differ by rank."""
+    """Shuffles by `seed` alone. `Dataset.shuffle` mixes in the global seed, which may differ."""
     variant = tf.raw_ops.ShuffleDataset(
         input_dataset=data._variant_tensor,
         buffer_size=buffer_size,

@@ -54,7 +54,7 @@ class BackingUp(Callback):
         self._has_saved = False
 
     def set_params(self, params: Any) -> None:
-        """It runs last: the others see a fresh model begin, and have acted before a save."""
+        """Moves this callback last, so the others see a fresh model begin and act before a save."""
         super().set_params(params)
         run_last(self)
 
@@ -141,7 +141,7 @@ class BackingUp(Callback):
         self._has_saved = True
 
     def _restore_once(self) -> None:
-        """After a reset an elastic job has something newer."""
+        """Restores only at an elastic job's start, since after a reset the job has newer state."""
         training, folder = _job.training, os.fspath(self.backup_dir)
         if not collectives.push_pull(int(folder in training.backups_read), "backup", Max):
             self._restore()
@@ -163,9 +163,8 @@ class BackingUp(Callback):
             callback_state.warn_of_lost_best_weights(self._others)
             self._fit.warn_of_other_data(progress.epoch)
 
-        has_ended = collectives.push_pull(
-            int(callback_state.has_stopped(self._others)), "backup", Max
-        )
+        has_stopped = callback_state.has_stopped(self._others)
+        has_ended = collectives.push_pull(int(has_stopped), "backup", Max)
         set_first_epoch(model, self.params["epochs"] if has_ended else progress.epoch)
         if self._elastic_state is not None:
             self._elastic_state.epoch = progress.epoch
@@ -177,7 +176,7 @@ class BackingUp(Callback):
                 callback.broadcast_done = True  # it would overwrite each rank's own state
 
     def _build_model(self) -> None:
-        """Without its optimizer, which the backup may have for other variables, or unbuilt."""
+        """Builds the model without its optimizer, which the backup may have built otherwise."""
         attributes: Any = vars(self.model)
         optimizer, attributes["optimizer"] = self.model.optimizer, None
         try:
@@ -218,7 +217,7 @@ class BackingUp(Callback):
             warn_of_new_ranks(progress.size)
 
     def _keeping_state(self) -> Callable[[], None]:
-        """An epoch that was under way begins a second time, and the function undoes what that did.
+        """Returns a function that undoes what beginning a resumed epoch a second time changes.
 
         Keras resets the metrics, and a callback may change the rate or any other variable.
         """

@@ -22,7 +22,10 @@ from byteps_like.tensorflow._train.model_state import ModelState
 
 def restore(store: Store, copy: Copy, model: Any, callbacks: list[Any], dialect: Dialect) -> None:
     progress, state = copy.progress, ModelState(model)
-    figures, own = json.loads(store.share(copy, PROGRESS).getvalue())["callbacks"], store.deal(copy)
+    figures, own = (
+        json.loads(store.share(copy, PROGRESS).getvalue())["callbacks"],
+        store.scatter(copy),
+    )
     remedy = "resume with the model that wrote it"
     if progress.size != _job.size() and state.local():
         remedy += f", and for its local variables with {progress.size} workers"
@@ -32,7 +35,7 @@ def restore(store: Store, copy: Copy, model: Any, callbacks: list[Any], dialect:
             _load_weights(state, copy)
             _unpack(state, own, progress.size, ("held",))
     # Keras's file has the accumulators too, and a rank's archive only those that differ.
-    state.broadcast(0, dialect, spared=ModelState.local)
+    state.broadcast(0, dialect, kept=ModelState.local)
     with failure.together():
         kinds = ("saved", "seed", "held", "metric") if progress.step else ("saved", "seed", "held")
         _unpack(state, own, progress.size, kinds)
@@ -50,7 +53,7 @@ def restore(store: Store, copy: Copy, model: Any, callbacks: list[Any], dialect:
 
 
 def _load_weights(state: ModelState, copy: Copy) -> None:
-    """Keras loads only optimizers that are built. An older copy does not say how they were."""
+    """Builds the optimizers, as Keras loads only built ones, and loads Keras's file."""
     model = state.model
     if (copy.path / BUILDS).exists():
         state.build_like(copy.progress.optimizers)
@@ -65,7 +68,7 @@ def _load_weights(state: ModelState, copy: Copy) -> None:
 def _unpack(
     state: ModelState, own: io.BytesIO | None, saved_size: int, kinds: tuple[str, ...]
 ) -> None:
-    """Assigns those of these kinds. In a job of another size only local variables are kept."""
+    """Assigns the variables of these kinds. A job of another size keeps only local variables."""
     if own is None:
         return
     local = state.local()

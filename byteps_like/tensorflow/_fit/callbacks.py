@@ -35,7 +35,7 @@ _NOT_WRAPPED = (
 
 
 class Callback(TrainBatchHooks, tf.keras.callbacks.Callback):
-    """It serves either Keras, whichever `tf.keras` is."""
+    """The base of callbacks that serve Keras 3 and tf_keras, whichever `tf.keras` is."""
 
 
 class _Guarding(Callback):
@@ -62,7 +62,7 @@ class _Guarding(Callback):
             warnings.warn(_NOT_WRAPPED, stacklevel=1)
 
     def on_train_end(self, logs: Logs = None) -> None:
-        """Keras tells neither a legacy optimizer nor those of a custom step that it has ended."""
+        """Finishes a legacy optimizer or those of a custom step, which Keras does not finalize."""
         optimizer, weights = self.model.optimizer, self.model.trainable_weights
         updates = updates_of(optimizer)
         if not self._is_first or (updates is not None and is_finalized_by_fit(optimizer)):
@@ -89,7 +89,7 @@ class Broadcasting(_Guarding):
             self.register_local_var(variable)
 
     def register_local_var(self, var: Any) -> None:
-        """It keeps this rank's value, and so do its slots in the optimizer."""
+        """Keeps the broadcast from changing this variable, and its slots in the optimizer."""
         notes_of(var).is_local = True
 
     def on_train_begin(self, logs: Logs = None) -> None:
@@ -119,7 +119,7 @@ class Broadcasting(_Guarding):
             self._broadcast(ModelState(self.model), is_built=True)
 
     def _broadcast(self, state: ModelState, is_built: bool) -> None:
-        """Otherwise the first step may add to the state, and the broadcast is made again."""
+        """Broadcasts. Unless the model `is_built`, it is done again after the first step."""
         with on_device(self.device):
             state.broadcast(self.root_rank, self._dialect, builds=is_built)
         self.broadcast_done = is_built

@@ -27,7 +27,7 @@ class TrainedModel:
         _job.current().trained_model = self
 
     def begin_step(self) -> None:
-        """A step of the program's own may use no optimizer at all."""
+        """Counts a step for the comparison of weights, as a custom step may use no optimizer."""
         if self._count_step is None and self._has_stepped:  # by now the model is built
             self._count_step = weight_check.step_counter(self._weights())
         self._has_stepped = True
@@ -43,7 +43,7 @@ class TrainedModel:
         )
 
     def can_catch_up(self) -> bool:
-        """Not if the ranks differ on purpose, nor if the program has loaded other weights since."""
+        """Whether `join` may broadcast the model: it is shared, and unchanged since `fit`."""
         weights = [each for each in self._weights() if not is_local(each)]
         sets = {notes_of(each).shared_among for each in weights}
         if sets != {global_process_set} or not tf.executing_eagerly():
@@ -51,7 +51,7 @@ class TrainedModel:
         return self._final_digests in (None, weight_check.shared_digests(weights, None))
 
     def catch_up(self, last: int) -> None:
-        """The rank that joined `last` has seen every update."""
+        """Broadcasts the model, if the ranks differ, from rank `last`, which saw every update."""
         model, weights = self._model(), self._weights()
         own = weight_check.kind_of(weights), summary(weight_check.shared_digests(weights, None))
         kinds, digests = zip(*objects.allgather_object(own, "join"), strict=True)

@@ -34,11 +34,11 @@ class EpochLength:
 
     @property
     def is_told(self) -> bool:
-        """Of several steps at once on data of unknown length, nothing tells how many were made."""
+        """Whether steps can be counted. Not if several run at once on data of unknown length."""
         return self._at_once == 1 or self._is_counted or self._is_evened
 
     def steps_left(self, done: int, is_stopping: bool) -> int | None:
-        """As far as the other ranks need to know. None if that is unknown, and below 0 if the last
+        """The steps left, as far as other ranks need to know. None if unknown; below 0 if the last
         run of several steps was cut short."""
         steps = self._feed.steps()
         if self._peeking is not None:
@@ -69,6 +69,6 @@ class _Peeking(PythonDataset):
         return bool(self._next)
 
     def _elements(self) -> Iterator[Any]:
-        """It opens the data now, in the caller's thread."""
+        """Begins an iteration. The data is opened now, in the caller's thread."""
         self._rest, self._next = iter(self._data), []
         return (self._next.pop() for _ in iter(self.has_more, False))

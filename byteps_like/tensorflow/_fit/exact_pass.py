@@ -41,7 +41,7 @@ class ExactPass:
         return self._pass.own_steps
 
     def finish(self) -> None:
-        """If a callback has stopped the pass early, the other ranks still await its votes."""
+        """Makes the remaining votes, which other ranks await if a callback stopped this pass."""
         self._reader.has_ended = True
         with self._dialect.as_tensorflow_errors():
             for _ in self.batches:
@@ -62,7 +62,7 @@ class ExactPass:
 
 @contextlib.contextmanager
 def as_one_process(model: Any, data: Any, dialect: Dialect) -> Iterator[None]:
-    """Without padding, and with rank 0's batch statistics, which are those that get saved."""
+    """A scope without padding, and with rank 0's batch statistics, since those get saved."""
     differing = [
         each for each in model.non_trainable_weights if is_variable(each) and not is_local(each)
     ]

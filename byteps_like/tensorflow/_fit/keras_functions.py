@@ -62,7 +62,7 @@ class ModelLoader:
 def _load(
     package: Any, pipeline: Pipeline, filepath: Any, custom_optimizers: Any, custom_objects: Any
 ) -> Any:
-    """Keras restores the stock optimizer and its state, in any format; it is wrapped after."""
+    """Lets Keras load the model and its stock optimizer, in any format, and then wraps that."""
     objects = {each.__name__: each for each in custom_optimizers or []} | dict(custom_objects or {})
     model = package.models.load_model(filepath, custom_objects=objects)
     optimizer = getattr(model, "optimizer", None)

@@ -69,7 +69,7 @@ def _sharded(data: Any, batch_size: int | None) -> Any:
 
 @contextlib.contextmanager
 def _counting_rows(model: Any) -> Iterator[list[list[int]]]:
-    """By step and output. What Keras shows its callbacks has lost the outputs' shapes."""
+    """Records the rows of each step's outputs, whose shapes Keras's callbacks do not see."""
     model.make_predict_function()
     rows, step = list[list[int]](), model.predict_function
 
@@ -90,7 +90,7 @@ def _rows_in(output: Any) -> int:
 
 
 def _in_order(parts: tuple[Any, ...], lengths: tuple[Any, ...], data: Any) -> Any:
-    """By rank: its rows of one output, and how many each of its steps gave."""
+    """Puts one output in the input's order, from each rank's rows and its rows per step."""
     joined = _joined([part for part in parts if _rows_in(part)] or list(parts))
     if isinstance(data, EvenDataset):  # the ranks have taken runs, in order
         return joined
@@ -107,7 +107,7 @@ def _in_order(parts: tuple[Any, ...], lengths: tuple[Any, ...], data: Any) -> An
 
 
 def _joined(parts: list[Any]) -> Any:
-    """As in Keras, outputs whose shapes differ become ragged."""
+    """Concatenates outputs. As in Keras, those whose shapes differ become ragged."""
     is_dense = [isinstance(each, np.ndarray) for each in parts]
     if all(is_dense) and len({each.shape[1:] for each in parts}) == 1:
         return np.concatenate(parts)

@@ -41,7 +41,7 @@ class RankState:
         return {key: each for group in self._groups().values() for key, each in group.items()}
 
     def arrays(self, with_metrics: bool) -> dict[str, Callable[[], Array]]:
-        """Each as a function that reads it."""
+        """By key, a function that reads each array of the state."""
         readers: dict[str, Callable[[], Array]] = {
             key: functools.partial(_array_of, variable)
             for key, variable in self.variables().items()
@@ -98,10 +98,8 @@ class RankState:
             fits = all(_fits(group[key], chosen[key].shape) for key in found if key in chosen)
             # A group is in order, so one with more members or fewer would be assigned wrongly.
             if fits and f"{prefix}{len(group)}" not in layout:
-                may_grow = prefix.startswith((_SEEDS, _METRICS)) or self._was_unbuilt(
-                    prefix, progress
-                )
-                if len(found) == len(group) or may_grow:
+                may_grow = prefix.startswith((_SEEDS, _METRICS))
+                if len(found) == len(group) or may_grow or self._was_unbuilt(prefix, progress):
                     placed.update(found)
                     continue
             unmatched += group
@@ -161,7 +159,7 @@ class RankState:
         return groups
 
     def _chosen(self, progress: Progress, saved: Saved) -> dict[str, Entry]:
-        """At another size a rank gets rank 0's state, and of its own only what can be of use."""
+        """The entries for this rank. At another size: rank 0's, and its own where of use."""
         own = saved.own or {}
         if progress.size == _job.size():
             return own
@@ -172,7 +170,7 @@ class RankState:
         return {key: each for key, each in (shared | kept).items() if not key.startswith(_METRICS)}
 
     def _local_keys(self, saved: Iterable[str]) -> set[str]:
-        """Of the local variables, their slots, their accumulations and their best values."""
+        """The keys of the local variables, their slots, accumulations and best values."""
         state, identities = self.model_state, self.model_state.local()
         if not identities:
             return set()
@@ -199,7 +197,7 @@ class RankState:
 
 
 def wrappers_in(state: ModelState) -> dict[str, Updates]:
-    """By the path of the first optimizer that has each: a loss scaler shares its inner one's."""
+    """Each wrapper's `Updates`, by its first optimizer's path. A loss scaler shares them."""
     found: dict[Updates, str] = {}
     for path, optimizer in state.optimizers.items():
         if isinstance(optimizer, Distributed):
@@ -216,7 +214,7 @@ def check_shape(variable: Any, shape: tuple[int, ...], saved_size: int, is_own: 
 
 
 def warn_of_new_ranks(saved_size: int) -> None:
-    """The first of them speaks for all."""
+    """Warns, on the first rank that the backup lacks, that local variables begin afresh."""
     if _job.current().index == saved_size:
         warnings.warn(
             f"The backup is of {saved_size} ranks, so the local variables of the ranks from "

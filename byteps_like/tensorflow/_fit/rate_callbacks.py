@@ -91,7 +91,7 @@ class Scheduling(Callback):
         return (self.current_epoch * steps + step) / steps if steps else self.current_epoch
 
     def _within_epoch(self, step: int) -> int:
-        """An epoch may have more steps than `steps_per_epoch` says."""
+        """Limits the step to `steps_per_epoch`, since an epoch may have more steps than that."""
         return min(step, (self.steps_per_epoch or 1) - 1)
 
     def _has_ended(self, epochs: float) -> bool:
@@ -133,7 +133,7 @@ class Scheduling(Callback):
             self._correct_momentum(new / old, before_step)
 
     def _correct_momentum(self, factor: float, before_step: bool) -> None:
-        """Velocities were gathered at the old rate. The next update must see them at the new."""
+        """Makes the next update see at the new rate the velocities gathered at the old one."""
         optimizer = self._optimizer()
         momentum = getattr(optimizer, "momentum", None)
         if is_variable(momentum) and before_step and _steps_at_once(self.model) == 1:

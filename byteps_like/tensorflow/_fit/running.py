@@ -28,7 +28,7 @@ _running: weakref.WeakKeyDictionary[Any, "Fit"] = weakref.WeakKeyDictionary()  #
 
 
 def list_of(callback: Any) -> Any:
-    """The list that is calling it, or None."""
+    """The CallbackList that is calling this callback, or None."""
     frame = inspect.currentframe()
     while frame is not None:
         owner = frame.f_locals.get("self")
@@ -44,13 +44,13 @@ def callbacks_beside(callback: Any) -> list[Any]:
 
 
 def run_last(callback: Any) -> None:
-    """From `set_params`. The list is replaced, since Keras is going through it."""
+    """Moves a callback to the end from `set_params`, in a new list, since Keras is iterating."""
     if (owner := list_of(callback)) is not None:
         owner.callbacks = [*(each for each in owner.callbacks if each is not callback), callback]
 
 
 def fit_of(callback: Any) -> "Fit":
-    """From `on_train_begin` on."""
+    """The running `fit` that calls this callback. It is known from `on_train_begin` on."""
     return _running.get(list_of(callback) or callback) or Fit(callback.model)
 
 
@@ -79,7 +79,7 @@ class Fit:
         self._skipped = self.steps_done = self._epoch = 0
 
     def build(self) -> None:
-        """What the first step would. A custom step may not allow it, and is built by then."""
+        """Builds the model as the first step would. A failure is ignored if it is built already."""
         model, data = self._model, self._feed.batches()
         try:
             with exactly(samplers_in(self._data)):  # so that this look moves nothing
@@ -93,13 +93,13 @@ class Fit:
         return None if self._cursor is None else self._cursor.position
 
     def resume(self, step: int, size: int, position: Position | None) -> None:
-        """The first epoch had run for `step` steps, in a job of `size`, and reached `position`."""
+        """Resumes an epoch that ran for `step` steps, in a job of `size`, up to `position`."""
         self._skipped = step * size // _job.size()
         if self._cursor is not None and position is not None:
             self._cursor.seek(position)
 
     def warn_of_other_data(self, epoch: int) -> None:
-        """If a run that resumes in this epoch gets other batches than an undisturbed one would.
+        """Warns if a run that resumes in this epoch gets other batches than an undisturbed one.
 
         Reading all earlier epochs again would make them the same, but could take hours.
         """
@@ -144,7 +144,7 @@ class Fit:
             self._trained_model.begin_step()
 
     def run_step(self) -> None:
-        """The callbacks have had their turn."""
+        """Marks the start of the step itself, after the callbacks' `on_train_batch_begin`."""
         self._is_in_step = True
         if self._stop_vote is not None:
             self._stop_vote.begin_step()
@@ -185,7 +185,7 @@ class Fit:
             self._trained_model.end_fit()
 
     def _begin_pass(self, epoch: int) -> int:
-        """Returns the steps of it that are done."""
+        """Begins an epoch of the sharded data, and returns how many of its steps are done."""
         if self.shard is None:
             assert self._sharder is not None
             self._sharder.begin_epoch(epoch)
@@ -197,7 +197,7 @@ class Fit:
         return self.shard.steps() - left
 
     def _end_steps(self) -> None:
-        """On data of unknown length, Keras begins one step more than there is."""
+        """Corrects the count of steps: on data of unknown length, Keras begins one too many."""
         if self._is_in_step and _job.running is not None:
             _job.running.monitor.count_steps(self.steps_done)
         self._is_in_step = False
@@ -208,7 +208,7 @@ def follow_fits() -> None:
 
 
 def _follow(package: Any) -> None:
-    """Neither sharded data nor the comparison of weights has a callback, so the list tells them."""
+    """Patches Keras's CallbackList to drive a `Fit`, so that no callback has to be listed."""
     callback_list = package.callbacks.CallbackList
 
     @replaces(callback_list, "on_train_begin")

@@ -40,18 +40,15 @@ def _of_rows(op: Any, *upstream: Tensor) -> list[Tensor]:
         gradients = [_padded(rows, op.inputs[index]) for index, rows in returned]
     else:
         gathered = send_back(bare.replace(collective=Collective.ALLGATHER), None)
-        size = (
-            query(Query.SIZE, request.process_set, request.for_horovod)
-            if request.operation == SUM
-            else 1
-        )
+        is_sum = request.operation == SUM
+        size = query(Query.SIZE, request.process_set, request.for_horovod) if is_sum else 1
         factor = request.prescale * request.postscale
         gradients = [each * factor * tf.cast(size, each.dtype) for each in gathered]
     return _placed(incoming, gradients, 2 * count)
 
 
 def _incoming(outputs: Any, upstream: Any) -> dict[int, Tensor]:
-    """By position, for the outputs that can have one. TensorFlow's own zeros may be float32."""
+    """The upstream gradients by position, cast because TensorFlow's zeros may be float32."""
     return {
         index: tf.zeros_like(output)
         if gradient is None
@@ -67,7 +64,7 @@ def _placed(incoming: dict[int, Tensor], gradients: list[Tensor], inputs: int) -
 
 
 def _padded(rows: Tensor, given: Tensor) -> Tensor:
-    """The rows beyond an alltoall's splits were not sent."""
+    """Adds zeros for the rows beyond an alltoall's splits, which were not sent."""
     return tf.concat([rows, tf.zeros_like(given[tf.shape(rows)[0] :])], 0)
 
 

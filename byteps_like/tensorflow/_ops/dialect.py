@@ -30,7 +30,7 @@ class Dialect:
     def name(
         self, name: str | None, process_set: ProcessSet, ignore_name_scope: bool = False
     ) -> Name:
-        """Name scopes never count, since Keras numbers them by what else a process has built."""
+        """The name of a user's exchange. It ignores name scopes, whose numbers differ by rank."""
         text = arrays.checked_name(name)
         if ignore_name_scope:
             text = text.rpartition("/")[2]
@@ -50,7 +50,7 @@ class Dialect:
 
     @contextlib.contextmanager
     def as_tensorflow_errors(self) -> Iterator[None]:
-        """For what goes through the NumPy API: raises what an op would."""
+        """A scope that turns the NumPy API's errors into those that an op would raise."""
         errors = tf.errors
         if not _job.is_initialized():
             system, module = ("Horovod", "hvd") if self.is_horovod else ("BytePS", "bps")
@@ -85,14 +85,14 @@ invalid_argument = functools.partial(tf.errors.InvalidArgumentError, None, None)
 
 
 def wrong_dtype(message: str) -> Exception:
-    """As TensorFlow itself reports one."""
+    """The error that TensorFlow itself raises for a wrong dtype, eagerly or in a graph."""
     error: Exception = invalid_argument(message) if tf.executing_eagerly() else TypeError(message)
     return error
 
 
 @contextlib.contextmanager
 def preparing(name: Name, process_set: ProcessSet) -> Iterator[None]:
-    """An eager call that cannot be prepared still uses up its round, and fails on all ranks."""
+    """A scope whose failure, in an eager call, uses up the round and fails it on all ranks."""
     try:
         yield
     except Exception as error:

@@ -59,9 +59,8 @@ def exchange_list(
     """
     # Each eager op blocks, and XLA's calls run in turn.
     if not tensors or tf.executing_eagerly() or xla.is_compiling():
-        return exchange(request, name, tensors or [tf.zeros([0])], labels, 0, streams)[
-            : len(tensors)
-        ]
+        sent = tensors or [tf.zeros([0])]
+        return exchange(request, name, sent, labels, 0, streams)[: len(tensors)]
     results: list[Tensor] = []
     for length in batches or [1] * len(tensors):
         part = slice(len(results), len(results) + length)
@@ -123,7 +122,7 @@ def live_size(process_set: process_sets.ProcessSet, like: Tensor) -> Tensor:
 
 
 def derivative(attribute: bytes, upstream: Sequence[Tensor]) -> list[Tensor]:
-    """Of `exchange`: the same reduction, or for a broadcast one that only the root keeps."""
+    """The gradient of `exchange`: the same reduction, or for a broadcast one kept by the root."""
     request, text = decode(attribute)
     name = exchange_name(f"{text}/gradient", request.process_set)
     if request.collective is not Collective.BROADCAST:

@@ -45,16 +45,16 @@ class Scope:
     exchanges: int = 0
     # By process set, since a rank does not trace the ops of a set that it is not in.
     name_uses: Counter[tuple[object, str]] = field(default_factory=Counter)
-    reduced: dict[object, Any] = field(default_factory=dict)  # see _reduced.py
+    reduced: dict[object, Any] = field(default_factory=dict)  # see _train/reduced.py
     # The rest is of one graph alone.
     last_ops: dict[Key, Any] = field(default_factory=dict)  # exchanges, or calls that make some
     is_searched: bool = False  # for such ops
     xla_token: Tensor = None
-    # See _runs.py. In a v1 graph each action has the ops whose running it waits for.
+    # See run_hooks.py. In a v1 graph each action has the ops whose running it waits for.
     actions: dict[object, Any] = field(default_factory=dict)
     anchors: dict[object, set[Any]] = field(default_factory=dict)
     actions_by_fetches: dict[tuple[Any, ...], list[Any]] = field(default_factory=dict)
-    # See _stalls.py. By the ops that a session fetches; a function has the empty key.
+    # See stalls.py. By the ops that a session fetches; a function has the empty key.
     calls: dict[tuple[Any, ...], FrameworkCall] = field(default_factory=dict)
     token: object = field(default_factory=object)  # it stands for the graph, and does not hold it
 
@@ -89,27 +89,27 @@ def on_device(device: str) -> Any:
 
 
 def on_host() -> Any:
-    """The kernels are for the CPU, and a v1 session does not place them there by itself."""
+    """A scope that places ops on the CPU, which has the kernels. A v1 session would not."""
     return tf.device("/CPU:0")
 
 
 def current_scope() -> Scope:
-    """That of the function being traced, which its conditionals and loops share."""
+    """The scope of the function being traced, which its conditionals and loops share."""
     return scope_of(list(_open_graphs())[-1])
 
 
 def own_scope() -> Scope:
-    """That of the innermost graph alone."""
+    """The scope of the innermost graph alone."""
     return scope_of(tf.compat.v1.get_default_graph())
 
 
 def open_scopes() -> list[Scope]:
-    """From the innermost graph's to the function's."""
+    """The scopes from the innermost graph's to the function's."""
     return list(map(scope_of, _open_graphs()))
 
 
 def exchange_name(text: str | None, process_set: Any, scope: str = "", eager: str = "") -> Name:
-    """Eager calls happen in order, so they can share the name `eager`. A graph's ops run at once.
+    """Names an exchange. Eager calls run in order and can share `eager`; a graph's ops cannot.
 
     `process_set` is a set or its id.
     """
@@ -132,7 +132,7 @@ def exchange_name(text: str | None, process_set: Any, scope: str = "", eager: st
 
 
 def may_have_run(graph: Any) -> bool:
-    """Before what is being traced: false for another branch of a conditional that is still open."""
+    """Whether `graph` may run before what is being traced. Another open branch cannot."""
     opened, branch = list(_open_graphs()), None
     while graph not in opened:
         graph, branch = graph.outer_graph, graph

@@ -22,7 +22,7 @@ def place(op: Any, keys: set[Key] | None = None) -> None:
         return
     scope = scope_of(op.graph)
     if not tf_internals.keeps_program_order(op.graph):
-        keys = _rename_namesakes(op, keys)
+        keys = _rename_duplicates(op, keys)
     else:
         # A join or a barrier follows all that precedes it, and precedes the rest.
         awaited = scope.last_ops.keys() if FENCE in keys else [FENCE, *keys]
@@ -32,13 +32,13 @@ def place(op: Any, keys: set[Key] | None = None) -> None:
 
 
 def has_other_threads() -> bool:
-    """False until some thread but the main one calls a function; every call asks this."""
+    """Whether a thread other than the main one has called a function, or is calling this one."""
     job = _job.running
     return job is not None and (bool(job.callers) or threading.get_ident() != _MAIN_THREAD)
 
 
 def warn_of_other_threads(graph: Any) -> None:
-    """Before a function runs. Nothing can put two threads' calls into one order on all ranks."""
+    """Warns if two threads call functions that share an exchange's name, and so may race."""
     scope, job = scope_of(graph), _job.running
     if not scope.last_ops or job is None or not has_other_threads():
         return
@@ -70,8 +70,8 @@ def keys_in(graph: Any) -> set[Key]:
     return set(scope.last_ops)
 
 
-def _rename_namesakes(op: Any, keys: set[Key]) -> set[Key]:
-    """A session runs only what is fetched. Waiting for a namesake would make that run too."""
+def _rename_duplicates(op: Any, keys: set[Key]) -> set[Key]:
+    """Renames the op's keys that are taken. In a session, waiting would run the other op too."""
     taken, names = scope_of(op.graph).last_ops, {}
     for process_set, name in (keys & taken.keys()) - {FENCE}:
         number = 2

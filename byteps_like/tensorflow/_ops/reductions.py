@@ -57,7 +57,7 @@ class Reduction:
         batches: Iterable[int] | None = None,
         sources: Sequence[Any] = (),
     ) -> list[Tensor]:
-        """The dense tensors go as `exchange_list` has it. The sparse ones' rows are gathered.
+        """Reduces the dense tensors with `exchange_list`, and gathers the sparse ones' rows.
 
         A compressor remembers each tensor by its name, and by its source if that is a variable.
         """
@@ -99,7 +99,7 @@ class Reduction:
         return values
 
     def keeps_sparse(self, value: Tensor) -> bool:
-        """Whether it travels as rows."""
+        """Whether the value travels as rows, and is not made dense."""
         if not isinstance(value, tf.IndexedSlices) or xla.is_compiling():
             return False
         return self._is_linear and not self.has_momentum
@@ -141,7 +141,7 @@ class Reduction:
         return self.compression.decompress(result, context[0])
 
     def _widened(self, tensor: Tensor) -> Tensor:
-        """Casting first also keeps the sum from wrapping."""
+        """Casts integers to float64 for BytePS's mean. That also keeps the sum from wrapping."""
         is_whole = tensor.dtype.is_integer or tensor.dtype.is_bool
         widens = self.widens and self.operation == AVERAGE and is_whole
         return tf.cast(tensor, tf.float64) if widens else tensor

@@ -8,14 +8,14 @@ from byteps_like.tensorflow._ops.graphs import Tensor, on_host
 
 
 def divided(gradient: Tensor, divisor: Any) -> Tensor:
-    """A sparse gradient stays sparse."""
+    """Divides a gradient. A sparse one stays sparse."""
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(gradient.values / divisor, gradient.indices, gradient.dense_shape)
     return gradient / divisor
 
 
 def merged(rows: Any) -> Any:
-    """With each row once. On the host, since a GPU would add in another order on each rank."""
+    """Sums the slices of each row. On the host, since a GPU's order would differ by rank."""
     with on_host():
         indices, places = tf.unique(rows.indices)
         values = tf.math.unsorted_segment_sum(rows.values, places, tf.size(indices))
@@ -28,7 +28,7 @@ def all_rows(dense: Tensor) -> Any:
 
 
 def touched_rows(dense: Tensor) -> Any:
-    """Those that are not all zeros."""
+    """The rows that are not all zeros, as `tf.IndexedSlices`."""
     is_touched = tf.reduce_any(tf.not_equal(dense, 0), tf.range(1, tf.rank(dense)))
     indices = tf.reshape(tf.where(is_touched), [-1])
     return tf.IndexedSlices(tf.gather(dense, indices), indices, tf.shape(dense, tf.int64))

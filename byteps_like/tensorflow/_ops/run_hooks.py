@@ -14,18 +14,14 @@ from byteps_like.tensorflow._ops.graphs import existing_scope, scope_of
 Action = Callable[[Any], None]  # it is given the session, or None
 
 
-def before_each_run(key: object, action: Action, results: Any) -> None:
-    """Of what is being traced, and gives these results. A function has one action for each key."""
+def now_or_in_each_run(key: object, action: Action, results: Any) -> None:
+    """Runs `action` now, or before each run of the traced `results`. A graph has one per key."""
+    if tf.executing_eagerly():
+        action(None)
+        return
     parts = tf.nest.flatten(results, expand_composites=True)
     ops = [each if isinstance(each, tf.Operation) else getattr(each, "op", None) for each in parts]
     _add(tf.compat.v1.get_default_graph(), {key: action}, ops)
-
-
-def now_or_in_each_run(key: object, action: Action, results: Any) -> None:
-    if tf.executing_eagerly():
-        action(None)
-    else:
-        before_each_run(key, action, results)
 
 
 def follow_graphs() -> None:

@@ -17,7 +17,7 @@ def decode(attribute: bytes) -> tuple[Request, str]:
 
 
 def keys_in(attribute: bytes) -> set[Key]:
-    """Empty for what a rank does alone: there a name is one tensor's, in any order."""
+    """The keys by which ranks pair the op. Empty for a solo op, whose order does not matter."""
     spec = OpSpec.decode(attribute)
     if spec.request.is_solo:
         return set()

@@ -1,6 +1,5 @@
 """The private parts of TensorFlow that follow graphs and make slots. Checked on TensorFlow 2.22."""
 
-import functools
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
@@ -13,6 +12,8 @@ from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.framework import ops
 
+from byteps_like._keras.internals import replaces
+
 # The stateful ops that run functions, and the attributes that name those.
 CALLS = {
     "StatefulPartitionedCall": ("f",),
@@ -24,45 +25,38 @@ CALLS = {
 
 
 def after_making_a_call(listener: Callable[[Any], None]) -> None:
-    """Tells it of each new op of `CALLS`, in any graph. Nothing else shows a cached trace's use."""
-    create = tf.Graph._create_op_internal
+    """Calls `listener` with each new op of `CALLS`. Nothing else shows a cached trace's use."""
 
-    @functools.wraps(create)
-    def create_and_tell(graph: Any, op_type: str, *args: Any, **kwargs: Any) -> Any:
+    @replaces(tf.Graph, "_create_op_internal")
+    def create_and_tell(create: Any, graph: Any, op_type: str, *args: Any, **kwargs: Any) -> Any:
         op = create(graph, op_type, *args, **kwargs)
         if op_type in CALLS:
             listener(op)
         return op
 
-    tf.Graph._create_op_internal = create_and_tell
-
 
 def before_calling_a_function(listener: Callable[[Any], None]) -> None:
-    """Gives it the function's graph, whether the call runs now or is being traced."""
-    call = ConcreteFunction._call_flat
+    """Calls `listener` with a function's graph before each call, whether run or traced."""
 
-    @functools.wraps(call)
-    def tell_and_call(function: Any, *args: Any, **kwargs: Any) -> Any:
+    @replaces(ConcreteFunction, "_call_flat")  # `function_run_in` finds this frame by its name
+    def tell_and_call(call: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
         listener(function._func_graph)
         return call(function, *args, **kwargs)
 
-    ConcreteFunction._call_flat = tell_and_call
-
 
 def before_running_a_session(listener: Callable[[Any, Callable[[], list[Any]]], None]) -> None:
-    """Gives it the session, and a function that lists the ops which are asked for."""
-    run = BaseSession._do_run
+    """Calls `listener` before each run with the session, and a function that lists the fetches."""
 
-    @functools.wraps(run)
-    def tell_and_run(session: Any, handle: Any, targets: Any, fetches: Any, *more: Any) -> Any:
+    @replaces(BaseSession, "_do_run")  # `session_run_in` finds this frame by its name
+    def tell_and_run(
+        run: Any, session: Any, handle: Any, targets: Any, fetches: Any, *more: Any
+    ) -> Any:
         listener(session, lambda: [*targets, *(each.op for each in fetches)])
         return run(session, handle, targets, fetches, *more)
 
-    BaseSession._do_run = tell_and_run
-
 
 def is_in_eager_exchange(frame: FrameType) -> bool:
-    """Of a thread's innermost frame. TensorFlow generates these functions for the ops."""
+    """Whether a thread's innermost frame is one that TensorFlow generated for an exchange op."""
     name = frame.f_code.co_name
     if name == "quick_execute" and frame.f_back is not None:
         name = frame.f_back.f_code.co_name
@@ -78,7 +72,7 @@ def function_run_in(frames: Sequence[FrameType]) -> Any:
 
 
 def session_run_in(frames: Sequence[FrameType]) -> tuple[Any, list[Any]] | None:
-    """Likewise a session, and the ops that are asked of it."""
+    """The session that a thread waits for and the ops that it fetches, or None."""
     names = [frame.f_code.co_name for frame in frames[-8:]]
     if names[-1] != "_call_tf_sessionrun" or "tell_and_run" not in names:
         return None
@@ -113,7 +107,7 @@ def keeps_program_order(graph: Any) -> bool:
 
 
 def run_independently(op: Any) -> None:
-    """Or tf.function would chain the stateful ops, starting with the one that is ready last."""
+    """Exempts the op from tf.function's chain of stateful ops, which would delay it."""
     if (manager := op.graph.experimental_acd_manager) is not None:
         manager.run_independently(op)
 
@@ -160,10 +154,10 @@ def with_python_function(function: Any, python_function: Any) -> Any:
 
 
 def _is_derivative(graph: Any) -> bool:
-    """Under a persistent tape TensorFlow builds it by hand, with no ordering of its own."""
+    """Whether it is a backward graph, which under a persistent tape has no ordering of its own."""
     return str(getattr(graph, "name", "")).startswith("__backward_")
 
 
 def make_slots(optimizer: Any, variables: list[Any]) -> None:
-    """Of a v1 optimizer, as its first update would."""
+    """Makes the slots of a v1 optimizer, as its first update would."""
     optimizer._create_slots(variables)

@@ -106,7 +106,7 @@ def fall_back(wants_xla: bool) -> bool:
 
 @functools.cache
 def guard_automatic_choice() -> None:
-    """Keras's default, jit_compile="auto", picks XLA wherever there is a GPU."""
+    """Keeps jit_compile="auto" from choosing XLA on a GPU, where it cannot compile an exchange."""
 
     @replaces(keras.Model, CHOOSE_JIT)
     def choose_what_can_run(choose: Any, model: Any) -> bool:

@@ -34,7 +34,7 @@ class Accumulation:
     def add(
         self, gradients: Sequence[Tensor], variables: Sequence[Any], reduce: Reducer, counts: bool
     ) -> list[Tensor]:
-        """After the last pass it returns the reduced sums, and before that zeros."""
+        """Adds one pass. Returns the reduced sums after the last pass, and zeros before it."""
         if tf.distribute.has_strategy():
             raise UsageError("backward_passes_per_step must be 1 under a tf.distribute strategy")
         sums = {
@@ -69,7 +69,7 @@ class Accumulation:
         return [results.get(index, own) for index, own in enumerate(gradients)]
 
     def state(self, variables: Mapping[str, Any]) -> dict[str, Any]:
-        """As `Method.state`."""
+        """The count of passes and the sums, by their names in a backup."""
         found = {"passes": self._counter().variable}
         for key, variable in variables.items():
             if (own := self._sums.get(identity_of(variable))) is not None:
@@ -77,7 +77,7 @@ class Accumulation:
         return found
 
     def make_state(self, dtypes: Mapping[str, str], variables: Mapping[str, Any]) -> None:
-        """As `Method.make_state`."""
+        """Makes the sums that a backup has, so that they can be restored."""
         for key, variable in variables.items():
             if _VALUES + key in dtypes and identity_of(variable) not in self._sums:
                 kind = _SparseSum if _ROWS + key in dtypes else _Sum
@@ -85,7 +85,7 @@ class Accumulation:
                 self._sums[identity_of(variable)] = kind(variable.shape, dtype)
 
     def _count_anew_after_a_join(self, session: Any) -> None:
-        """Or the ranks would update at different step counts. What they have added up is kept."""
+        """Resets the count after a join, so that all ranks update together. The sums are kept."""
         old, self._era = self._era, _job.running.era() if _job.running else None
         if old and self._era and old[0] is self._era[0] and old != self._era:
             self._counter().clear(session)
@@ -109,7 +109,7 @@ class Accumulation:
 
 
 class _Sum:
-    """Of one variable's gradients."""
+    """The sum of one variable's gradients."""
 
     def __init__(self, shape: Any, dtype: Any) -> None:
         self._values = State(shape, dtype)
@@ -131,7 +131,7 @@ class _Sum:
 
 
 class _SparseSum(_Sum):
-    """It holds only the rows that were touched."""
+    """A sum that holds only the rows that were touched."""
 
     def __init__(self, shape: Any, dtype: Any) -> None:
         super().__init__([None, *shape[1:]], dtype)
@@ -161,6 +161,6 @@ class _SparseSum(_Sum):
 
 
 def _after(writes: list[Tensor], value: Tensor) -> Tensor:
-    """A v1 session runs only what its fetches need."""
+    """Makes `value` depend on the writes, since a v1 session runs only what its fetches need."""
     with tf.control_dependencies(writes):
         return tf.nest.map_structure(tf.identity, value, expand_composites=True)

@@ -2,19 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import tensorflow as tf
 
 from byteps_like._core import job as _job
 from byteps_like._core.process_sets import ProcessSet, serial_of
-from byteps_like._keras.variables import (
-    assign,
-    is_local,
-    label_of,
-    notes_of,
-    value_of,
-)
+from byteps_like._keras.variables import assign, is_local, label_of, notes_of, value_of
 from byteps_like._native import Collective
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._ops.dialect import Dialect
@@ -38,8 +32,7 @@ class Asynchronous(Method):
     def update(self, step: Step) -> Any:
         reduction = self.pipeline.reduction
         refuse_compression(reduction.compression)
-        weights = _Weights(step.known, reduction.dialect, reduction.process_set)
-        weights.enlist(*self._identity)
+        weights = _Weights(step.known, reduction.dialect, reduction.process_set, *self._identity)
         before = weights.exchange(Collective.SEED, list(map(value_of, step.known)))
         with after(before):
             result = step.apply()
@@ -64,24 +57,21 @@ def settle(
 ) -> list[Any]:
     """Returns the updates that give the variables the servers' final values."""
     held = _held_among(variables, process_set)
-    return (
-        _Weights(held, dialect, process_set)
-        .enlist(name)
-        .take(Collective.SETTLE, list(map(value_of, held)))
-    )
+    weights = _Weights(held, dialect, process_set, name)
+    return weights.take(Collective.SETTLE, list(map(value_of, held)))
 
 
 def pull(variables: Sequence[Any], dialect: Dialect, process_set: ProcessSet) -> list[Any]:
     """As `settle`, but for the values of the moment, and without waiting for anybody's."""
     held = _held_among(variables, process_set)
-    weights = _Weights(held, dialect, process_set).enlist()
+    weights = _Weights(held, dialect, process_set)
     seeded = weights.exchange(Collective.SEED, list(map(value_of, held)))
     with after(seeded):
         return weights.take(Collective.UPDATE, [tf.identity(tf.zeros_like(x)) for x in seeded])
 
 
 def _held_among(variables: Sequence[Any], process_set: ProcessSet) -> list[Any]:
-    """A rank that took no step has yet to learn which they are."""
+    """The variables that the servers hold. Before any step, all shared trainable ones."""
     held = [each for each in variables if is_held(each, process_set)]
     return held or [v for v in variables if v.trainable and not is_local(v)]
 
@@ -129,13 +119,18 @@ class _Weights:
 
     _owners: ClassVar[dict[tuple[int, str], list[int]]] = {}  # by set and name, in that order
 
-    def __init__(self, variables: Sequence[Any], dialect: Dialect, process_set: ProcessSet) -> None:
+    def __init__(
+        self,
+        variables: Sequence[Any],
+        dialect: Dialect,
+        process_set: ProcessSet,
+        name: str = "",
+        wrapped_as: int | None = None,
+    ) -> None:
+        """Makes a new family of the variables that have no place on the servers yet."""
         self._variables, self._dialect, self._process_set = variables, dialect, process_set
         self._scope = serial_of(process_set)
-
-    def enlist(self, name: str = "", wrapped_as: int | None = None) -> Self:
-        new = [each for each in self._variables if self._scope not in _places(each)]
-        if new:
+        if new := [each for each in variables if not is_held(each, process_set)]:
             owners = self._owners.setdefault((self._scope, name), [])
             overtaken = 0 if wrapped_as is None else sum(each > wrapped_as for each in owners)
             owners.append(wrapped_as or 0)
@@ -146,20 +141,17 @@ class _Weights:
             family = _Family(f"{name or 'weights'} {len(owners)}", detail)
             for place, variable in enumerate(new):
                 _places(variable)[self._scope] = family, place
-        return self
 
     def exchange(self, collective: Collective, values: Sequence[Tensor]) -> list[Tensor]:
         results = list(values)
-        families, places = [], []
-        for variable in self._variables:
+        families: dict[_Family, dict[int, str]] = {}  # the names of their variables, by index
+        for index, variable in enumerate(self._variables):
             family, place = _places(variable)[self._scope]
-            families.append(family)
-            places.append(f"{family.name}/{place}")
-        for family in dict.fromkeys(families):
-            own = [index for index, each in enumerate(families) if each is family]
+            families.setdefault(family, {})[index] = f"{family.name}/{place}"
+        for family, own in families.items():
             received = exchange_list(
                 self._dialect.spec(collective, self._process_set, detail=family.detail),
-                Name("", members=tuple(places[index] for index in own)),
+                Name("", members=tuple(own.values())),
                 [values[index] for index in own],
                 [label_of(self._variables[index]) for index in own],
             )
@@ -173,11 +165,11 @@ class _Weights:
 
 
 def _places(variable: Any) -> dict[int, tuple[_Family, int]]:
-    """By process set."""
+    """The variable's family and place on the servers, by process set."""
     return notes_of(variable).places_on_servers
 
 
 def _constrained(variable: Any, value: Tensor) -> Tensor:
-    """Keras 3 would apply a constraint only later, and the servers would never see its effect."""
+    """Applies the constraint now. Keras 3 would do so only after the servers have the value."""
     constraint = getattr(variable, "constraint", None)
     return value if constraint is None else constraint(value)

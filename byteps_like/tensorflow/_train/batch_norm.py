@@ -50,8 +50,16 @@ def layer_class(dialect: Dialect) -> type:
 
 
 def synchronize_stock_layers() -> None:
-    """Keras's `synchronized=True` knows only of tf.distribute, and would silently do nothing."""
-    _patch_keras()
+    """Makes Keras's `synchronized=True` span the ranks; it knows only of tf.distribute."""
+
+    @replaces(keras.layers.BatchNormalization, MOMENTS)
+    @no_autograph
+    def moments(stock: Any, layer: Any, inputs: Tensor, mask: Tensor) -> Any:
+        if not _takes_over(layer):
+            return stock(layer, inputs, mask)
+        axes = reduced_axes_of(layer)
+        return tuple(tf.squeeze(each, axes) for each in _pooled_moments(layer, inputs, axes, mask))
+
     with_legacy_keras(_patch_legacy_keras)
 
 
@@ -62,13 +70,13 @@ def _numbered_name(stock: type) -> str:
 
 
 def _takes_over(layer: Any) -> bool:
-    """Also on a single rank, where Keras's synchronised variance would lose its digits too."""
+    """Whether to compute the moments here. Also on one rank, where Keras's would lose digits."""
     strategy = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
     return bool(layer.synchronized) and isinstance(strategy, MirroredStrategy | None)
 
 
 def _pooled_moments(layer: Any, inputs: Tensor, axes: Any, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """With the reduced axes kept."""
+    """The mean and variance of all ranks' batches, with the reduced axes kept."""
     count, mean, variance = _own_moments(inputs, axes, mask)
     if (add_up := _summation(layer)) is not None:
         if getattr(layer, "_ranks_count_alike", False) and not tf.distribute.has_strategy():
@@ -134,16 +142,6 @@ def _pooled(
     centre = tf.stop_gradient(averages(tf.stop_gradient(mean))[0]) if wide else 0
     residue, squares = averages(mean - centre, variance + tf.square(mean - centre))
     return centre + residue, squares - tf.square(residue)
-
-
-def _patch_keras() -> None:
-    @replaces(keras.layers.BatchNormalization, MOMENTS)
-    @no_autograph
-    def moments(stock: Any, layer: Any, inputs: Tensor, mask: Tensor) -> Any:
-        if not _takes_over(layer):
-            return stock(layer, inputs, mask)
-        axes = reduced_axes_of(layer)
-        return tuple(tf.squeeze(each, axes) for each in _pooled_moments(layer, inputs, axes, mask))
 
 
 def _patch_legacy_keras(package: Any) -> None:

@@ -39,7 +39,7 @@ def copy_of(optimizer: Any) -> Any:
 
 
 class _Copying:
-    """It fills in deepcopy's memo, so that deepcopy is left with containers and helpers."""
+    """Copies an optimizer. It fills in deepcopy's memo, and leaves it containers and helpers."""
 
     def __init__(self) -> None:
         self._memo: dict[int, Any] = {}
@@ -100,7 +100,7 @@ class _Copying:
             self._visit(value)
 
     def _rebound(self, value: Any) -> Any:
-        """A function that refers to the original, such as a bound method, must use the copy."""
+        """Rebinds to the copy a function that refers to the original, such as a bound method."""
         if id(value) in self._owned:
             return self._copied(value)
         if not isinstance(value, _FUNCTIONS):

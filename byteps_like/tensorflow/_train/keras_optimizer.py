@@ -18,11 +18,12 @@ from byteps_like.tensorflow._ops.rows import touched_rows
 from byteps_like.tensorflow._train.reduced import note_reduced
 from byteps_like.tensorflow._train.subclassing import (
     Computing,
-    Distributed,
+    Finalizing,
     Pairs,
     Variables,
     subclass_in_place,
     tape_gradients,
+    unzipped,
     updates_of,
 )
 from byteps_like.tensorflow._train.updates import Updates
@@ -45,8 +46,8 @@ def distribute_in_place(optimizer: Any, updates: Updates) -> None:
     subclass_in_place(optimizer, mixin, updates, distribute_in_place)
 
 
-class _Outer(Distributed, Computing, _Optimizer):
-    """It has the methods of Keras 2 that older programs call."""
+class _Outer(Finalizing, Computing, _Optimizer):
+    """A mixin that adds the methods of Keras 2 which older programs call."""
 
     @property
     def variables(self) -> Variables:
@@ -60,9 +61,7 @@ class _Outer(Distributed, Computing, _Optimizer):
         is_scaled = isinstance(self, keras.optimizers.LossScaleOptimizer)
         if is_scaled and self._updates.pipeline.reduction.codec:
             return pairs  # they are compressed once the scale is off
-        variables = [variable for _, variable in pairs]
-        reduced = self._updates.after_computing([own for own, _ in pairs], variables, tape)
-        return list(zip(reduced, variables, strict=True))
+        return self._reduced(pairs, tape)
 
     @no_autograph
     def get_gradients(self, loss: Any, params: Any) -> list[Tensor]:
@@ -73,11 +72,6 @@ class _Outer(Distributed, Computing, _Optimizer):
     @no_autograph
     def minimize(self, loss: Any, var_list: Any, tape: Any = None) -> None:
         self.apply_gradients(self.compute_gradients(loss, var_list, tape))
-
-    @no_autograph
-    def finalize_variable_values(self, var_list: Any) -> None:
-        """`fit` ends with this."""
-        self._updates.finalize(self, var_list, super().finalize_variable_values)
 
 
 class _Updating(_Outer):
@@ -117,8 +111,8 @@ class _Dispatching(_Outer):
 
     @passing_on
     def apply_gradients(self, convert: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
-        stock, pairs = convert(super().apply_gradients), list(grads_and_vars)
-        gradients, variables = [g for g, _ in pairs], [v for _, v in pairs]
+        stock = convert(super().apply_gradients)
+        gradients, variables = unzipped(grads_and_vars)
         return self._dispatch(
             gradients,
             variables,
@@ -169,7 +163,7 @@ class _Dispatching(_Outer):
 
 @functools.cache
 def _keep_loss_scalers_in_step() -> None:
-    """A rank that skipped a step alone would leave the others' gradients unmatched.
+    """Makes all ranks skip an overflowed step together, or their gradients would be unmatched.
 
     `compile` and users put stock scalers around a distributed optimizer, where no wrapper can reach
     them, so the class itself is changed. Around any other optimizer it acts as before.

@@ -12,10 +12,12 @@ from byteps_like.tensorflow._train.reduced import note_reduced, take_notes
 from byteps_like.tensorflow._train.subclassing import (
     Computing,
     Distributed,
+    Finalizing,
     Pairs,
     Variables,
     subclass_in_place,
     tape_gradients,
+    unzipped,
 )
 from byteps_like.tensorflow._train.updates import Updates
 from byteps_like.tensorflow.distribute import within_rank
@@ -45,20 +47,11 @@ def _is_new(optimizer: Any) -> bool:
 
 
 class _Outer(Distributed, _Base):
-    def _reduced(self, pairs: Pairs, tape: Any) -> Pairs:
-        gradients, variables = _unzipped(pairs)
-        reduced = self._updates.after_computing(gradients, variables, tape)
-        return list(zip(reduced, variables, strict=True))
-
-    def _prepared(self, pairs: Any) -> Pairs:
-        gradients, variables = _unzipped(pairs)
-        self._updates.clock.variable = self.iterations
-        reduced = self._updates.before_applying(gradients, variables)
-        return list(zip(reduced, variables, strict=True))
-
     def _aggregate(self, pairs: Any, stock: Any) -> Any:
-        """A loss scaler gets here before its check, and so all ranks check the same numbers."""
-        pairs, updates = self._prepared(pairs), self._updates
+        """Reduces before a loss scaler's check, so that all ranks check the same values."""
+        updates = self._updates
+        updates.clock.variable = self.iterations
+        pairs = self._prepared(pairs)
         all_own = updates.method.keeps_gradients
         local = [g for g, v in pairs if g is not None and (all_own or is_local(v))]
         may_differ = updates.pipeline.has_local() or local
@@ -70,10 +63,10 @@ class _Outer(Distributed, _Base):
             return stock(pairs)
 
     def _apply(self, stock: Any, pairs: Any, aggregates: bool) -> Any:
-        """`stock` takes the pairs alone."""
-        pairs = self._prepared(pairs) if aggregates else list(pairs)
-        gradients, variables = _unzipped(pairs)
+        """Makes one update. `stock` is the optimizer's own method, and takes only the pairs."""
         self._updates.clock.variable = self.iterations
+        pairs = self._prepared(pairs) if aggregates else list(pairs)
+        gradients, variables = unzipped(pairs)
 
         def apply() -> Any:
             # For the stock hook, also where there is no gradient.
@@ -90,12 +83,7 @@ class _Outer(Distributed, _Base):
         )
 
 
-class _New(_Outer):
-    @no_autograph
-    def finalize_variable_values(self, var_list: Any) -> None:
-        """`fit` ends with this."""
-        self._updates.finalize(self, var_list, super().finalize_variable_values)
-
+class _New(Finalizing, _Outer):
     @no_autograph
     def compute_gradients(self, loss: Any, var_list: Any, tape: Any = None) -> Pairs:
         return self._reduced(super().compute_gradients(loss, var_list, tape), tape)
@@ -118,7 +106,7 @@ class _New(_Outer):
 
     @passing_on
     def apply_gradients(self, convert: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
-        """A subclass's method may take fewer arguments, so it gets those that were given."""
+        """Passes on only the arguments that were given, since a subclass may take fewer."""
         skips = args[1] if len(args) > 1 else kwargs.get("skip_gradients_aggregation")
         aggregates = not skips and kwargs.get("experimental_aggregate_gradients", True)
         stock = convert(super().apply_gradients)
@@ -160,8 +148,3 @@ def _nan_if(condition: Tensor, gradient: Tensor) -> Tensor:
         values = _nan_if(condition, gradient.values)
         return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
     return tf.where(condition, tf.constant(float("nan"), gradient.dtype), gradient)
-
-
-def _unzipped(pairs: Any) -> tuple[list[Tensor], list[Any]]:
-    listed = list(pairs)
-    return [gradient for gradient, _ in listed], [variable for _, variable in listed]

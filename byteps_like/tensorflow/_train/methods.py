@@ -66,15 +66,15 @@ class Method:
         return self.pipeline.reduce(gradients, variables)
 
     def any_rank(self, condition: Tensor) -> Tensor:
-        """Whether it holds on any rank that must take this step together with this one."""
+        """Whether the condition holds on any rank that must take this step with this one."""
         return self.pipeline.any_rank(condition)
 
     def update(self, step: Step) -> Any:
-        """Returns what `step.apply` does."""
+        """Makes one update, and returns the result of `step.apply`."""
         return step.apply()
 
     def finish(self, variables: Sequence[Any]) -> list[Any]:
-        """When `fit` ends. Returns what a session has to run."""
+        """Brings the ranks together when `fit` ends. Returns the ops that a session has to run."""
         return []
 
     def state(self, variables: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,13 +86,13 @@ class Method:
 
 
 def after(dependencies: Any) -> Any:
-    """A scope. tf.function orders what touches a variable by itself, but a v1 graph does not."""
+    """A scope whose ops run after `dependencies`. A v1 graph needs it; tf.function does not."""
     listed = dependencies if isinstance(dependencies, list | tuple) else [dependencies]
     return tf.control_dependencies([each for each in listed if each is not None])
 
 
 def done(updates: Any) -> Tensor:
-    """For a conditional, whose branches must return alike."""
+    """A True that depends on `updates`, so that a conditional's branches return the same type."""
     with after(updates):
         return tf.identity(True)
 

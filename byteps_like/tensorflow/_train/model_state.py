@@ -1,6 +1,5 @@
 """Finds a model's state, and makes it the same on all ranks: for broadcasts, restores and syncs."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
@@ -15,6 +14,7 @@ from byteps_like._keras import constants, internals, optimizer_state
 from byteps_like._keras.attributes import held_by, layers_of
 from byteps_like._keras.variables import backing, identity_of, is_local, is_variable
 from byteps_like._keras.versions import is_optimizer, is_stock, packages
+from byteps_like._training.data.order_check import hash_of
 from byteps_like.tensorflow._ops.dialect import Dialect
 from byteps_like.tensorflow._ops.graphs import exchange_name
 from byteps_like.tensorflow._train import weight_check
@@ -26,7 +26,7 @@ Builds = dict[str, list[str]]
 
 
 class ModelState:
-    """Keras lists the weights and the model's own optimizer, and every rank must have those alike.
+    """A model's state. Keras lists the weights and its optimizer, which all ranks must have alike.
 
     The rest is found in the layers' attributes, where one rank may well hold more than another.
     """
@@ -38,17 +38,15 @@ class ModelState:
         held = [("own", self.optimizer)] if self.optimizer is not None else []
         held += self._held(is_optimizer)
         inner = {f"{path}/{n}": e for path, outer in held for n, e in enumerate(layers_of(outer))}
-        by_identity = {id(each): (path, each) for path, each in reversed(inner.items())}
-        self.optimizers = {
-            path: each
-            for path, each in inner.items()
-            if by_identity[id(each)][0] == path
-            and not isinstance(each, tf.compat.v1.train.Optimizer)
-        }
+        self.optimizers: dict[str, Any] = {}  # each under the first path that leads to it
+        for path, each in inner.items():
+            is_known = any(each is known for known in self.optimizers.values())
+            if not (is_known or isinstance(each, tf.compat.v1.train.Optimizer)):
+                self.optimizers[path] = each
         self.v1_paths = [p for p, each in held if isinstance(each, tf.compat.v1.train.Optimizer)]
 
     def listed(self) -> list[Any]:
-        """In the order that backups have."""
+        """The weights and the own optimizer's variables, in the order that backups have."""
         own = [] if self.optimizer is None else optimizer_state.variables_of(self.optimizer)
         return [*self.model.weights, *own]
 
@@ -115,7 +113,7 @@ class ModelState:
         return all(each.built for each in self.layers)
 
     def derive_constants(self, has_new_settings: bool = False) -> None:
-        """After the weights were assigned. In a v1 graph, constants read their weights."""
+        """Recomputes the constants after the weights were assigned. A v1 graph needs none of it."""
         if tf.executing_eagerly() and (constants.derive(self.layers) or has_new_settings):
             constants.retrace(self.model)
 
@@ -124,7 +122,7 @@ class ModelState:
 
         A rank that loaded its model has it built, while the others may not.
         """
-        shapes = _checksum(_shapes_of(self._without(self.own(), self.listed())))
+        shapes = _hash_of_shapes(_without(self.own(), self.listed()))
         flags = [int(self.is_built()), int(bool(self.model.weights)), shapes, -shapes]
         is_built, has_some, least, most = collectives.push_pull(flags, "model built", Min)
         return bool(is_built), bool(has_some and least == -most)
@@ -134,16 +132,16 @@ class ModelState:
         root_rank: int,
         dialect: Dialect,
         builds: bool = True,
-        spared: Callable[[Self], set[object]] = own,
+        kept: Callable[[Self], set[object]] = own,
     ) -> None:
-        """Every rank calls it. It `builds` the optimizer unless the model may yet get more weights.
+        """Gives all ranks the root's state. With `builds` it first builds the optimizer.
 
-        All but what is `spared` is overwritten; by default that is whatever is a rank's own.
+        All but what is `kept` is overwritten; by default that is whatever is a rank's own.
         """
         with dialect.as_tensorflow_errors():
             groups, has_settings = self._agree(root_rank, builds)
         variables = [*self.listed(), *(each for group in groups for each in group)]
-        shared = self._without(spared(self), variables)
+        shared = _without(kept(self), variables)
         if not tf.executing_eagerly():
             shared = list(filter(is_variable, shared))
         name = exchange_name("initial state", everyone)
@@ -155,9 +153,8 @@ class ModelState:
             with dialect.as_tensorflow_errors():
                 own = self._settings() if _job.current().index == root_rank else None
                 for place, settings in objects.broadcast_object(own, root_rank, "settings").items():
-                    is_changed |= place < len(self.layers) and constants.adopt(
-                        self.layers[place], settings
-                    )
+                    if place < len(self.layers):
+                        is_changed |= constants.adopt(self.layers[place], settings)
         self.derive_constants(is_changed)
 
     def _agree(self, root_rank: int, builds: bool) -> tuple[list[list[Any]], bool]:
@@ -191,7 +188,7 @@ class ModelState:
 
     def _checksums(self, groups: dict[str, list[Any]]) -> dict[str, int]:
         own = self.own()
-        return {path: _checksum(_shapes_of(self._without(own, g))) for path, g in groups.items()}
+        return {path: _hash_of_shapes(_without(own, g)) for path, g in groups.items()}
 
     def _settings(self) -> dict[int, constants.Settings]:
         layers = self.layers if tf.executing_eagerly() else []
@@ -205,18 +202,18 @@ class ModelState:
         ]
 
     def _of_metrics(self) -> list[Any]:
-        """tf_keras counts among the weights those of a metric that is a layer's attribute."""
+        """The variables of metrics that layers hold, which tf_keras counts among the weights."""
         kinds = tuple(package.metrics.Metric for package in packages())
         metrics = self._held(lambda value: isinstance(value, kinds))
         return [variable for _, metric in metrics for variable in metric.variables]
 
-    @staticmethod
-    def _without(identities: set[object], variables: Sequence[Any]) -> list[Any]:
-        return [each for each in variables if identity_of(each) not in identities]
+
+def _without(identities: set[object], variables: Sequence[Any]) -> list[Any]:
+    return [each for each in variables if identity_of(each) not in identities]
 
 
 def _variables_in(optimizer: Any) -> list[Any]:
-    """Also those that it does not list, such as a counter or the state of its random numbers."""
+    """The variables in an optimizer's attributes, also unlisted ones such as a counter."""
     trained = set(map(identity_of, internals.trained_by(optimizer)))
     found = (value for _, value in held_by(optimizer, lambda v: is_variable(v) or is_optimizer(v)))
     return [each for each in found if is_variable(each) and identity_of(each) not in trained]
@@ -230,10 +227,6 @@ def _is_recurrent(layer: Any) -> bool:
     return any(isinstance(layer, package.layers.RNN) for package in packages())
 
 
-def _shapes_of(variables: Sequence[Any]) -> list[str]:
+def _hash_of_shapes(variables: Sequence[Any]) -> int:
     listed = (backing(each) for each in variables if is_variable(each))
-    return [f"{each.dtype.base_dtype.name}{each.shape}" for each in listed]
-
-
-def _checksum(texts: list[str]) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(texts).encode(), digest_size=7).digest())
+    return hash_of([f"{each.dtype.base_dtype.name}{each.shape}" for each in listed])

@@ -1,7 +1,6 @@
 """Picks the wrapper for an optimizer."""
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import keras
@@ -61,7 +60,10 @@ def distribute_optimizer(
 
 
 def distribute_in_place(optimizer: Any, updates: Updates) -> None:
-    _family_of(optimizer).distribute_in_place(optimizer, updates)
+    check_optimizer(optimizer, UsageError)
+    is_current = isinstance(optimizer, keras.optimizers.Optimizer)
+    family = keras_optimizer if is_current else legacy_optimizer
+    family.distribute_in_place(optimizer, updates)
 
 
 def check_optimizer(optimizer: Any, error: type[Exception], argument: str = "optimizer") -> None:
@@ -70,9 +72,3 @@ def check_optimizer(optimizer: Any, error: type[Exception], argument: str = "opt
             f"{argument} must be a Keras optimizer or a tf.compat.v1.train.Optimizer, not "
             f"{optimizer!r}; with any other kind, use DistributedGradientTape"
         )
-
-
-def _family_of(optimizer: Any) -> ModuleType:
-    check_optimizer(optimizer, UsageError)
-    is_current = isinstance(optimizer, keras.optimizers.Optimizer)
-    return keras_optimizer if is_current else legacy_optimizer

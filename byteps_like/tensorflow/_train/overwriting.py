@@ -23,7 +23,7 @@ def broadcast_into(
     dialect: Dialect, variables: Sequence[Any], root_rank: int, name: Name, process_set: ProcessSet
 ) -> tuple[list[Tensor], list[Any]]:
     """As `overwrite`, for a program's own call, which is meant to make its ranks compute alike."""
-    values, updates = overwrite(dialect, variables, root_rank, name, process_set, spares=True)
+    values, updates = overwrite(dialect, variables, root_rank, name, process_set, keeps_sums=True)
     if tf.compat.v1.executing_eagerly_outside_functions() and not xla.is_compiling():
         layers, tables = constants.layers_deriving_from(variables), [*filter(is_table, variables)]
 
@@ -44,44 +44,32 @@ def overwrite(
     root_rank: int,
     name: Name,
     process_set: ProcessSet,
-    spares: bool = False,
+    keeps_sums: bool = False,
 ) -> tuple[list[Tensor], list[Any]]:
-    """Returns the new values, and the updates that assign them. It `spares` the accumulators."""
+    """Returns the new values, and their updates. With `keeps_sums`, accumulators stay as is."""
     with preparing(name, process_set):
         detail = f"one of {len(variables)} variables"
         spec = dialect.spec(Collective.BROADCAST, process_set, root=root_rank, detail=detail)
         parts = list(map(_parts_of, variables))
         # Text, and whatever may have another length on each rank, follows its length.
         texts = {
-            (index, number): _as_bytes(part)
+            index: list(map(_as_bytes, parts[index]))
             for index, variable in enumerate(variables)
-            for number, part in enumerate(parts[index])
             if not _has_fixed_size(variable)
         }
-        sent = [
-            own[0]
-            if _has_fixed_size(variable)
-            else tf.stack([tf.size(texts[index, n], tf.int64) for n in range(len(own))])
-            for index, (variable, own) in enumerate(zip(variables, parts, strict=True))
-        ]
+        lengths = {i: tf.stack([tf.size(text, tf.int64) for text in texts[i]]) for i in texts}
+        sent = [lengths[index] if index in texts else own[0] for index, own in enumerate(parts)]
     values = exchange_list(spec, name, sent, list(map(label_of, variables)))
     updates = []
     for index, variable in enumerate(variables):
-        received = [values[index]]
-        if not _has_fixed_size(variable):
-            received = [
-                _broadcast_bytes(
-                    spec,
-                    replace(name, text=f"{name.text}/{index}/text {number}"),
-                    texts[index, number],
-                    values[index][number],
-                    part.dtype,
-                )
-                for number, part in enumerate(parts[index])
-            ]
+        received = [] if index in texts else [values[index]]
+        for number, text in enumerate(texts.get(index, ())):
+            own_name = replace(name, text=f"{name.text}/{index}/text {number}")
+            length, dtype = values[index][number], parts[index][number].dtype
+            received.append(_broadcast_bytes(spec, own_name, text, length, dtype))
         if is_table(variable):
             updates += _in_python(lambda *new, table=variable: _fill(table, new), received)
-        elif spares and is_variable(variable) and notes_of(variable).is_accumulator:
+        elif keeps_sums and is_variable(variable) and notes_of(variable).is_accumulator:
             updates.append(received[0])
             received = parts[index]
         else:
@@ -110,7 +98,7 @@ def _as_bytes(value: Tensor) -> Tensor:
 
 
 def _broadcast_bytes(spec: Request, name: Name, own: Tensor, length: Tensor, dtype: Any) -> Tensor:
-    """`length` is the root's."""
+    """Broadcasts a serialised tensor and parses it. `length` is its size on the root."""
     with on_host():
         fitted = tf.concat([own, tf.zeros([length], tf.uint8)], 0)[:length]
         (received,) = exchange(spec, name, [fitted])
@@ -126,7 +114,7 @@ def _fill(table: Any, parts: Sequence[Tensor]) -> None:
 
 
 def _in_python(function: Callable[..., None], inputs: list[Tensor]) -> list[Any]:
-    """Now, or when the graph runs. Returns the ops."""
+    """Calls `function` now, or when the graph runs. Returns the ops that do so."""
     if tf.executing_eagerly():
         function(*inputs)
         return []

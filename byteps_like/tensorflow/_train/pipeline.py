@@ -92,7 +92,7 @@ class Pipeline:
         return bool(self._local)
 
     def communicates(self) -> bool:
-        """A rank outside the process set keeps its own gradients."""
+        """Whether this rank exchanges gradients. A rank outside the process set does not."""
         members = self.reduction.process_set
         _job.current()
         if members.size() is None:  # it is not registered, which the exchange will say
@@ -103,7 +103,7 @@ class Pipeline:
         )
 
     def reduce(self, gradients: Sequence[Tensor], sources: Sequence[Any]) -> list[Tensor]:
-        """None stays None, and must be on every rank, unless its source is local."""
+        """Reduces the gradients. A None must be None on every rank, unless its source is local."""
         results = list(gradients)
         if not self.communicates():
             return results
@@ -168,7 +168,7 @@ class Pipeline:
         return self.reduction.process_set if self.communicates() else None
 
     def any_rank(self, condition: Tensor) -> Tensor:
-        """Whether it holds on any member."""
+        """Whether the condition holds on any member of the process set."""
         if not self.communicates():
             return condition
         votes = self._maximum().of_list([tf.cast(condition, tf.int32)], self._name("loss scale"))
@@ -198,7 +198,7 @@ class Pipeline:
 
 
 def _prefix_for(origin: Origin | None) -> str:
-    """Models that were handed to other threads may train at once, so each needs its own names."""
+    """The prefix of a model's exchange names. Models in other threads may train at once."""
     if origin is None or origin.thread is threading.current_thread() or _job.is_elastic():
         return ""
     if tf.distribute.has_strategy():  # its threads take turns

@@ -12,6 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from byteps_like._keras.internals import replaces
 from byteps_like._keras.variables import is_variable, notes_of
 from byteps_like.tensorflow._ops.graphs import Tensor, current_scope, may_have_run
 
@@ -60,14 +61,14 @@ def take_notes(variables: Sequence[Any], gradients: Sequence[Tensor] = ()) -> li
 
 
 def may_be_reduced(gradient: Tensor, variable: Any) -> bool:
-    """Also in another graph, whose notes cannot tell whether it has run."""
+    """Whether the gradient may be reduced already, perhaps in a graph that may not have run."""
     is_plain = gradient is None or getattr(gradient, _MARK, None) is _BY_NOBODY
     notes = notes_of(variable)
     return not is_plain and (notes.is_reduced_somewhere or notes.has_several_gradients)
 
 
 def _take_while_tracing(note: _TracedNote | None) -> object:
-    """Each branch of a conditional gets to take it."""
+    """Returns who reduced the gradient, once on each path through the conditionals."""
     if note is None or any(map(may_have_run, note.taken_in)):
         return None
     note.taken_in.append(tf.compat.v1.get_default_graph())
@@ -81,14 +82,11 @@ def _mark(gradient: Tensor, by: object) -> None:
 
 @functools.cache
 def _mark_plain_gradients() -> None:
-    """A note may outlive its gradient, if the program applies that by hand or only logs it."""
-    stock = tf.GradientTape.gradient
+    """Marks a plain tape's gradients, so that a note left by an unapplied one is ignored."""
 
-    @functools.wraps(stock)
-    def gradient(*args: Any, **kwargs: Any) -> Any:
+    @replaces(tf.GradientTape, "gradient")
+    def gradient(stock: Any, *args: Any, **kwargs: Any) -> Any:
         results = stock(*args, **kwargs)
         for each in tf.nest.flatten(results):
             _mark(each, _BY_NOBODY)
         return results
-
-    tf.GradientTape.gradient = gradient

@@ -31,8 +31,32 @@ class Distributed:
 
     @no_autograph
     def register_local_var(self, var: Any) -> None:
-        """Its gradient stays on this rank."""
+        """Keeps the variable's gradient on this rank."""
         self._updates.pipeline.register_local(var)
+
+    def _reduced(self, pairs: Pairs, tape: Any = None) -> Pairs:
+        gradients, variables = unzipped(pairs)
+        reduced = self._updates.after_computing(gradients, variables, tape)
+        return list(zip(reduced, variables, strict=True))
+
+    def _prepared(self, pairs: Any) -> Pairs:
+        gradients, variables = unzipped(pairs)
+        reduced = self._updates.before_applying(gradients, variables)
+        return list(zip(reduced, variables, strict=True))
+
+
+class Finalizing(Distributed):
+    """A mixin for an optimizer whose `finalize_variable_values` Keras calls when `fit` ends."""
+
+    @no_autograph
+    def finalize_variable_values(self, var_list: Any) -> None:
+        optimizer: Any = self
+        is_updating = optimizer is self._updates.optimizer  # a loss scaler only passes the call on
+        if is_updating:
+            self._updates.finish(var_list)
+        super().finalize_variable_values(var_list)  # type: ignore[misc]
+        if is_updating and optimizer.use_ema:
+            self._updates.finish(var_list)  # each rank has just taken its own moving average
 
 
 class Computing:
@@ -50,7 +74,7 @@ class _Subclassed:
     _distribute: Callable[[Any, Updates], None]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """Only a clone, such as from `from_config`, gets here. It must not share any state."""
+        """Builds a clone, such as from `from_config`, and wraps it with a state of its own."""
         subclass = type(self)
         _set_class(self, self.__class__)
         type(self).__init__(self, *args, **kwargs)
@@ -73,7 +97,7 @@ class _Subclassed:
 
 
 class Variables(list[Any]):
-    """Keras made this a list; older programs call it."""
+    """A list that can be called, since older programs call `optimizer.variables()`."""
 
     def __call__(self) -> list[Any]:
         return list(self)
@@ -117,8 +141,13 @@ def tape_gradients(
     return list(zip(tape.gradient(loss, variables, grad_loss), variables, strict=True))
 
 
+def unzipped(pairs: Any) -> tuple[list[Tensor], list[Any]]:
+    listed = list(pairs)
+    return [gradient for gradient, _ in listed], [variable for _, variable in listed]
+
+
 def updates_of(optimizer: Any) -> Updates | None:
-    """None unless it is wrapped, perhaps inside a loss scaler."""
+    """The optimizer's `Updates`, also from inside a loss scaler; None if it is not wrapped."""
     wrapped = (each for each in layers_of(optimizer) if isinstance(each, Distributed))
     return next((each._updates for each in wrapped), None)
 

@@ -58,7 +58,7 @@ def _distributed_class(base: type) -> type:
 
         @no_autograph
         def register_local_source(self, source: Any) -> None:
-            """Its gradient stays on this rank."""
+            """Keeps the source's gradient on this rank."""
             self._pipeline.register_local(source)
             if is_variable(source):
                 notes_of(source).is_local_to_a_tape = True
@@ -72,7 +72,7 @@ def _distributed_class(base: type) -> type:
             use_generic_names: Any = False,
             unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
         ) -> Any:
-            """Names here are always generic."""
+            """Returns the reduced gradients. Names are always generic, whatever is asked."""
             _refuse_asynchronous_mode()  # it may have been wrapped before init()
             if isinstance(use_generic_names, str | tf.UnconnectedGradients):
                 unconnected_gradients = use_generic_names  # TensorFlow's own fourth argument

@@ -54,20 +54,20 @@ class Updates:
         self._has_seen_rate = self._has_doubted_a_sum = False
 
     def for_clone(self) -> Self:
-        """With the same options, and none of the state."""
+        """New `Updates` with the same options, and none of the state."""
         options = self.passes, self._average_passes, self._make_method, self._name
         return type(self)(self.pipeline.copy(), *options)
 
     @property
     def method(self) -> Method:
-        """An optimizer may be wrapped before `init` has told the job's mode."""
+        """How updates are shared. Decided at each use, since wrapping may precede `init`."""
         if self._make_method or not (_job.is_asynchronous() and self.pipeline.communicates()):
             return self._method
         return Asynchronous(self.pipeline, self._name, self._wrapped_as)
 
     @property
     def reduces_while_scaled(self) -> bool:
-        """A sum over several steps, or a compressor's memory, must not span a change of scale."""
+        """Whether to reduce scaled gradients. Sums and compressors must not span two scales."""
         return self.method.reduces_early and self.passes == 1 and not self.pipeline.reduction.codec
 
     @property
@@ -76,46 +76,35 @@ class Updates:
         return self.passes > 1 or self._method.has_memory or bool(self.pipeline.reduction.codec)
 
     def state(self, variables: Mapping[str, Any]) -> dict[str, Any]:
-        """As `Method.state`."""
+        """The variables of the method and of the accumulation, by their names in a backup."""
         found = self._method.state(variables)
         if self._make_method:
             found["clock"] = self.clock.for_backup()
         return found | (self._accumulation.state(variables) if self.passes > 1 else {})
 
     def make_state(self, dtypes: Mapping[str, str], variables: Mapping[str, Any]) -> None:
-        """As `Method.make_state`."""
+        """Makes the variables that a backup has, so that they can be restored."""
         self._method.make_state(dtypes, variables)
         if self.passes > 1:
             self._accumulation.make_state(dtypes, variables)
 
     def is_between_updates(self) -> bool:
-        """False while it holds some of the passes of an update."""
+        """Whether no passes have been accumulated since the last update."""
         return self.passes == 1 or int(self._accumulation.count()) == 0
 
     def finish(self, variables: Sequence[Any]) -> list[Any]:
-        """When `fit` ends. Returns what a session has to run."""
+        """Lets the method finish when `fit` ends. Returns the ops that a session has to run."""
         shares = _job.has_peers() and self.pipeline.communicates()
-        return self.method.finish(self._shared(variables)) if shares else []
-
-    def finalize(
-        self, optimizer: Any, variables: Sequence[Any], stock: Callable[[Any], Any]
-    ) -> None:
-        """Around Keras's `finalize_variable_values`, which a loss scaler only passes on."""
-        if optimizer is self.optimizer:
-            self.finish(variables)
-        stock(variables)
-        if optimizer is self.optimizer and optimizer.use_ema:
-            self.finish(variables)  # each rank has just taken its own moving average
+        return self.method.finish(_shared(variables)) if shares else []
 
     def after_computing(
         self, gradients: _Gradients, variables: Sequence[Any], tape: Any = None
     ) -> list[Tensor]:
-        """For `compute_gradients`. Between two updates it returns zeros."""
+        """Accumulates and reduces for `compute_gradients`. Between two updates it returns zeros."""
         if not self.method.reduces_early:
             return list(gradients)
-        reduce = self.reducer(
-            variables, [BY_TAPE if is_distributed(tape) else None] * len(variables)
-        )
+        reduced_by = BY_TAPE if is_distributed(tape) else None
+        reduce = self.reducer(variables, [reduced_by] * len(variables))
         results = self._accumulated(gradients, variables, reduce, counts=True)
         note_reduced(results, variables, by=self)
         return results
@@ -142,15 +131,11 @@ class Updates:
         return self.pipeline.share_overwrites(gradients, variables)
 
     def take_notes(self, gradients: _Gradients, variables: Sequence[Any]) -> list[object]:
-        """What has reduced each gradient already, or None. A second mean would do no harm."""
+        """What has reduced each gradient already, or None. Warns if a sum may be made twice."""
         sums = self.pipeline.reduction.operation == SUM and not self._has_doubted_a_sum
-        doubts = list(map(may_be_reduced, gradients, variables)) if sums else []
+        suspects = list(map(may_be_reduced, gradients, variables)) if sums else []
         notes = take_notes(variables, gradients)
-        doubted = [
-            v
-            for v, doubt, note in zip(variables, doubts, notes, strict=False)
-            if doubt and not note
-        ]
+        doubted = [variables[i] for i, suspect in enumerate(suspects) if suspect and not notes[i]]
         if doubted and self.pipeline.communicates():
             self._has_doubted_a_sum = True
             warnings.warn(
@@ -207,10 +192,10 @@ class Updates:
         if method.keeps_gradients and tf.distribute.has_strategy():
             raise UsageError("ranks that exchange weights cannot use a tf.distribute strategy")
         trained = [v for g, v in zip(gradients, variables, strict=True) if g is not None]
-        everything = self._shared(variables if known is None else known)
+        everything = _shared(variables if known is None else known)
 
         def take_step() -> Any:
-            step = Step(self.optimizer, gradients, self._shared(trained), everything, apply)
+            step = Step(self.optimizer, gradients, _shared(trained), everything, apply)
             result = method.update(step)
             with after(result):
                 return followed_by(result, self.clock.advance())
@@ -235,9 +220,6 @@ class Updates:
 
         return weight_check.counting_update(variables, update_and_note)
 
-    def _shared(self, variables: Sequence[Any]) -> list[Any]:
-        return [each for each in variables if not is_local(each)]
-
     def _accumulated(
         self, gradients: _Gradients, variables: Sequence[Any], reduce: Reducer, counts: bool
     ) -> list[Tensor]:
@@ -259,8 +241,12 @@ class Updates:
             )
 
 
+def _shared(variables: Sequence[Any]) -> list[Any]:
+    return [each for each in variables if not is_local(each)]
+
+
 def _follows_steps(rate: Any) -> bool:
-    """In a v1 graph a schedule is a tensor that is computed, and not fed."""
+    """Whether the rate is a schedule. In a v1 graph that is a tensor that is computed, not fed."""
     if tf.is_symbolic_tensor(rate):
         return rate.op.type not in ("Const", "Placeholder", "PlaceholderWithDefault")
     return is_schedule(rate)

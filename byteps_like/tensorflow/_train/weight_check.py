@@ -17,13 +17,13 @@ from byteps_like._core.process_sets import ProcessSet
 from byteps_like._keras.variables import is_variable, notes_of
 from byteps_like._training import weight_check
 from byteps_like._training.notes import Notes
-from byteps_like.tensorflow._ops.run_hooks import Action, before_each_run, now_or_in_each_run
+from byteps_like.tensorflow._ops.run_hooks import Action, now_or_in_each_run
 
 _this_thread = threading.local()
 
 
 def note_broadcast(variables: Sequence[Any], process_set: ProcessSet, updates: Any) -> None:
-    """The members have the same values now, or will when a graph's `updates` have run."""
+    """Records that the members have the same values, or will once `updates` have run."""
     if not tf.executing_eagerly():
         # It may be in a branch that is seldom taken, so the count of updates goes on.
         note_given(variables, process_set, updates)
@@ -32,7 +32,7 @@ def note_broadcast(variables: Sequence[Any], process_set: ProcessSet, updates: A
 
 
 def note_given(variables: Sequence[Any], among: ProcessSet | None, results: Any) -> None:
-    """As `note_wrapped`, but for those alone of which nothing is known yet."""
+    """As `note_wrapped`, but only for the variables that are not yet watched."""
     unknown = _notes_among(variables)
 
     def enrol(_: object) -> None:
@@ -44,7 +44,7 @@ def note_given(variables: Sequence[Any], among: ProcessSet | None, results: Any)
 
 
 def note_wrapped(variables: Sequence[Any], among: ProcessSet | None, results: Any) -> None:
-    """A wrapper keeps them equal on these ranks, or with None lets them differ on purpose."""
+    """Records that a wrapper keeps the variables equal `among` these ranks; None if they differ."""
     listed, is_new = _notes_among(variables), True
 
     def enrol(_: object) -> None:
@@ -58,7 +58,7 @@ def note_wrapped(variables: Sequence[Any], among: ProcessSet | None, results: An
 
 
 def note_gradients(variables: Sequence[Any], results: Any) -> None:
-    """A step begins, which counts as an update unless some optimizer counts those."""
+    """Counts a step as an update, unless some optimizer counts the updates of these variables."""
     if listed := _notes_among(variables):
         now_or_in_each_run(("step", listed[0]), functools.partial(_count_step, listed), results)
 
@@ -70,7 +70,7 @@ def step_counter(variables: Sequence[Any]) -> Action:
 
 
 def counting_update(variables: Sequence[Any], apply: Callable[[], Any]) -> Any:
-    """Returns what `apply` does. What an optimizer hands on to others is still one update."""
+    """Returns `apply()`, and counts that as one update, even if it calls other optimizers."""
     if getattr(_this_thread, "is_updating", False) or tf.distribute.has_strategy():
         return apply()
     listed = _notes_among(variables)
@@ -84,12 +84,12 @@ def counting_update(variables: Sequence[Any], apply: Callable[[], Any]) -> Any:
     if listed and not tf.executing_eagerly():
         for notes in listed:
             notes.is_trained_in_a_graph = True
-        before_each_run(("update", listed[0]), functools.partial(_count_update, listed), result)
+        now_or_in_each_run(("update", listed[0]), functools.partial(_count_update, listed), result)
     return result
 
 
 def compare_now(variables: Sequence[Any], when: str, session: Any) -> list[str]:
-    """Returns the digests of those that the ranks should have in common."""
+    """Compares the variables between the ranks. Returns the digests of the shared ones."""
     digest = functools.partial(_digests, session=session)
     return weight_check.compare(_notes_among(variables), when, digest)
 
@@ -101,7 +101,7 @@ def shared_digests(variables: Sequence[Any], session: Any) -> list[str]:
 
 
 def kind_of(variables: Sequence[Any]) -> str:
-    """The same for one model on every rank. It tells twins apart, as far as anything does."""
+    """A text that is the same for one model on every rank, and tells most models apart."""
     listed = _notes_among(variables)
     return weight_check.kind_of(listed) if listed else ""
 

@@ -9,7 +9,7 @@ from byteps_like.tensorflow._ops.graphs import Tensor, no_autograph
 from byteps_like.tensorflow._ops.state import State
 from byteps_like.tensorflow._train.methods import done
 from byteps_like.tensorflow._train.reduced import take_notes
-from byteps_like.tensorflow._train.subclassing import Distributed, Pairs
+from byteps_like.tensorflow._train.subclassing import Distributed, Pairs, unzipped
 from byteps_like.tensorflow._train.updates import Updates
 from byteps_like.tensorflow._train.weight_check import note_wrapped
 
@@ -26,21 +26,16 @@ class SessionOptimizer(Distributed, tf.compat.v1.train.Optimizer):
 
     @no_autograph
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Pairs:
-        pairs = self._optimizer.compute_gradients(*args, **kwargs)
-        variables = [variable for _, variable in pairs]
-        reduced = self._updates.after_computing([own for own, _ in pairs], variables)
-        return list(zip(reduced, variables, strict=True))
+        return self._reduced(self._optimizer.compute_gradients(*args, **kwargs))
 
     @no_autograph
     def apply_gradients(
         self, grads_and_vars: Any, global_step: Any = None, name: str | None = None
     ) -> Any:
-        pairs = list(grads_and_vars)
-        gradients, variables = [g for g, _ in pairs], [v for _, v in pairs]
         self._updates.clock.variable = global_step
-        if not self._updates.method.reduces_early:
-            gradients = self._updates.before_applying(gradients, variables)
-            pairs = list(zip(gradients, variables, strict=True))
+        is_reduced = self._updates.method.reduces_early
+        pairs = list(grads_and_vars) if is_reduced else self._prepared(grads_and_vars)
+        gradients, variables = unzipped(pairs)
         take_notes([variable for gradient, variable in pairs if gradient is not None])
         return self._updates.update(
             gradients,

@@ -65,10 +65,8 @@ def _over_ranks(reduce_op: Any, reduced: list[Any]) -> list[Any]:
         return reduced
     copies = [each.values if isinstance(each, values.Mirrored) else (each,) for each in reduced]
     reduction = Reduction(BYTEPS, AVERAGE if reduce_op == tf.distribute.ReduceOp.MEAN else SUM)
-    name, detail = (
-        exchange_name(None, reduction.process_set, eager="strategy"),
-        f"one of {len(reduced)} values",
-    )
+    name = exchange_name(None, reduction.process_set, eager="strategy")
+    detail = f"one of {len(reduced)} values"
     results = reduction.of_list([each[0] for each in copies], name, detail)
     return [_mirrored(*pair) for pair in zip(results, copies, strict=True)]
 

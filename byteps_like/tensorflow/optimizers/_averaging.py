@@ -74,7 +74,7 @@ class Switching(Mixing):
         count = self.clock.read()
         with after(when(count < self._change_step, lambda: self._mix(step, step.known))):
             result = step.apply()
-        state = [*step.known, *_shared_state(step.optimizer)]
+        state = [*step.known, *optimizer_state.state_of(step.optimizer, [])]
         with after(result):
             switch = when(tf.equal(count + 1, self._change_step), lambda: _from_root(state))
         return followed_by(result, [switch])
@@ -98,12 +98,12 @@ class Periodic(_Averaging):
         return followed_by(result, [merge])
 
     def finish(self, variables: Sequence[Any]) -> list[Any]:
-        """A period that is cut short ends in a plain mean, from which it could go on."""
+        """Ends an unfinished period with a plain mean, from which training could go on."""
         unfinished = tf.not_equal(self.clock.read() % self._period, 0)
         return [when(unfinished, lambda: self._average(variables))]
 
     def state(self, variables: Mapping[str, Any]) -> dict[str, Any]:
-        """The starts are in the order for which the outer optimizer is built."""
+        """The starts, in the order for which the outer optimizer is built, and its variables."""
         keys = {identity_of(each): key for key, each in variables.items()}
         if self._has_begun is None or not keys.keys() >= self._starts.keys():
             return {}
@@ -178,7 +178,7 @@ class Pairing(_Averaging):
         self._has_met = State((), tf.bool)
 
     def any_rank(self, condition: Tensor) -> Tensor:
-        """Only the first step is taken together."""
+        """Asks the other ranks only in the first step, the one step that they take together."""
         return tf.cond(
             self._has_met.read(), lambda: condition, lambda: self.pipeline.any_rank(condition)
         )
@@ -204,15 +204,15 @@ class Pairing(_Averaging):
             return followed_by(result, [has_met.write(tf.constant(True))])
 
     def _meet(self, variables: Sequence[Any]) -> list[Tensor]:
-        """The barrier also compares the models, which a fetch does not."""
-        names = [name for name, _ in self._parcels(variables)]
+        """Publishes the weights, and waits for all in a barrier that also compares the models."""
+        names = [name for name, _ in self._buckets(variables)]
         shapes = [f"{backing(each).dtype.base_dtype.name}{list(each.shape)}" for each in variables]
         detail = f"to average the weights {summary(shapes)}, as {summary(names)}"
         name = exchange_name(None, everyone, eager="first step")
         with after(self._exchange(Collective.PUBLISH, variables)):
             return exchange(Request(Collective.ALLREDUCE, detail=detail), name, [tf.zeros([0])])
 
-    def _parcels(self, variables: Sequence[Any]) -> list[tuple[str, list[int]]]:
+    def _buckets(self, variables: Sequence[Any]) -> list[tuple[str, list[int]]]:
         """Names, and the places of the variables that travel under each."""
         groups: dict[object, list[int]] = {}
         for place, each in enumerate(variables):
@@ -221,7 +221,7 @@ class Pairing(_Averaging):
         return [(f"{prefix} {_published.of(variables[g[0]])}", g) for g in groups.values()]
 
     def _exchange(self, collective: Collective, variables: Sequence[Any]) -> list[Tensor]:
-        names, groups = zip(*self._parcels(variables), strict=True)
+        names, groups = zip(*self._buckets(variables), strict=True)
         vectors = [fuse(value_of(variables[place]) for place in group) for group in groups]
         labels = [label_of(variables[group[0]]) for group in groups]
         vectors = exchange_list(Request(collective), Name("", members=names), vectors, labels)
@@ -234,12 +234,6 @@ class Pairing(_Averaging):
         return [values[place] for place in range(len(variables))]
 
 
-def _shared_state(optimizer: Any) -> list[Any]:
-    if isinstance(optimizer, tf.compat.v1.train.Optimizer):
-        return list(optimizer.variables())
-    return optimizer_state.variables_of(optimizer)
-
-
 def _from_root(variables: Sequence[Any]) -> list[Any]:
     name = exchange_name(None, everyone, eager="variables")
-    return overwrite(BYTEPS, variables, 0, name, everyone, spares=True)[1]
+    return overwrite(BYTEPS, variables, 0, name, everyone, keeps_sums=True)[1]

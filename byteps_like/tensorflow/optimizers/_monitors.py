@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from byteps_like._core.process_sets import global_process_set
+from byteps_like._keras.internals import replaces
 from byteps_like._keras.versions import packages
 from byteps_like.tensorflow._ops import xla
 from byteps_like.tensorflow._ops.exchange import live_size
@@ -119,17 +120,13 @@ def _squared_norm(tensors: Sequence[Tensor]) -> Tensor:
 
 @functools.cache
 def _show_in_logs(callback_list: Any) -> None:
-    """Keras has no way for an optimizer to add to the logs, so the list of callbacks does it."""
+    """Patches the list of callbacks to log the readings, which an optimizer cannot do itself."""
+    for name in ("on_train_batch_end", "on_epoch_end"):
+        replaces(callback_list, name)(_with_readings)
 
-    def with_readings(hook: Any) -> Any:
-        @functools.wraps(hook)
-        def call(callbacks: Any, index: int, logs: Any = None) -> Any:
-            updates = updates_of(getattr(callbacks.model, "optimizer", None))
-            if updates is not None and isinstance(logs, dict) and tf.executing_eagerly():
-                logs.update({key: float(each) for key, each in updates.readings.items()})
-            return hook(callbacks, index, logs)
 
-        return call
-
-    callback_list.on_train_batch_end = with_readings(callback_list.on_train_batch_end)
-    callback_list.on_epoch_end = with_readings(callback_list.on_epoch_end)
+def _with_readings(stock: Any, callbacks: Any, index: int, logs: Any = None) -> Any:
+    updates = updates_of(getattr(callbacks.model, "optimizer", None))
+    if updates is not None and isinstance(logs, dict) and tf.executing_eagerly():
+        logs.update({key: float(each) for key, each in updates.readings.items()})
+    return stock(callbacks, index, logs)
