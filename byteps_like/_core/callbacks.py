@@ -15,6 +15,8 @@ _STOP = 0  # a ticket of no exchange
 
 Callback = Callable[[], object]
 
+_this_thread = threading.local()
+
 
 class _Dispatcher:
     def __init__(self) -> None:
@@ -26,10 +28,13 @@ class _Dispatcher:
         self.thread: threading.Thread | None = None
 
     def add(self, exchange: _native.Exchange, callback: Callback) -> bool:
-        """Returns False, and keeps nothing, if the exchange is done and no callback of it waits."""
+        """Returns False, and keeps nothing, if the caller should run the callback at once.
+
+        A callback's own callbacks are always queued, or a chain of them would overflow the stack.
+        """
         with self._lock:
             if exchange not in self._callbacks:
-                if exchange.done():
+                if exchange.done() and not getattr(_this_thread, "is_in_callback", False):
                     return False
                 ticket = next(self._tickets)
                 exchange.report_to(self._completions, ticket)
@@ -78,10 +83,13 @@ def is_own_thread() -> bool:
 
 
 def _call(callback: Callback, logged: type[BaseException]) -> None:
+    _this_thread.is_in_callback = True
     try:
         callback()
     except logged:
         logger.exception("error: a callback of an exchange has raised an exception")
+    finally:
+        _this_thread.is_in_callback = False
 
 
 def _start_afresh() -> None:

@@ -77,9 +77,11 @@ def barrier(process_set: ProcessSet, blocking: bool) -> Handle[None]:
 
 def _request(collective: Collective, process_set: int, priority: int, **fields: Any) -> Request:
     """As in BytePS, a higher priority goes first. In the engine a lower one does."""
-    if abs(number := operator.index(priority)) >= 2**31:
-        raise UsageError(f"priority must be between -2**31 and 2**31, not {priority}")
-    return Request(collective, process_set=process_set, priority=-number, **fields)
+    if not hasattr(priority, "__index__") or abs(operator.index(priority)) >= 2**31:
+        raise UsageError(
+            f"priority must be a whole number of under 2**31 in size, not {priority!r}"
+        )
+    return Request(collective, process_set=process_set, priority=-int(priority), **fields)
 
 
 @functools.lru_cache(maxsize=4096, typed=True)  # a model may give each tensor its own priority
@@ -137,7 +139,19 @@ def _begin_compressed(
 ) -> Handle[Array]:
     if not hasattr(compression, "compress"):
         raise TypeError(f"compression must be one of Compression's choices, not {compression!r}")
-    sent, context = compression.compress(source)
+    before, after, detail = 1.0, 1.0, f"compressed from {source.dtype}"
+    if not isinstance(compression, Codec):
+        # The factors apply outside a cast, since their purpose is to keep values within its range.
+        before, after = request.prescale, request.postscale
+        request = Request(
+            request.collective,
+            request.operation,
+            process_set=request.process_set,
+            priority=request.priority,
+        )
+        detail += f", scaled by {before} and {after}"
+    request = request.replace(detail=detail)
+    sent, context = compression.compress(_scaled(source, before))
     sent = as_array(sent)
     if isinstance(compression, Codec) and sent.dtype == np.float32:
         if not request.keeps_shape:
@@ -147,9 +161,15 @@ def _begin_compressed(
         sent = sent.astype(np.float32)  # as in TensorFlow: the engine's Adasum has no 16-bit form
 
     def decompress(received: Array) -> Array:
-        result: Array = compression.decompress(received, context)
+        result = _scaled(compression.decompress(received, context), after)
         if out is not None and result is not out:
             out[...] = result
         return result if out is None else out
 
     return then(begin(request, name, sent, out if sent is source else None, blocking), decompress)
+
+
+def _scaled(array: Array, factor: float) -> Array:
+    if factor == 1:
+        return array
+    return np.asarray(array * np.float64(factor)).astype(array.dtype, copy=False)

@@ -177,3 +177,16 @@ handle.wait(200)
     assert "KeyboardInterrupt" in output
     assert "called back True" in output
     assert "was interrupted" in second.expect(1)
+
+
+@on_every_rank
+def test_a_long_chain_of_callbacks_on_ended_exchanges_does_not_nest():
+    ended, finished, left = bps.barrier_async(), threading.Event(), [2000]
+    ended.wait()
+
+    def step(_):
+        left[0] -= 1
+        ended.add_done_callback(step) if left[0] else finished.set()
+
+    step(None)
+    assert finished.wait(60)

@@ -64,7 +64,7 @@ def test_a_wrong_argument_on_one_rank_fails_on_all():
         "copy it to the CPU": lambda: bps.push_pull(Tensor(ones, device=2), "w"),
         "DLPack's type 3 of 32 bits": lambda: bps.push_pull(Tensor(ones, type_code=3), "w"),
         "priority must be": lambda: bps.allgather(ones, "w", priority=2**31),
-        "as an integer": lambda: bps.push_pull(ones, "w", priority=0.5),
+        "priority .* not 0.5": lambda: bps.push_pull(ones, "w", priority=0.5),
         "compression must be": lambda: bps.push_pull(ones, "w", compression="fp16"),
         "only a sum or an average": lambda: bps.push_pull(ones, "w", "Max", compression=topk(1)),
         "takes only Compression.fp16": lambda: bps.reducescatter(ones, "w", compression=topk(1)),
@@ -190,3 +190,13 @@ def test_a_tensor_that_refuses_to_convert_itself_is_not_exported_instead():
 
     with pytest.raises(RuntimeError, match="resolve the conjugate"):
         bps.push_pull(Conjugate())
+
+
+@on_every_rank
+def test_the_factors_apply_outside_a_cast_and_the_types_must_agree():
+    fp16, large = bps.Compression.fp16, np.full(3, 2.0**20, np.float32)
+    factors = {"prescale_factor": 2.0**-10, "postscale_factor": 2.0**12}
+    result = bps.push_pull(large, op=bps.Sum, compression=fp16, **factors)
+    np.testing.assert_array_equal(result, 4 * bps.size() * large, strict=True)
+    with pytest.raises(bps.MismatchError, match="compressed from float64"):
+        bps.push_pull(np.ones(3, np.float64 if bps.rank() else np.float32), compression=fp16)
