@@ -36,15 +36,20 @@ def begin(
     if is_bfloat16:
         given, taken = source.view(np.uint16), None if out is None else out.view(np.uint16)
     exchange = _native.Exchange(worker, request, name, given, taken, is_bfloat16, blocking)
+    if not request.keeps_shape:
+        return Handle(exchange, None, functools.partial(_rows_of, exchange, dtype, out))
+    return Handle(
+        exchange, np.ndarray(source.shape, dtype, exchange.memory()) if out is None else out
+    )
 
-    def result() -> Array:
-        if out is None:
-            return np.ndarray(exchange.shape, dtype, exchange.memory())
-        if list(out.shape) != exchange.shape:  # the other ranks decide on the number of rows
-            raise UsageError(f"out is {list(out.shape)}, but the result is {exchange.shape}")
-        return out
 
-    return Handle(exchange, result)
+def _rows_of(exchange: _native.Exchange, dtype: np.dtype[Any], out: Array | None) -> Array:
+    """The result of an exchange in which the other ranks decide on the number of rows."""
+    if out is None:
+        return np.ndarray(exchange.shape, dtype, exchange.memory())
+    if list(out.shape) != exchange.shape:
+        raise UsageError(f"out is {list(out.shape)}, but the result is {exchange.shape}")
+    return out
 
 
 @contextlib.contextmanager
@@ -79,7 +84,6 @@ def as_array(value: ArrayLike) -> Array:
     if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
         value = _from_tensor(value)
     array = np.asarray(value, order="C")
-    _is_bfloat16(array.dtype)  # refuses an unsupported type before anything is allocated or sent
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 

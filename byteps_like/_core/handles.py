@@ -18,11 +18,14 @@ class Handle(Generic[_T]):
 
     __slots__ = "__weakref__", "_exchange", "_lock", "_make_result", "_result"
 
-    def __init__(self, exchange: _native.Exchange, make_result: Callable[[], _T]) -> None:
-        self._exchange = exchange
-        self._make_result: Callable[[], _T] | None = make_result  # None once it has been called
-        self._result: _T
-        self._lock = threading.RLock()
+    def __init__(
+        self, exchange: _native.Exchange, result: Any, make_result: Callable[[], _T] | None = None
+    ) -> None:
+        """`result` is the array that the engine fills. Otherwise `make_result` gives it later."""
+        self._exchange, self._make_result = exchange, make_result
+        self._result: _T = result
+        if make_result is not None:
+            self._lock = threading.RLock()  # it is called once, whoever waits
 
     def done(self) -> bool:
         """Whether `wait` would return, or raise, at once."""
@@ -42,9 +45,10 @@ class Handle(Generic[_T]):
             raise ValueError("timeout must be a number of seconds or None, not nan")
         if not self._exchange.wait(timeout):
             raise TimeoutError(f"the exchange has not ended after {timeout} s, and goes on")
-        with self._lock:
-            if self._make_result is not None:
-                self._result, self._make_result = self._make_result(), None
+        if self._make_result is not None:
+            with self._lock:
+                if self._make_result is not None:
+                    self._result, self._make_result = self._make_result(), None
         return self._result
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
@@ -60,7 +64,7 @@ class Handle(Generic[_T]):
 
 def then(handle: Handle[_T], convert: Callable[[_T], _U]) -> Handle[_U]:
     """A handle of the same exchange, whose result is converted."""
-    return Handle(handle._exchange, lambda: convert(handle.wait()))
+    return Handle(handle._exchange, None, lambda: convert(handle.wait()))
 
 
 def counts_of(handle: Handle[Any]) -> list[int]:

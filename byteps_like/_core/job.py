@@ -91,7 +91,7 @@ def current() -> Job:
 
 
 def worker() -> _native.Worker:
-    return current().member.engine
+    return (running or current()).member.engine  # it saves a call in every exchange
 
 
 def is_initialized() -> bool:

@@ -93,6 +93,8 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 
 
 def id_of(process_set: ProcessSet) -> int:
+    if process_set is global_process_set:  # the usual case, on the path of every exchange
+        return 0
     if not isinstance(process_set, ProcessSet):
         raise TypeError(f"process_set must be a ProcessSet, not {type(process_set).__name__}")
     if process_set.process_set_id is None or not _is_registered(process_set):

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,7 +84,6 @@ def _request(collective: Collective, process_set: int, priority: int, **fields: 
     return Request(collective, process_set=process_set, priority=-int(priority), **fields)
 
 
-@functools.lru_cache(maxsize=4096, typed=True)  # a model may give each tensor its own priority
 def _reduction(
     collective: Collective, process_set: int, op: Op, before: float, after: float, priority: int
 ) -> tuple[int, Request]:
@@ -100,7 +99,7 @@ def _reduction(
 
 
 def _reduce(
-    collective: Collective,
+    request_for: Callable[..., tuple[int, Request]],
     array: ArrayLike,
     name: str,
     how: Reduction,
@@ -110,7 +109,7 @@ def _reduce(
 ) -> Handle[Array]:
     try:  # as `declining` does, without its cost on the path of small exchanges
         op, before, after, priority, compression = how
-        code, request = _reduction(collective, id_of(process_set), op, before, after, priority)
+        code, request = request_for(id_of(process_set), op, before, after, priority)
         source = as_array(array)
         is_whole = source.dtype.kind in "iub"
         if is_whole and code == AVERAGE:
@@ -130,8 +129,13 @@ def _reduce(
     return handle
 
 
-allreduce = functools.partial(_reduce, Collective.ALLREDUCE)
-reducescatter = functools.partial(_reduce, Collective.REDUCESCATTER)
+def _reducer(collective: Collective) -> Callable[..., Handle[Array]]:
+    """Keeps many requests for reuse, since a model may give each tensor its own priority."""
+    cached = functools.lru_cache(maxsize=4096, typed=True)
+    return functools.partial(_reduce, cached(functools.partial(_reduction, collective)))
+
+
+allreduce, reducescatter = _reducer(Collective.ALLREDUCE), _reducer(Collective.REDUCESCATTER)
 
 
 def _begin_compressed(

@@ -35,6 +35,8 @@ class Exchange {
   bool wait(std::optional<double> seconds);
   // Throws Error until it is done.
   const Outcome& outcome() const;
+  // The result's memory. If the collective keeps the shape, that is known before it is done.
+  Buffer memory() const { return allocated_ ? *allocated_ : outcome().output; }
   // Puts `ticket` into `completions` once it is done, which may be now. It replaces an earlier one.
   void report_to(Completions& completions, std::uint64_t ticket);
 
@@ -61,6 +63,7 @@ class Exchange {
   std::shared_ptr<Worker> worker_;
   std::shared_ptr<Ending> ending_ = std::make_shared<Ending>();
   Loan loan_;
+  std::optional<Buffer> allocated_;
 };
 
 }  // namespace bps::python

@@ -216,9 +216,7 @@ void bind_exchange(nb::module_& module) {
       .def("done", &Exchange::done)
       .def("wait", &Exchange::wait, "seconds"_a = nb::none())
       .def("report_to", &Exchange::report_to)
-      .def(
-          "memory", [](const Exchange& self) { return self.outcome().output; },
-          nb::sig("def memory(self) -> typing.Any"))
+      .def("memory", &Exchange::memory, nb::sig("def memory(self) -> typing.Any"))
       .def_prop_ro("shape", [](const Exchange& self) { return self.outcome().shape; })
       .def_prop_ro("counts", [](const Exchange& self) { return self.outcome().counts; });
 }

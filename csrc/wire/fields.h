@@ -33,7 +33,7 @@ std::vector<T> values_of(std::string_view bytes) {
 template <typename T>
 T take_value(std::string_view& bytes) {
   T value{};
-  std::memcpy(&value, take(bytes, sizeof value).data(), sizeof value);
+  take(bytes, sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
   return value;
 }
 
