@@ -11,7 +11,6 @@ from byteps_like._core.job import (
     is_homogeneous as is_homogeneous,
 )
 from byteps_like._core.lifecycle import resume as resume, suspend as suspend
-from byteps_like._core.nonblocking import *
 from byteps_like._core.objects import *
 from byteps_like._core.operations import (
     Adasum as Adasum,
@@ -24,7 +23,5 @@ from byteps_like._run import run as run
 from byteps_like._training.data.batches import even_out as even_out, shard_data as shard_data
 from byteps_like._version import __version__ as __version__
 from byteps_like.errors import *
-
-allreduce, allreduce_async = push_pull, push_pull_async  # noqa: F405
 
 _export(__name__, "__version__", "elastic", with_imports=True)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,13 +13,22 @@ from numpy.typing import ArrayLike, NDArray
 from byteps_like import _native
 from byteps_like._core import job as _job
 from byteps_like._core.handles import Handle
-from byteps_like._native import Request
+from byteps_like._native import Collective, Request
 from byteps_like._observe.stacks import name_in_timeline
 from byteps_like.errors import JobError, UsageError
 
 Array = NDArray[Any]
 
 _HOST_MEMORY = 1, 3  # DLPack's devices: the CPU, and memory that CUDA has pinned
+
+
+def new_request(collective: Collective, process_set: int, priority: int, **fields: Any) -> Request:
+    """Makes a request. As in BytePS, a higher priority goes first; in the engine a lower one."""
+    if not hasattr(priority, "__index__") or abs(operator.index(priority)) >= 2**31:
+        raise UsageError(
+            f"priority must be a whole number of under 2**31 in size, not {priority!r}"
+        )
+    return Request(collective, process_set=process_set, priority=-int(priority), **fields)
 
 
 def begin(

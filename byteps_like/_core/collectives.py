@@ -1,107 +1,167 @@
-"""The collectives on NumPy arrays."""
+"""The collectives on NumPy arrays, each in a blocking and an asynchronous form."""
 
 import functools
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from byteps_like._core import job as _job, requests
-from byteps_like._core.arrays import Array, begin, checked_name, declining
+from byteps_like._core import job as _job, reductions
+from byteps_like._core.arrays import (
+    Array,
+    as_array,
+    begin,
+    checked_for_output,
+    checked_name,
+    declining,
+    new_request,
+)
 from byteps_like._core.compression import Compression
-from byteps_like._core.handles import Handle, counts_of
+from byteps_like._core.handles import Handle, counts_of, then
 from byteps_like._core.objects import allgather_object
 from byteps_like._core.operations import Average, Min, Op
-from byteps_like._core.process_sets import ProcessSet, global_process_set, id_of
-from byteps_like._core.requests import NOTHING
+from byteps_like._core.process_sets import ProcessSet, engine_root, global_process_set, id_of
+from byteps_like._core.rank_lists import whole_numbers
 from byteps_like._exporting import export as _export
 from byteps_like._native import Collective, Request
 from byteps_like.errors import JobError, UsageError
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
-def push_pull(
-    array: ArrayLike,
-    name: str | None = None,
-    op: Op = Average,
-    out: Array | None = None,
-    *,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: ProcessSet = global_process_set,
-    priority: int = 0,
-    compression: Any = Compression.none,
-) -> Array:
-    """Returns the reduction of `array` over the ranks: the same bits on each.
-
-    Ranks are paired by `name`, and by the order of the calls that share a name. The average of
-    integers is float64. `out` receives the result, and may be `array` itself. Of the calls that
-    wait to be sent, those with a higher `priority` go first. `compression` applies to floats only.
-    """
-    how = op, prescale_factor, postscale_factor, priority, compression
-    return requests.allreduce(array, checked_name(name), how, out, process_set, True).wait()
+_NOTHING = np.empty(0, np.uint8)
 
 
-def broadcast(
-    array: ArrayLike,
-    root_rank: int,
-    name: str | None = None,
-    *,
-    process_set: ProcessSet = global_process_set,
-    priority: int = 0,
-) -> Array:
-    """Returns the exact bits of the root's `array`. Every rank gives the same shape and dtype."""
-    return requests.broadcast(
-        array, checked_name(name), root_rank, process_set, priority, True
-    ).wait()
+class _Form:
+    """The blocking instance's methods return their results, and the other's a handle at once."""
+
+    def __init__(self, blocking: bool) -> None:
+        self._blocking = blocking
+
+    def push_pull(
+        self,
+        array: ArrayLike,
+        name: str | None = None,
+        op: Op = Average,
+        out: Array | None = None,
+        *,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+        priority: int = 0,
+        compression: Any = Compression.none,
+    ) -> Handle[Array]:
+        """Gives the reduction of `array` over the ranks: the same bits on each.
+
+        Ranks are paired by `name`, and by the order of the calls that share a name. The average of
+        integers is float64. `out` receives the result, and may be `array` itself. Of the calls that
+        wait to be sent, those of higher `priority` go first. `compression` applies to floats only.
+        """
+        name, how = (
+            checked_name(name),
+            (op, prescale_factor, postscale_factor, priority, compression),
+        )
+        return self._end(reductions.allreduce(array, name, how, out, process_set, self._blocking))
+
+    def reducescatter(
+        self,
+        array: ArrayLike,
+        name: str | None = None,
+        op: Op = Average,
+        *,
+        prescale_factor: float = 1.0,
+        postscale_factor: float = 1.0,
+        process_set: ProcessSet = global_process_set,
+        priority: int = 0,
+        compression: Any = Compression.none,
+    ) -> Handle[Array]:
+        """Gives this rank's rows of the sum or average. The first ranks get any left over."""
+        name, how = (
+            checked_name(name),
+            (op, prescale_factor, postscale_factor, priority, compression),
+        )
+        handle = reductions.reducescatter(array, name, how, None, process_set, self._blocking)
+        return self._end(handle)
+
+    def broadcast(
+        self,
+        array: ArrayLike,
+        root_rank: int,
+        name: str | None = None,
+        *,
+        process_set: ProcessSet = global_process_set,
+        priority: int = 0,
+    ) -> Handle[Array]:
+        """Gives the exact bits of the root's `array`. Every rank gives the same shape and dtype."""
+        with declining(name := checked_name(name), process_set):
+            request = _broadcast_request(root_rank, process_set, priority)
+            handle = begin(request, name, as_array(array), None, self._blocking)
+        return self._end(handle)
+
+    def allgather(
+        self,
+        array: ArrayLike,
+        name: str | None = None,
+        *,
+        process_set: ProcessSet = global_process_set,
+        priority: int = 0,
+    ) -> Handle[Array]:
+        """Joins the ranks' arrays along their first axis, whose length may differ between them."""
+        with declining(name := checked_name(name), process_set):
+            request = new_request(Collective.ALLGATHER, id_of(process_set), priority)
+            handle = begin(request, name, as_array(array), None, self._blocking)
+        return self._end(handle)
+
+    def alltoall(
+        self,
+        array: ArrayLike,
+        splits: Sequence[int] | None = None,
+        name: str | None = None,
+        *,
+        process_set: ProcessSet = global_process_set,
+        priority: int = 0,
+    ) -> Handle[Array | tuple[Array, Array]]:
+        """Sends each rank a block of rows, and joins those that arrive.
+
+        With `splits`, the rows for each rank, it also gives how many came from each.
+        """
+        with declining(name := checked_name(name), process_set):
+            blocks = [] if splits is None else whole_numbers(splits, "splits")
+            if splits is not None and not blocks:
+                raise UsageError("splits is empty; give the number of rows for each rank")
+            request = new_request(Collective.ALLTOALL, id_of(process_set), priority, splits=blocks)
+            rows = begin(request, name, as_array(array), None, self._blocking)
+        return self._end(
+            then(rows, lambda got: (got, np.array(counts_of(rows))) if blocks else got)
+        )
+
+    def barrier(self, *, process_set: ProcessSet = global_process_set) -> Handle[None]:
+        """Ends once every rank has called it, or has called `join`."""
+        request = Request(Collective.ALLREDUCE, process_set=id_of(process_set))
+        handle = begin(request, "barrier", _NOTHING, None, self._blocking)
+        return self._end(then(handle, lambda _: None))
+
+    def _end(self, handle: Handle[_T]) -> Handle[_T]:
+        return handle.wait() if self._blocking else handle  # type: ignore[return-value]
 
 
-def allgather(
-    array: ArrayLike,
-    name: str | None = None,
-    *,
-    process_set: ProcessSet = global_process_set,
-    priority: int = 0,
-) -> Array:
-    """Joins the ranks' arrays along their first axis, whose length may differ between them."""
-    return requests.allgather(array, checked_name(name), process_set, priority, True).wait()
+def _both(
+    blocking: Callable[_P, Handle[_T]], other: Callable[_P, Handle[_T]]
+) -> tuple[Callable[_P, _T], Callable[_P, Handle[_T]]]:
+    """Tells type checkers that the blocking form returns the result itself."""
+    return cast(Callable[_P, _T], blocking), other
 
 
-def alltoall(
-    array: ArrayLike,
-    splits: Sequence[int] | None = None,
-    name: str | None = None,
-    *,
-    process_set: ProcessSet = global_process_set,
-    priority: int = 0,
-) -> Array | tuple[Array, Array]:
-    """Sends each rank a block of rows, and joins those that arrive.
-
-    With `splits`, the rows for each rank, it also returns how many came from each.
-    """
-    return requests.alltoall(array, checked_name(name), splits, process_set, priority, True).wait()
-
-
-def reducescatter(
-    array: ArrayLike,
-    name: str | None = None,
-    op: Op = Average,
-    *,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: ProcessSet = global_process_set,
-    priority: int = 0,
-    compression: Any = Compression.none,
-) -> Array:
-    """Returns this rank's rows of the sum or average. The first ranks get any left over."""
-    how = op, prescale_factor, postscale_factor, priority, compression
-    return requests.reducescatter(array, checked_name(name), how, None, process_set, True).wait()
-
-
-def barrier(*, process_set: ProcessSet = global_process_set) -> None:
-    """Returns once every rank has called it, or has called `join`."""
-    requests.barrier(process_set, True).wait()
+_now, _later = _Form(blocking=True), _Form(blocking=False)
+push_pull, push_pull_async = _both(_now.push_pull, _later.push_pull)
+reducescatter, reducescatter_async = _both(_now.reducescatter, _later.reducescatter)
+broadcast, broadcast_async = _both(_now.broadcast, _later.broadcast)
+allgather, allgather_async = _both(_now.allgather, _later.allgather)
+alltoall, alltoall_async = _both(_now.alltoall, _later.alltoall)
+barrier, barrier_async = _both(_now.barrier, _later.barrier)
+allreduce, allreduce_async = push_pull, push_pull_async
 
 
 def broadcast_(
@@ -113,9 +173,14 @@ def broadcast_(
     priority: int = 0,
 ) -> list[Array]:
     """Overwrites each array with the root's, and returns them."""
-    start = functools.partial(
-        requests.broadcast, root_rank=root_rank, priority=priority, in_place=True
-    )
+
+    def start(array: Array, name: str, process_set: ProcessSet) -> Handle[Array]:
+        with declining(name, process_set):
+            request, source = _broadcast_request(root_rank, process_set, priority), as_array(array)
+            if not isinstance(array, np.ndarray):
+                raise TypeError(f"broadcast_ overwrites NumPy arrays, not a {type(array).__name__}")
+            return begin(request, name, checked_for_output(source, array), array, False)
+
     return _grouped(arrays, name, process_set, start)
 
 
@@ -132,7 +197,7 @@ def grouped_allreduce(
 ) -> list[Array]:
     """`push_pull` for several arrays, which travel together."""
     how = op, prescale_factor, postscale_factor, priority, compression
-    start = functools.partial(requests.allreduce, how=how, out=None)
+    start = functools.partial(reductions.allreduce, how=how, out=None, blocking=False)
     return _grouped(arrays, name, process_set, start)
 
 
@@ -144,8 +209,9 @@ def grouped_allgather(
     priority: int = 0,
 ) -> list[Array]:
     """`allgather` for several arrays, which travel together."""
-    start = functools.partial(requests.allgather, priority=priority)
-    return _grouped(arrays, name, process_set, start)
+    return _grouped(
+        arrays, name, process_set, functools.partial(allgather_async, priority=priority)
+    )
 
 
 def grouped_reducescatter(
@@ -161,7 +227,7 @@ def grouped_reducescatter(
 ) -> list[Array]:
     """`reducescatter` for several arrays, which travel together."""
     how = op, prescale_factor, postscale_factor, priority, compression
-    start = functools.partial(requests.reducescatter, how=how, out=None)
+    start = functools.partial(reductions.reducescatter, how=how, out=None, blocking=False)
     return _grouped(arrays, name, process_set, start)
 
 
@@ -175,7 +241,7 @@ def join() -> int:
     if model is not None and not model.can_catch_up():
         model = job.trained_model = None
     uneven_joins = 0 if model is None else engine.uneven_joins()
-    joining = begin(Request(Collective.JOIN, can_catch_up=model is not None), "", NOTHING)
+    joining = begin(Request(Collective.JOIN, can_catch_up=model is not None), "", _NOTHING)
     joining.wait()
     (last,) = counts_of(joining)
     if model is not None and engine.uneven_joins() > uneven_joins and engine.all_can_catch_up():
@@ -202,6 +268,11 @@ def mean_of_named(values: dict[str, ArrayLike], name: str) -> dict[str, Array]:
     return {key: parts[i].reshape(array.shape) for i, (key, array) in enumerate(arrays.items())}
 
 
+def _broadcast_request(root_rank: int, process_set: ProcessSet, priority: int) -> Request:
+    root = engine_root(root_rank, process_set)
+    return new_request(Collective.BROADCAST, id_of(process_set), priority, root=root)
+
+
 def _grouped(
     arrays: Iterable[ArrayLike],
     name: str | None,
@@ -214,14 +285,12 @@ def _grouped(
         members = list(arrays)
         length = f"a list of {len(members)} arrays"
         request = Request(Collective.ALLREDUCE, process_set=id_of(process_set), detail=length)
-    begin(request, name, NOTHING).wait()
+    begin(request, name, _NOTHING).wait()
 
     pending, results, errors = [], [], list[Exception]()
     for position, member in enumerate(members):
         try:
-            pending.append(
-                start(member, f"{name}/{position}", process_set=process_set, blocking=False)
-            )
+            pending.append(start(member, f"{name}/{position}", process_set=process_set))
         except (TypeError, ValueError, NotImplementedError) as error:
             errors.append(error)
     for each in pending:

@@ -1,94 +1,38 @@
-"""Checks a collective's arguments and submits its request, for the blocking and the other forms."""
+"""Begins a reduction of a NumPy array, with its factors and its compression."""
 
 import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from byteps_like._core import job as _job
-from byteps_like._core.arrays import Array, as_array, begin, checked_for_output, decline, declining
+from byteps_like._core.arrays import (
+    Array,
+    as_array,
+    begin,
+    checked_for_output,
+    decline,
+    new_request,
+)
 from byteps_like._core.compression import Codec, NoneCompressor
-from byteps_like._core.handles import Handle, counts_of, then
+from byteps_like._core.handles import Handle, then
 from byteps_like._core.operations import ADASUM, AVERAGE, Op, check_adasum, code_of
-from byteps_like._core.process_sets import ProcessSet, engine_root, id_of
-from byteps_like._core.rank_lists import whole_numbers
+from byteps_like._core.process_sets import ProcessSet, id_of
 from byteps_like._native import Collective, Request
 from byteps_like.errors import UsageError
-
-NOTHING = np.empty(0, np.uint8)
 
 # The op, the factors before and after it, the priority and the compression. It is a plain tuple,
 # since making an object would add much to the time of a small exchange.
 Reduction = tuple[Op, float, float, int, Any]
 
 
-def broadcast(
-    array: ArrayLike,
-    name: str,
-    root_rank: int,
-    process_set: ProcessSet,
-    priority: int,
-    blocking: bool,
-    in_place: bool = False,
-) -> Handle[Array]:
-    with declining(name, process_set):
-        root = engine_root(root_rank, process_set)
-        request = _request(Collective.BROADCAST, id_of(process_set), priority, root=root)
-        source = as_array(array)
-        if not in_place:
-            return begin(request, name, source, None, blocking)
-        if not isinstance(array, np.ndarray):
-            raise TypeError(f"broadcast_ overwrites NumPy arrays, not a {type(array).__name__}")
-        return begin(request, name, checked_for_output(source, array), array, blocking)
-
-
-def allgather(
-    array: ArrayLike, name: str, process_set: ProcessSet, priority: int, blocking: bool
-) -> Handle[Array]:
-    with declining(name, process_set):
-        request = _request(Collective.ALLGATHER, id_of(process_set), priority)
-        return begin(request, name, as_array(array), None, blocking)
-
-
-def alltoall(
-    array: ArrayLike,
-    name: str,
-    splits: Sequence[int] | None,
-    process_set: ProcessSet,
-    priority: int,
-    blocking: bool,
-) -> Handle[Array | tuple[Array, Array]]:
-    with declining(name, process_set):
-        blocks = [] if splits is None else whole_numbers(splits, "splits")
-        if splits is not None and not blocks:
-            raise UsageError("splits is empty; give the number of rows for each rank")
-        request = _request(Collective.ALLTOALL, id_of(process_set), priority, splits=blocks)
-        handle = begin(request, name, as_array(array), None, blocking)
-    return then(handle, lambda rows: (rows, np.array(counts_of(handle))) if blocks else rows)
-
-
-def barrier(process_set: ProcessSet, blocking: bool) -> Handle[None]:
-    request = Request(Collective.ALLREDUCE, process_set=id_of(process_set))
-    return then(begin(request, "barrier", NOTHING, None, blocking), lambda _: None)
-
-
-def _request(collective: Collective, process_set: int, priority: int, **fields: Any) -> Request:
-    """As in BytePS, a higher priority goes first. In the engine a lower one does."""
-    if not hasattr(priority, "__index__") or abs(operator.index(priority)) >= 2**31:
-        raise UsageError(
-            f"priority must be a whole number of under 2**31 in size, not {priority!r}"
-        )
-    return Request(collective, process_set=process_set, priority=-int(priority), **fields)
-
-
 def _reduction(
     collective: Collective, process_set: int, op: Op, before: float, after: float, priority: int
 ) -> tuple[int, Request]:
     code = code_of(op)
-    return code, _request(
+    return code, new_request(
         collective,
         process_set,
         priority,
