@@ -89,7 +89,8 @@ void bind_request(nb::module_& module) {
           [](Request* self, Collective collective, std::uint8_t operation, double prescale,
              double postscale, std::int32_t root, std::int32_t process_set,
              std::vector<std::int64_t> splits, const nb::str& detail, std::int32_t priority,
-             std::optional<Codec> codec, bool allows_absent, bool can_catch_up, bool for_horovod) {
+             std::optional<Codec> codec, bool allows_absent, bool can_catch_up, bool for_horovod,
+             std::uint32_t timeout_ms) {
             new (self) Request{.detail = as_utf8(detail),
                                .collective = collective,
                                .operation = checked_operation(operation),
@@ -100,6 +101,7 @@ void bind_request(nb::module_& module) {
                                .process_set = process_set,
                                .splits = std::move(splits),
                                .priority = priority,
+                               .timeout_ms = timeout_ms,
                                .allows_absent = allows_absent,
                                .can_catch_up = can_catch_up,
                                .for_horovod = for_horovod};
@@ -107,12 +109,13 @@ void bind_request(nb::module_& module) {
           "collective"_a, "operation"_a = 1, nb::kw_only(), "prescale"_a = 1, "postscale"_a = 1,
           "root"_a = 0, "process_set"_a = 0, "splits"_a = nb::tuple(), "detail"_a = "",
           "priority"_a = 0, "codec"_a = nb::none(), "allows_absent"_a = false,
-          "can_catch_up"_a = false, "for_horovod"_a = false)
+          "can_catch_up"_a = false, "for_horovod"_a = false, "timeout_ms"_a = 0)
       .def(
           "replace",
           [](Request self, std::optional<Collective> collective,
              std::optional<std::uint8_t> operation, const std::optional<nb::str>& detail,
-             std::optional<Codec> codec) {
+             std::optional<Codec> codec, std::optional<std::pair<double, double>> factors) {
+            if (factors) std::tie(self.prescale, self.postscale) = *factors;
             self.collective = collective.value_or(self.collective);
             if (operation) self.operation = checked_operation(*operation);
             if (detail) self.detail = as_utf8(*detail);
@@ -120,8 +123,17 @@ void bind_request(nb::module_& module) {
             return self;
           },
           nb::kw_only(), "collective"_a = nb::none(), "operation"_a = nb::none(),
-          "detail"_a = nb::none(), "codec"_a = nb::none(),
-          "Returns a copy with the given fields changed.")
+          "detail"_a = nb::none(), "codec"_a = nb::none(), "factors"_a = nb::none(),
+          "Returns a copy with the given fields changed. `factors` are prescale and postscale.")
+      .def(
+          "for_header",
+          [](const Request& self, const nb::str& detail) {
+            return Request{.detail = as_utf8(detail),
+                           .process_set = self.process_set,
+                           .priority = self.priority,
+                           .timeout_ms = self.timeout_ms};
+          },
+          "A sum in the same process set, as urgent and as patient, to compare `detail` with.")
       .def_ro("collective", &Request::collective)
       .def_prop_ro("operation",
                    [](const Request& self) { return static_cast<int>(self.operation); })
@@ -132,6 +144,8 @@ void bind_request(nb::module_& module) {
       .def_ro("detail", &Request::detail)
       .def_ro("priority", &Request::priority)
       .def_ro("for_horovod", &Request::for_horovod)
+      .def_prop_ro("is_compressed",
+                   [](const Request& self) { return static_cast<bool>(self.codec); })
       .def_prop_ro("keeps_shape", &Request::keeps_shape)
       .def_prop_ro("is_solo", &Request::is_solo)
       .def_prop_ro("adds", [](const Request& self) { return traits(self.collective).adds; });

@@ -184,15 +184,15 @@ std::vector<std::int64_t> Arbiter::outcome_of_join(const Round& round,
 }
 
 void Arbiter::tick(Clock::time_point now) {
-  const Milliseconds timeout = mesh_.membership().timeout;
   for (const auto& [key, round] : rounds_) {
+    const Deadline deadline(round.first().timeout_ms, mesh_.membership());
     // Never times a join out. The ranks that wait in it do that, since they know who is at work.
-    if (now - round.began < timeout || round.is_join()) continue;
+    if (now - round.began < deadline.timeout || round.is_join()) continue;
     mesh_.abort(
-        {Code::kTimeout, cat(round.first().title, " waited ", in_seconds(timeout), " for ",
+        {Code::kTimeout, cat(round.first().title, " waited ", in_seconds(deadline.timeout), " for ",
                              name_all(round.missing_ranks()),
-                             ". Every rank must make the same calls; if one is only slow, raise "
-                             "BYTEPS_TIMEOUT")});
+                             ". Every rank must make the same calls; if one is only slow, raise ",
+                             deadline.setting)});
     return;
   }
 }

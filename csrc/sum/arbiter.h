@@ -11,6 +11,16 @@
 
 namespace bps {
 
+// How long an op may wait, and what a user changes to allow more.
+struct Deadline {
+  Deadline(std::uint32_t own_ms, const Membership& job)
+      : timeout(own_ms != 0 ? Milliseconds(own_ms) : job.timeout),
+        setting(own_ms != 0 ? "the process group's timeout" : "BYTEPS_TIMEOUT") {}
+
+  Milliseconds timeout;
+  std::string_view setting;
+};
+
 // The home of some names. It collects every member's descriptor of a round, and tells them all
 // whether they agree. It alone knows who is missing, so it also invites those who have joined, and
 // times the round out.

@@ -11,7 +11,7 @@ using fields::append;
 using fields::take;
 using fields::values_of;
 
-// The codec if there is one, the members, the counts, the title and the action follow it.
+// The codec and the time-out, if any, follow it; then the members, counts, title and action.
 struct Prefix {
   std::uint64_t elements;
   Collective collective;
@@ -24,7 +24,7 @@ struct Prefix {
 };
 static_assert(sizeof(Prefix) == 24, "a prefix has no padding");
 
-constexpr unsigned kAllowsAbsent = 1, kHasCodec = 2;
+constexpr unsigned kAllowsAbsent = 1, kHasCodec = 2, kHasTimeout = 4;
 
 }  // namespace
 
@@ -34,7 +34,8 @@ std::string Descriptor::encode() const {
                       outline.operation,
                       outline.dtype,
                       static_cast<std::uint8_t>((outline.allows_absent ? kAllowsAbsent : 0) |
-                                                (outline.codec ? kHasCodec : 0)),
+                                                (outline.codec ? kHasCodec : 0) |
+                                                (timeout_ms != 0 ? kHasTimeout : 0)),
                       static_cast<std::uint32_t>(members.size()),
                       static_cast<std::uint32_t>(counts.size()),
                       static_cast<std::uint32_t>(title.size())};
@@ -42,6 +43,7 @@ std::string Descriptor::encode() const {
   bytes.reserve(sizeof prefix + title.size() + action.size());
   append(bytes, &prefix, 1);
   append(bytes, &outline.codec, outline.codec ? 1 : 0);
+  append(bytes, &timeout_ms, timeout_ms != 0 ? 1 : 0);
   append(bytes, members.data(), members.size());
   append(bytes, counts.data(), counts.size());
   bytes.append(title).append(action);
@@ -63,6 +65,9 @@ Descriptor Descriptor::decode(std::string_view bytes) {
     if (!descriptor.outline.codec.is_valid() || prefix.collective != Collective::kAllreduce) {
       throw ProtocolError("a descriptor with an impossible codec");
     }
+  }
+  if ((prefix.options & kHasTimeout) != 0) {
+    descriptor.timeout_ms = values_of<std::uint32_t>(take(bytes, sizeof(std::uint32_t))).front();
   }
   descriptor.members = values_of<PeerId>(take(bytes, prefix.members * sizeof(PeerId)));
   descriptor.counts = decode_counts(take(bytes, prefix.counts * sizeof(std::int64_t)));

@@ -33,6 +33,7 @@ struct Descriptor {
   Outline outline;
   std::vector<PeerId> members;       // in order; empty for the whole job
   std::vector<std::int64_t> counts;  // the rows that it gives to everyone, or to each member
+  std::uint32_t timeout_ms = 0;      // how long it may wait; 0 for as long as the job allows
 
   std::string encode() const;
   // Throws ProtocolError.

@@ -250,6 +250,7 @@ void OpTable::describe(const std::shared_ptr<Op>& op, Descriptor descriptor, boo
   if (!op->request.objection.ok()) header.flags |= kObjection;
   if (!prompted) header.flags |= kUnprompted;
   if (group.serial != 0) descriptor.members = group.members;
+  descriptor.timeout_ms = op->request.timeout_ms;
   mesh_.send(op->home, text_message(header, descriptor.encode()));
 }
 
@@ -402,17 +403,17 @@ void OpTable::tick(Clock::time_point now) {
       mesh_.send(rank, {.header = {.kind = Kind::kAtWork}});
     }
   }
-  const Milliseconds timeout = mesh_.membership().timeout;
   for (const auto& [key, op] : ops_) {
+    const Deadline deadline(op->request.timeout_ms, mesh_.membership());
     if (op->request.interruptible && op->earlier_interrupts != interrupts() &&
         (op == join_ || now - op->began > kInterruptGrace)) {  // a join's time keeps restarting
       mesh_.abort({Code::kPeerLost, mesh_.label(mesh_.self()) + " was interrupted"});
       return;
     }
     // The servers time a solo op out, since only they see whether the slow rank still advances.
-    if (now - op->began < timeout + kHomeHeadStart || op->request.uses_servers()) continue;
-    mesh_.abort({Code::kTimeout, cat(op->request.title(), " waited ", in_seconds(timeout), " for ",
-                                     awaited_by(*op), ", raise BYTEPS_TIMEOUT")});
+    if (now - op->began < deadline.timeout + kHomeHeadStart || op->request.uses_servers()) continue;
+    mesh_.abort({Code::kTimeout, cat(op->request.title(), " waited ", in_seconds(deadline.timeout),
+                                     " for ", awaited_by(*op), ", raise ", deadline.setting)});
     return;
   }
 }
