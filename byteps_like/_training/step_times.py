@@ -2,7 +2,7 @@
 
 import operator
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,20 +19,25 @@ Summary = dict[str, Any]
 
 
 class StepTimer:
-    """Times one training run. `batch_size` is this rank's."""
+    """Times one training run. `batch_size` is this rank's.
 
-    def __init__(self, batch_size: int) -> None:
+    `waited` gives the seconds that the rank has waited for exchanges, by default as the engine
+    has counted them.
+    """
+
+    def __init__(self, batch_size: int, waited: Callable[[], float] | None = None) -> None:
         self._batch_size, self._is_warm = batch_size, False
+        self._waited = waited or (lambda: _job.worker().exposed_seconds())
         self._steps, self._samples, self._seconds = 0.0, 0.0, np.zeros((_job.size(), len(PARTS)))
         self.summary: Summary | None = None  # of all epochs so far
 
     def begin_epoch(self) -> None:
         self._calls: list[tuple[float, ...]] = []  # steps, samples, seconds, and those exposed
-        self._mark = (0, time.perf_counter(), _job.worker().exposed_seconds())
+        self._mark = (0, time.perf_counter(), self._waited())
 
     def end_steps(self, done: int) -> None:
         """Times the steps since the last call. `done` counts the epoch's steps so far."""
-        mark = (done, time.perf_counter(), _job.worker().exposed_seconds())
+        mark = (done, time.perf_counter(), self._waited())
         steps, seconds, exposed = map(operator.sub, mark, self._mark)
         if self._is_warm:  # the first call traces
             self._calls.append((steps, steps * self._batch_size, seconds, exposed))
@@ -60,6 +65,30 @@ class StepTimer:
         by_rank = np.split(joined[:, 1:], np.searchsorted(joined[:, 0], range(1, _job.size())))
         fewest = min(map(len, by_rank))
         return np.stack([each[:fewest] for each in by_rank])
+
+
+class TimedSteps:
+    """The elements of `data`. Each is a step, and each iteration over it an epoch."""
+
+    def __init__(self, data: Iterable[Any], timer: StepTimer, verbose: int) -> None:
+        self._data, self._timer, self._verbose = data, timer, verbose
+
+    @property
+    def summary(self) -> Summary | None:
+        """Of all epochs so far."""
+        return self._timer.summary
+
+    def __len__(self) -> int:
+        return len(self._data)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        self._timer.begin_epoch()
+        for step, element in enumerate(self._data, 1):
+            yield element
+            self._timer.end_steps(step)
+        of_epoch = self._timer.end_epoch()
+        if self._verbose and of_epoch is not None and _job.rank() == 0:
+            print("\n".join(describe(of_epoch)))
 
 
 def _summary(steps: float, samples: float, seconds: Array) -> Summary:

@@ -46,12 +46,12 @@ def share(listed: Sequence[Notes], among: ProcessSet | None) -> None:
         notes.is_watched, notes.shared_among = True, among
 
 
-def count_update(listed: Sequence[Notes], digest: Digester) -> None:
+def count_update(listed: Sequence[Notes], digest: Digester, remedy: str = _OTHERWISE) -> None:
     first = listed[0]
     if not first.has_optimizer:
         first.has_optimizer, first.updates = True, 0
     if is_due(_advance(first)):
-        compare(listed, _when(first, "update"), digest)
+        compare(listed, _when(first, "update"), digest, remedy)
 
 
 def count_step(listed: Sequence[Notes], digest: Digester) -> None:
@@ -86,7 +86,9 @@ def _advance(first: Notes) -> int:
     return first.updates
 
 
-def compare(listed: Sequence[Notes], when: str, digest: Digester) -> list[str]:
+def compare(
+    listed: Sequence[Notes], when: str, digest: Digester, remedy: str = _OTHERWISE
+) -> list[str]:
     job, all_digests = _job.current(), []
     follows_a_join = any(notes.follows_a_join for notes in listed)
     for process_set, shared in by_process_set(listed).items():
@@ -99,7 +101,7 @@ def compare(listed: Sequence[Notes], when: str, digest: Digester) -> list[str]:
                 shared,
                 digests,
                 when,
-                _AFTER_A_JOIN if follows_a_join else _OTHERWISE,
+                _AFTER_A_JOIN if follows_a_join else remedy,
             )
     return all_digests
 

@@ -36,6 +36,7 @@ from byteps_like._core.process_sets import (
 from byteps_like._exporting import export as _export
 from byteps_like._keras.variables import as_variables, assign
 from byteps_like._native import Collective
+from byteps_like._training.server_weights import refuse_compression as _refuse_compression
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._collectives import Collectives
 from byteps_like.tensorflow._ops.dialect import BYTEPS, preparing
@@ -101,7 +102,7 @@ def push_pull(
     total without waiting for any rank. That begins as rank 0's `initial_value`, or as zeros.
     """
     if enable_async:
-        _asynchronous.refuse_compression(compression)
+        _refuse_compression(compression)
         operation = code_of(resolve_average(op, average, stacklevel=3))
         if operation > SUM or (prescale_factor, postscale_factor) != (1, 1):
             raise UsageError("the servers only add an asynchronous tensor; drop op and the factors")

@@ -1,5 +1,6 @@
 """`even_out`, for data that is a rank's own already."""
 
+import functools
 import itertools
 import warnings
 import weakref
@@ -77,8 +78,12 @@ def opener_of(data: Any) -> Opener:
     raise TypeError(f"give an iterable, or a function that returns one, not {type(data).__name__}")
 
 
+@functools.singledispatch
 def copied(element: Any) -> Any:
-    """Copies an element's arrays and containers, which a generator may fill again."""
+    """Copies an element's arrays and containers, which a generator may fill again.
+
+    A framework whose tensors can change registers a function for them.
+    """
     if isinstance(element, np.ndarray):
         return element.copy()
     if type(element) is dict:

@@ -85,9 +85,9 @@ class Method:
         """For a restore: makes those that the first update would. `dtypes` has the saved names."""
 
 
-def after(dependencies: Any) -> Any:
-    """A scope whose ops run after `dependencies`. A v1 graph needs it; tf.function does not."""
-    listed = dependencies if isinstance(dependencies, list | tuple) else [dependencies]
+def after(effects: Any) -> Any:
+    """A scope whose ops run after `effects`. A v1 graph needs it; tf.function does not."""
+    listed = effects if isinstance(effects, list | tuple) else [effects]
     return tf.control_dependencies([each for each in listed if each is not None])
 
 
@@ -97,11 +97,11 @@ def done(updates: Any) -> Tensor:
         return tf.identity(True)
 
 
-def followed_by(result: Any, more: Sequence[Any]) -> Any:
-    """What an optimizer returned, of the same kind, but not done until `more` is."""
-    if result is None or not more or tf.executing_eagerly():
+def followed_by(result: Any, effects: Sequence[Any]) -> Any:
+    """What an optimizer returned, of the same kind, but not done until `effects` are."""
+    if result is None or not effects or tf.executing_eagerly():
         return result
-    with after([result, *more]):
+    with after([result, *effects]):
         return tf.no_op() if isinstance(result, tf.Operation) else tf.identity(result)
 
 

@@ -10,16 +10,18 @@ from byteps_like._core.process_sets import global_process_set as everyone
 from byteps_like._keras import optimizer_state
 from byteps_like._keras.variables import Serials, assign, backing, identity_of, label_of, value_of
 from byteps_like._native import Collective, Request
+from byteps_like._training.local_sgd import Periods
 from byteps_like.tensorflow._ops.dialect import BYTEPS
 from byteps_like.tensorflow._ops.exchange import exchange, exchange_list
 from byteps_like.tensorflow._ops.graphs import Name, Tensor, exchange_name
 from byteps_like.tensorflow._ops.state import State
 from byteps_like.tensorflow._ops.tf_internals import make_slots
+from byteps_like.tensorflow._train.backend import TensorFlowBackend
 from byteps_like.tensorflow._train.methods import Method, Step, after, followed_by, when
-from byteps_like.tensorflow._train.overwriting import overwrite
 from byteps_like.tensorflow._train.pipeline import Pipeline
 from byteps_like.tensorflow.optimizers._ops import defuse, fuse
 
+_BACKEND = TensorFlowBackend(BYTEPS)
 _published = Serials("published")
 _START = "starts/"  # in a backup, before a variable's key
 
@@ -76,7 +78,7 @@ class Switching(Mixing):
             result = step.apply()
         state = [*step.known, *optimizer_state.state_of(step.optimizer, [])]
         with after(result):
-            switch = when(tf.equal(count + 1, self._change_step), lambda: _from_root(state))
+            switch = when(tf.equal(count + 1, self._change_step), lambda: _BACKEND.broadcast(state))
         return followed_by(result, [switch])
 
 
@@ -85,22 +87,16 @@ class Periodic(_Averaging):
 
     def __init__(self, pipeline: Pipeline, period: int, outer: Any) -> None:
         super().__init__(pipeline)
-        self._period, self._outer, self.has_memory = period, outer, outer is not None
+        self._outer, self.has_memory = outer, outer is not None
+        self._periods = Periods(_BACKEND, period, pipeline.reduce, None if outer is None else self)
         self._starts: dict[object, State] = {}
         self._has_begun: State | None = None
 
     def update(self, step: Step) -> Any:
-        phase = self.clock.read() % self._period
-        with after([phase, *self._begin_period(step, phase)]):
-            result = step.apply()
-        with after(result):
-            merge = when(tf.equal(phase, self._period - 1), lambda: self._merge(step.known))
-        return followed_by(result, [merge])
+        return self._periods.update(self.clock.read(), step.known, step.gradients, step.apply)
 
     def finish(self, variables: Sequence[Any]) -> list[Any]:
-        """Ends an unfinished period with a plain mean, from which training could go on."""
-        unfinished = tf.not_equal(self.clock.read() % self._period, 0)
-        return [when(unfinished, lambda: self._average(variables))]
+        return self._periods.finish(self.clock.read(), variables)
 
     def state(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         """The starts, in the order for which the outer optimizer is built, and its variables."""
@@ -117,12 +113,11 @@ class Periodic(_Averaging):
     def make_state(self, dtypes: Mapping[str, str], variables: Mapping[str, Any]) -> None:
         keys = [name.removeprefix(_START) for name in dtypes if name.startswith(_START)]
         if self._outer is not None and keys and variables.keys() >= set(keys):
-            self._make_starts(known := [variables[key] for key in keys])
+            self.starts(known := [variables[key] for key in keys])
             if isinstance(self._outer, tf.compat.v1.train.Optimizer):
                 make_slots(self._outer, list(map(backing, known)))
 
-    def _make_starts(self, variables: Sequence[Any]) -> State:
-        """Returns the state that says whether the first period has begun."""
+    def starts(self, variables: Sequence[Any]) -> tuple[list[Any], State]:
         for each in variables:
             if identity_of(each) not in self._starts:
                 self._starts[identity_of(each)] = State(each.shape, backing(each).dtype.base_dtype)
@@ -130,42 +125,12 @@ class Periodic(_Averaging):
             with tf.init_scope():
                 optimizer_state.build(self._outer, variables)
         self._has_begun = self._has_begun or State((), tf.bool)
-        return self._has_begun
+        return [self._starts[identity_of(each)] for each in variables], self._has_begun
 
-    def _begin_period(self, step: Step, phase: Tensor) -> list[Tensor]:
-        if self._outer is None:
-            return []
-        has_begun = self._make_starts(step.known)
-        is_first = tf.logical_not(has_begun.read())
-
-        def remember() -> list[Tensor]:
-            return [self._starts[identity_of(v)].write(value_of(v) + 0) for v in step.known]
-
-        # Ranks that began from different weights would never come together.
-        with after(step.gradients):
-            aligned = when(is_first, lambda: _from_root(step.known))
-        with after(aligned):
-            remembered = when(is_first | tf.equal(phase, 0), remember)
-        with after(remembered):
-            return [has_begun.write(tf.constant(True))]
-
-    def _average(self, variables: Sequence[Any]) -> list[Any]:
-        means = self.pipeline.reduce(list(map(value_of, variables)), variables)
-        return list(map(assign, variables, means))
-
-    def _merge(self, variables: Sequence[Any]) -> list[Any]:
-        if self._outer is None:
-            return self._average(variables)
-        starts = [self._starts[identity_of(each)].read() for each in variables]
-        own = [start - value_of(each) for start, each in zip(starts, variables, strict=True)]
-        gradients = self.pipeline.reduce(own, variables)
-        with after(gradients):
-            rewound = list(map(assign, variables, starts))
-        targets = variables
+    def apply(self, gradients: Sequence[Tensor], variables: Sequence[Any]) -> list[Any]:
         if isinstance(self._outer, tf.compat.v1.train.Optimizer):
-            targets = list(map(backing, variables))
-        with after(rewound):
-            result = self._outer.apply_gradients(list(zip(gradients, targets, strict=True)))
+            variables = list(map(backing, variables))
+        result = self._outer.apply_gradients(list(zip(gradients, variables, strict=True)))
         return [result] if isinstance(result, tf.Operation) or tf.is_tensor(result) else []
 
 
@@ -232,8 +197,3 @@ class Pairing(_Averaging):
             parts = defuse(vector, [variables[place].shape for place in group])
             values.update(zip(group, parts, strict=True))
         return [values[place] for place in range(len(variables))]
-
-
-def _from_root(variables: Sequence[Any]) -> list[Any]:
-    name = exchange_name(None, everyone, eager="variables")
-    return overwrite(BYTEPS, variables, 0, name, everyone, keeps_sums=True)[1]
