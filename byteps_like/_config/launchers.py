@@ -35,8 +35,12 @@ class Launch:
         return own
 
 
+def is_placed_by_settings(environment: Mapping[str, str] = os.environ) -> bool:
+    return any(environment.get(name, "").strip() for name in _OWN)
+
+
 def current(environment: Mapping[str, str] = os.environ) -> Launch | None:
-    if any(environment.get(name, "").strip() for name in _OWN):
+    if is_placed_by_settings(environment):
         return None
     # The innermost first: torchrun and mpirun may themselves run under srun.
     readers: dict[str, Callable[[Mapping[str, str]], Launch | None]] = {

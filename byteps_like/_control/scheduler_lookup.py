@@ -23,8 +23,6 @@ from byteps_like.errors import DeadlineError, SettingsError
 
 _T = TypeVar("_T")
 
-# Below the ports that Linux hands out, and those of torchrun.
-_USUAL_PORTS = range(20000, 29000)
 _PORTS_TRIED = 16
 _MOST_ADDRESSES = 16
 _OTHER_WAY = "give every rank DMLC_PS_ROOT_URI, with rank 0's address, and DMLC_PS_ROOT_PORT"
@@ -115,7 +113,7 @@ def _by_host_name(host: str, job: str, settings: Settings) -> Found:
     """Derives the ports from the job's id. The secret includes that id, as jobs may share ports."""
     _warn_if_open(settings)
     secret = f"{settings.secret or ''}/{job}"
-    among = _ports.for_schedulers(settings.ports, _USUAL_PORTS)
+    among = _ports.for_schedulers(settings.ports, _ports.USUAL)
     first = int(job, 16)
     ports = [among[(first + step) % len(among)] for step in range(min(_PORTS_TRIED, len(among)))]
     if settings.rank == 0:

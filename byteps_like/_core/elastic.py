@@ -193,7 +193,9 @@ def _wait_for_the_others(state: State) -> None:
 
 def _ends_the_membership(error: Exception) -> bool:
     if isinstance(error, HorovodInternalError):
-        return True
+        if not isinstance(error.__cause__, JobError):
+            return True  # the program has raised it
+        error = error.__cause__
     # These are the program's own faults, and going back to a commit would only repeat them.
     is_own = isinstance(error, MismatchError | DivergenceError | DeadlockError)
     is_of_job = isinstance(error, JobError) and not is_own

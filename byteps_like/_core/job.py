@@ -42,6 +42,10 @@ class Job:
         self.broadcasts = 0  # of variables, eagerly and to all ranks
         # By an exchange's name: the thread that last ran it in a function, and the trace.
         self.callers: dict[tuple[int, str], tuple[threading.Thread, object]] = {}
+        self.name_uses = Counter[object]()  # how many wrappers have asked for each exchange name
+        # Run as this rank leaves: while it can still make calls, and once all of those have ended.
+        self.before_leaving: set[Callable[[], None]] = set()
+        self.after_leaving: set[Callable[[], None]] = set()
         self.timeline = Timeline(member.engine, roster.labels, writes=own == 0)
         # By rank, the engine's rank. They differ after init(comm=...).
         self.launched = list(launched)

@@ -71,18 +71,31 @@ def shutdown() -> None:
     if _is_forked_child():
         return  # its exit is no business of the job's
     with _changing_jobs():
-        job, _job.running = _job.running, None
-        if job is None:
+        if (job := _job.running) is None:
             return
+        for action in list(job.before_leaving):
+            action()
+        _job.running = None
         _process_sets.forget_all()
         with contextlib.ExitStack() as afterwards:  # also after Ctrl-C
             afterwards.callback(job.comparison.close)
+            for action in job.after_leaving:
+                afterwards.callback(action)
             afterwards.callback(callbacks.finish)
             afterwards.callback(job.timeline.wait_until_ended)
             afterwards.callback(job.monitor.wait_until_ended)
             afterwards.callback(_leave, job.member)
             if job.engine_rank == 0:
                 job.timeline.stop()
+
+
+def init_as(launch: Launch) -> None:
+    """Joins a job whose ranks a framework has placed. `suspend` leaves it."""
+    global _jobs_left
+    with _changing_jobs():
+        suspend()
+        _jobs_left = 0  # the launch's identity is new, and its processes may differ in their past
+        _start(None, [], launch=launch)
 
 
 def rejoin() -> None:
@@ -166,9 +179,14 @@ def _hang_up() -> None:
         _job.training = _job.Training()
 
 
-def _start(comm: Any, static: list[ProcessSet], added: Sequence[ProcessSet] = ()) -> None:
+def _start(
+    comm: Any,
+    static: list[ProcessSet],
+    added: Sequence[ProcessSet] = (),
+    launch: Launch | None = None,
+) -> None:
     global _joined_as
-    launch = launchers.current()
+    launch = launch or launchers.current()
     settings = read_settings(os.environ | (launch.variables() if launch else {}))
     _log.set_level(settings.log_level)
     is_first = (settings.rank if launch else settings.local_rank) == 0

@@ -16,7 +16,7 @@ from byteps_like._core.arrays import (
     decline,
     new_request,
 )
-from byteps_like._core.compression import Codec, NoneCompressor
+from byteps_like._core.compression import Codec, NoneCompressor, cast_floats
 from byteps_like._core.handles import Handle, then
 from byteps_like._core.operations import ADASUM, AVERAGE, Op, check_adasum, code_of
 from byteps_like._core.process_sets import ProcessSet, id_of
@@ -82,39 +82,46 @@ def _reducer(collective: Collective) -> Callable[..., Handle[Array]]:
 allreduce, reducescatter = _reducer(Collective.ALLREDUCE), _reducer(Collective.REDUCESCATTER)
 
 
-def _begin_compressed(
-    request: Request, name: str, source: Array, out: Array | None, blocking: bool, compression: Any
-) -> Handle[Array]:
+def compress(
+    request: Request,
+    name: str,
+    source: Any,
+    compression: Any,
+    scaled: Callable[[Any, float], Any],
+) -> tuple[Request, Any, Callable[[Any], Any]]:
+    """For any framework's tensor: the request, what to send, and what restores the result."""
     if not hasattr(compression, "compress"):
         raise TypeError(f"compression must be one of Compression's choices, not {compression!r}")
     before, after, detail = 1.0, 1.0, f"compressed from {source.dtype}"
     if not isinstance(compression, Codec):
         # The factors apply outside a cast, since their purpose is to keep values within its range.
         before, after = request.prescale, request.postscale
-        request = Request(
-            request.collective,
-            request.operation,
-            process_set=request.process_set,
-            priority=request.priority,
-        )
+        request = request.replace(factors=(1, 1))
         detail += f", scaled by {before} and {after}"
     request = request.replace(detail=detail)
-    sent, context = compression.compress(_scaled(source, before))
-    sent = as_array(sent)
-    if isinstance(compression, Codec) and sent.dtype == np.float32:
+    sent, context = compression.compress(scaled(source, before))
+    if isinstance(compression, Codec) and str(sent.dtype).endswith("float32"):
         if not request.keeps_shape:
             raise UsageError("reducescatter takes only Compression.fp16 or Compression.bf16")
         request = request.replace(codec=compression.for_engine(name))
-    elif request.operation == ADASUM and sent.itemsize == 2:
-        sent = sent.astype(np.float32)  # as in TensorFlow: the engine's Adasum has no 16-bit form
+    elif request.operation == ADASUM and sent.dtype.itemsize == 2:
+        sent = cast_floats(sent.dtype, sent, "float32")  # the engine's Adasum has no 16-bit form
+    return request, sent, lambda received: scaled(compression.decompress(received, context), after)
+
+
+def _begin_compressed(
+    request: Request, name: str, source: Array, out: Array | None, blocking: bool, compression: Any
+) -> Handle[Array]:
+    request, sent, restore = compress(request, name, source, compression, _scaled)
 
     def decompress(received: Array) -> Array:
-        result = _scaled(compression.decompress(received, context), after)
+        result: Array = restore(received)
         if out is not None and result is not out:
             out[...] = result
         return result if out is None else out
 
-    return then(begin(request, name, sent, out if sent is source else None, blocking), decompress)
+    target = out if sent is source else None
+    return then(begin(request, name, as_array(sent), target, blocking), decompress)
 
 
 def _scaled(array: Array, factor: float) -> Array:

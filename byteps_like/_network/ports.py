@@ -10,6 +10,8 @@ from urllib.parse import urlsplit
 
 from byteps_like._log import logger
 
+# Below the ports that Linux hands out, and those of torchrun.
+USUAL = range(20000, 29000)
 _TIME_FOR_NEIGHBOURS = 1.0  # a port also seems taken while another process tries it
 _LONGEST_TIME_WAIT = 65.0
 _TIME_WAIT = "06"
@@ -21,6 +23,13 @@ def for_schedulers(ports: range | None, default: range = range(1)) -> range:
     They are kept apart from UCX's, since a worker tries each of them to find its scheduler.
     """
     return ports[: min(len(ports) // 4, 16)] if ports else default
+
+
+def for_torch_store(ports: range | None) -> int:
+    """A port for MASTER_PORT. It is free on this host now, and only by chance taken on another."""
+    among = for_schedulers(ports, USUAL)
+    tried = random.Random().sample(among, min(len(among), 64))
+    return next(filter(_is_free, tried), tried[0])
 
 
 def listening_endpoints(loopback: str | None, ports: Iterable[int | None]) -> list[str]:

@@ -25,8 +25,8 @@ _QUIET_MODULES = (
     "tqdm.",
     "wandb.sdk.",
 )
-# The native threads of the engine, ZeroMQ, UCX, CUDA's driver and an allocator.
-NATIVE_HELPERS = ("bps-engine", "ZMQbg/", "async", "ucs_", "cuda", "jemalloc")
+# The native threads of the engine, ZeroMQ, UCX, CUDA's driver, an allocator and PyTorch's store.
+NATIVE_HELPERS = ("bps-engine", "ZMQbg/", "async", "ucs_", "cuda", "jemalloc", "pt_tcpstore")
 
 # These signals ask a program to end, or to redraw. No program needs them in order to go on.
 _UNNEEDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGWINCH)

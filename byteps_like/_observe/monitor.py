@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from byteps_like import _native
@@ -47,12 +47,18 @@ class Monitor:
         self._is_averaging = self._epoch_is_over = False
         self._announced = -1  # the last epoch whose end this rank has told the others of
         self._ended: dict[int, tuple[int, int]] = {}  # what they have told it: epoch and steps
+        # By topic: what takes the notes that `tell` sends. It runs on the monitor's thread.
+        self.listeners: dict[str, Callable[[int, Any], None]] = {}
         self._thread = threading.Thread(target=self._run, name="bps-monitor", daemon=True)
         self._thread.start()
 
     def wait_until_ended(self) -> None:
         """Waits for the monitor's thread, which ends when the engine does."""
         self._thread.join()
+
+    def tell(self, rank: int, topic: str, content: Any) -> None:
+        """Sends a short note. It is dropped if the rank does not listen to the topic yet."""
+        self._engine.send_note(rank, json.dumps({"topic": topic, "content": content}).encode())
 
     def count_steps(self, begun: int) -> None:
         if self._epoch_is_over:
@@ -109,6 +115,8 @@ class Monitor:
     def _on_note(self, sender: int, note: dict[str, Any], waits: list[Wait]) -> None:
         if "moment" in note:
             self._comparison.on_note(sender, note)
+        elif "topic" in note:
+            self.listeners[note["topic"]](sender, note["content"])
         elif "epoch" in note:
             self._ended[sender] = int(note["epoch"]), int(note["steps"])
         elif "question" in note:

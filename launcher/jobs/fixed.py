@@ -19,7 +19,13 @@ from byteps_like.launcher.start.console import Console
 from byteps_like.launcher.start.group import ProcessGroup
 from byteps_like.launcher.start.host_share import visible_gpus
 from byteps_like.launcher.start.hosts import Hosts, fill, without_user
-from byteps_like.launcher.start.spawner import HERE, Spawner, WorkerOptions, address_towards
+from byteps_like.launcher.start.spawner import (
+    HERE,
+    Spawner,
+    WorkerOptions,
+    address_towards,
+    is_here,
+)
 from byteps_like.launcher.supervise.supervisor import Supervisor
 from byteps_like.server.generations import Generations
 from byteps_like.server.roles import say_how_to_watch
@@ -88,6 +94,7 @@ def run_job(shape: Shape, options: WorkerOptions) -> int:
     ):
         if shape.workers == 1 and settings.servers == 0:
             del job["BYTEPS_FORCE_DISTRIBUTED"]
+        job |= _torch_store(next(iter(taken)), job, settings)
         starts = []
         for rank, (host, index) in enumerate((h, i) for h, n in taken.items() for i in range(n)):
             own = job | places[rank] | {"HOROVOD_HOSTNAME": without_user(host)}
@@ -96,6 +103,20 @@ def run_job(shape: Shape, options: WorkerOptions) -> int:
         for n, host in enumerate(server_hosts):
             starts.append((host, partial(spawner.start_server, host, processes_on[host], n, job)))
         return Supervisor(spawner, scheduler, settings, starts).run()
+
+
+def _torch_store(first_host: str, job: _Environment, settings: Settings) -> _Environment:
+    """Where torch.distributed's rank 0 would listen. The user's own choice stands."""
+    chosen = {
+        "MASTER_ADDR": job["DMLC_PS_ROOT_URI"] if is_here(first_host) else without_user(first_host),
+        "MASTER_PORT": str(ports.for_torch_store(settings.ports)),
+    }
+    is_nested = "WORLD_SIZE" in os.environ  # they are then another job's
+    return chosen if is_nested else {name: job.get(name) or chosen[name] for name in chosen}
+
+
+def _torch_place(rank: int, size: int, machine: int) -> _Environment:
+    return {"RANK": str(rank), "WORLD_SIZE": str(size), "GROUP_RANK": str(machine)}
 
 
 def _places(machines: Sequence[int]) -> list[_Environment]:
@@ -118,6 +139,7 @@ def _places(machines: Sequence[int]) -> list[_Environment]:
                 "HOROVOD_LOCAL_RANK": index,
                 "HOROVOD_CROSS_SIZE": across[index],
                 "HOROVOD_CROSS_RANK": earlier[index],
+                **_torch_place(len(places), size, machine),
             }
             earlier[index] += 1
             places.append({name: str(value) for name, value in own.items()})
@@ -141,6 +163,7 @@ def run_machine(options: WorkerOptions) -> int:
             rank = settings.rank + (0 if only_one else index)
             own = machine | {"BYTEPS_LOCAL_RANK": str(index)}
             own |= {"BYTEPS_RANK": str(rank)} if settings.stated_size else {}
+            own |= _torch_place(rank, settings.size, settings.worker_id)
             read_settings(own)  # before any of them starts
             place = settings.local_size, index
             starts.append((HERE, partial(spawner.start_worker, HERE, place, str(rank), rank, own)))

@@ -24,9 +24,13 @@ HERE = "localhost"
 _PYTHON = [sys.executable, "-P", "-m"]
 _FORWARDED = (
     *("BYTEPS_", "_BYTEPS_", "DMLC_", "HOROVOD_", "KERAS_", "TF_", "XLA_", "UCX_"),
-    *("OMP_", "MKL_", "PYTHON", "LC_"),
+    *("TORCH_", "PYTORCH_", "OMP_", "MKL_", "PYTHON", "LC_"),
 )
-_FORWARDED_NAMES = ("PATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "LANG")
+_FORWARDED_NAMES = (
+    *("PATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "LANG"),
+    *("RANK", "WORLD_SIZE", "GROUP_RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    *("MASTER_ADDR", "MASTER_PORT"),
+)
 _NEEDED_TO_START = ("PYTHONPATH", "LD_LIBRARY_PATH")
 # From ten unfinished logins on, an sshd drops new ones at random.
 _MOST_LOGINS = 8
@@ -73,6 +77,7 @@ class Spawner:
     ) -> Child:
         """`place` is the number of workers on the host, and this one's index among them."""
         share = HostShare(*place, self.options.gpus_per_worker)
+        job = {**job, "LOCAL_WORLD_SIZE": str(place[0]), "LOCAL_RANK": str(place[1])}  # PyTorch's
         child = self._start(host, share, rank, name, self.options.command, job)
         child.label = f"worker {name}" if rank is None else f"rank {rank}"
         return child

@@ -1,0 +1,1 @@
+"""What BytePS keeps in `byteps.misc`."""

@@ -1,0 +1,1 @@
+"""The backend "byteps" of torch.distributed."""

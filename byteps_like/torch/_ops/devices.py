@@ -1,0 +1,79 @@
+"""Copies between a GPU and pinned host memory. This is all the code that needs a GPU."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import torch
+
+from byteps_like.errors import UsageError
+from byteps_like.torch._ops.tensors import Tensor, copy_into
+
+
+class Event(Protocol):
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Stager(Protocol):
+    """Moves the tensors of one device through host memory."""
+
+    def host_like(self, tensor: Tensor) -> Tensor: ...
+
+    def copy_out(self, host: Tensor, source: Tensor | None) -> Event:
+        """Begins a copy after the caller's earlier work. For None, it copies nothing."""
+
+    def copy_back(self, target: Tensor, host: Tensor) -> None:
+        """Returns once the values are in `target`, for every stream."""
+
+    def callers_stream(self) -> Callable[[], AbstractContextManager[None]]:
+        """Makes a scope, for any thread, whose work joins the caller's and has ended at its end."""
+
+
+class Cuda:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._out, self._back = torch.cuda.Stream(device), torch.cuda.Stream(device)
+
+    def host_like(self, tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+
+    def copy_out(self, host: Tensor, source: Tensor | None) -> Event:
+        if torch.cuda.is_current_stream_capturing():
+            raise UsageError("a CUDA graph cannot capture an exchange; make the call outside it")
+        self._out.wait_stream(torch.cuda.current_stream(self._device))
+        if source is not None:
+            with torch.cuda.stream(self._out):
+                host.copy_(source.detach(), non_blocking=True)
+        event: Event = self._out.record_event(torch.cuda.Event(blocking=True))
+        return event
+
+    def copy_back(self, target: Tensor, host: Tensor) -> None:
+        with torch.cuda.stream(self._back):
+            copy_into(target, host)  # a blocking copy waits only for its own stream
+
+    def callers_stream(self) -> Callable[[], AbstractContextManager[None]]:
+        return functools.partial(_joining, torch.cuda.current_stream(self._device))
+
+
+@contextlib.contextmanager
+def _joining(stream: torch.cuda.Stream) -> Iterator[None]:
+    with torch.cuda.stream(stream):
+        yield
+    stream.synchronize()
+
+
+_cuda = functools.cache(Cuda)
+host_stager: Stager | None = None  # the tests set one, so that CPU tensors take a GPU's path
+
+
+def stager_of(tensor: Tensor) -> Stager | None:
+    """None if the engine can use the tensor's own memory."""
+    if tensor.is_cpu:
+        return host_stager
+    if tensor.is_cuda:
+        return _cuda(tensor.device)
+    raise UsageError(f"cannot exchange a tensor on {tensor.device}; move it to the CPU or to CUDA")

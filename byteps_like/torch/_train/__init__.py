@@ -1,0 +1,1 @@
+"""Optimizers, modules and broadcasts that keep the ranks' models equal."""

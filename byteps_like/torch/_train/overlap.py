@@ -1,0 +1,280 @@
+"""Crosses the barrier: the exchange of gradients goes on during the next forward pass.
+
+`step` only notes which updates are owed. Until a parameter has had its update, it belongs to a
+subclass that sees every use of it. The first use waits for that parameter's gradient, and runs the
+optimizer's own `step` on it. So no thread is involved, and no update rule is copied.
+"""
+
+import copy
+import sys
+import threading
+import weakref
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, ClassVar
+
+import torch
+
+from byteps_like._core import job as _job
+from byteps_like._core.handles import Handle
+from byteps_like._log import logger
+from byteps_like.torch._ops import torch_internals, waiting
+from byteps_like.torch._ops.tensors import Tensor, map_tensors
+from byteps_like.torch._ops.torch_internals import untraced, without_subclasses
+from byteps_like.torch._train.reducer import Reducer
+from byteps_like.torch._train.slots import Slot, laid_out_like, result_of
+
+# They treat each parameter by itself. Any other might have a global norm, or a count for a group.
+_KNOWN = (
+    *("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Muon", "NAdam"),
+    *("RAdam", "RMSprop", "Rprop", "SGD", "SparseAdam"),
+)
+_PROPERTIES = "shape", "dtype", "device", "layout", "ndim", "requires_grad", "is_leaf", "is_sparse"
+# What can be asked of a parameter without its value.
+_HARMLESS = {
+    *(getattr(Tensor, name).__get__ for name in (*_PROPERTIES, "is_cuda", "is_cpu", "grad_fn")),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.is_complex),
+}
+_GET_GRADIENT, _SET_GRADIENT = Tensor.grad.__get__, Tensor.grad.__set__
+_TRIAL_STEPS = 2
+
+
+@dataclass
+class _Owed:
+    slot: Slot
+    options: dict[str, Any]  # of its group, as they were at the step
+    handles: list[Handle[Tensor]]
+    sparse_dims: int
+    # What the program has done to the gradient since the step.
+    is_dropped: bool = False
+    is_zeroed: bool = False
+
+    def gradient(self) -> Tensor:
+        return result_of(self.handles, self.sparse_dims)
+
+
+class _Watched(torch.nn.Parameter):
+    overlap: ClassVar["Overlap"]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (_GET_GRADIENT, _SET_GRADIENT):
+            cls.overlap.on_use_of_gradient(sys._getframe(1), *args)
+        elif function not in _HARMLESS:
+            for each in _watched_among(args, kwargs):
+                if isinstance(each, _Watched):  # it may have had its update with an earlier one
+                    each.overlap.on_use(each)
+            if not _watched_among(args, kwargs):
+                return function(*args, **(kwargs or {}))  # other subclasses get their turn
+        with without_subclasses():
+            return function(*args, **(kwargs or {}))
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        self.overlap.finish()
+        return copy.deepcopy(self, memo)
+
+
+def _watched_among(*values: Any) -> list[Any]:
+    found: list[Any] = []
+    map_tensors(found.append, values, _Watched)
+    return found
+
+
+class Overlap:
+    def __init__(self, optimizer: Any, plain: type, reducer: Reducer, is_trusted: bool) -> None:
+        self._optimizer, self._reducer = optimizer, reducer
+        self._update = torch_internals.without_step_hooks(plain)
+        self._class = type("Parameter", (_Watched,), {"overlap": self})
+        self._lock = threading.RLock()
+        self._watched: dict[Tensor, None] = {}
+        self._owed: dict[Tensor, _Owed] = {}  # in the order in which their gradients should come
+        self._is_exchanging = False  # between the backward pass and the step
+        self._is_updating = self._has_noticed = False
+        self._steps = 0
+        self._obstacle = ""  # once there is one, the barrier stays
+        if not (is_trusted or plain in (getattr(torch.optim, name, None) for name in _KNOWN)):
+            self._obstacle = (
+                f"{plain.__name__} is not known to treat each parameter by itself; if it does, "
+                'give overlap_forward="trusted"'
+            )
+
+    def defer(self) -> bool:
+        """At the end of a backward pass: whether its exchanges may go on."""
+        self.finish()  # what the forward pass did not use
+        parameters = [slot.parameter() for slot in self._reducer.in_flight()]
+        if torch_internals.has_compiled():
+            self._obstacle = "a graph of torch.compile needs all its weights at once"
+        elif odd := [each for each in parameters if type(each) is not torch.nn.Parameter]:
+            self._obstacle = f"a parameter is a {type(odd[0]).__name__}"
+        if self._obstacle:
+            self.notice(self._obstacle)
+            return False
+        torch_internals.before_compiling(_finish_all)
+        self._watch(parameters)
+        self._is_exchanging = True
+        return True
+
+    def step(self) -> bool:
+        """Notes the updates that are owed. False if the gradients have arrived already."""
+        if not self._is_exchanging:
+            return False
+        self._stop_exchanging()
+        torch_internals.with_step_hooks(lambda _: self._note_owed())(self._optimizer)
+        return True
+
+    def on_gradient(self, slot: Slot) -> None:
+        """A parameter with a gradient has been used. If it is still watched, that was unseen."""
+        if self._is_exchanging:
+            return self.wait_for_gradients("a step has a second backward pass")
+        if (parameter := slot.parameter()) not in self._watched:
+            return None
+        name, was_stale = self._reducer.slots[slot], parameter in self._owed
+        self._obstacle = f"{name!r} is used where Python does not see it, as in TorchScript"
+        self.finish()
+        if was_stale:
+            raise RuntimeError(
+                f"{self._obstacle}, and has been used before its update; turn overlap_forward off"
+            )
+        return None
+
+    @untraced
+    def on_use(self, parameter: Tensor) -> None:
+        if not self._is_exchanging:
+            self._settle(parameter)
+
+    @untraced
+    def on_use_of_gradient(self, caller: FrameType, parameter: Tensor, *assigned: Any) -> None:
+        """Clearing a gradient need not wait for it. Until its update, it then reads as None."""
+        if self._is_exchanging:
+            reason = "the gradients are used before the step, as for clipping or loss scaling"
+            self.wait_for_gradients(reason)
+        elif (owed := self._owed.get(parameter)) is not None:
+            is_clearing = caller.f_code.co_name == "zero_grad" and "set_to_none" in caller.f_locals
+            if is_clearing and not caller.f_locals["set_to_none"]:
+                owed.is_zeroed = True
+            elif is_clearing or (assigned and assigned[0] is None):
+                owed.is_dropped = True
+            elif assigned or not owed.is_dropped:
+                self._settle(parameter)
+
+    def wait_for_gradients(self, reason: str) -> None:
+        if self._is_exchanging:
+            self.notice(reason)
+            self._stop_exchanging()
+            self._reducer.receive()
+
+    def finish(self) -> None:
+        """Makes every update that is owed."""
+        if self._is_exchanging:
+            self.wait_for_gradients("the program copies or compiles the model before the step")
+        elif not self._is_updating_here():
+            self._settle(*self._watched)
+
+    def pay(self) -> None:
+        """As `finish`, but gradients that are on their way to the next step stay so."""
+        if not self._is_exchanging:
+            self.finish()
+
+    def forget(self) -> None:
+        self._owed.clear()
+        self._stop_exchanging()
+
+    def notice(self, reason: str) -> None:
+        if (
+            not self._has_noticed
+            and _job.current().index == self._reducer.options.process_set.ranks[0]
+        ):
+            logger.warning("overlap_forward falls back to the barrier, since %s.", reason)
+        self._has_noticed = True
+
+    def _is_updating_here(self) -> bool:
+        with self._lock:
+            return self._is_updating
+
+    def _watch(self, parameters: list[Tensor]) -> None:
+        for each in parameters:
+            each.__class__, self._watched[each] = self._class, None
+        _active.add(self)
+
+    def _release(self, parameters: list[Tensor]) -> None:
+        for each in parameters:
+            each.__class__ = torch.nn.Parameter
+            del self._watched[each]
+
+    def _stop_exchanging(self) -> None:
+        self._is_exchanging = False
+        self._release(list(self._watched))
+
+    def _note_owed(self) -> None:
+        slots = {slot.parameter(): slot for slot in self._reducer.in_flight()}
+        for group in self._optimizer.param_groups:
+            options = copy.deepcopy({key: group[key] for key in group if key != "params"})
+            for parameter in filter(slots.__contains__, group["params"]):
+                slot = slots[parameter]
+                self._owed[parameter] = _Owed(slot, options, *slot.take())
+                parameter.grad = None  # out of the reach of zero_grad
+        order = sorted(self._owed, key=lambda each: -self._owed[each].slot.sent_as)
+        self._owed = {each: self._owed[each] for each in order}
+        parameters, self._steps = list(self._owed), self._steps + 1
+        if is_aliased := any(map(torch_internals.has_aliases, parameters)):
+            self.notice("another tensor shares a parameter's memory, as a kept state_dict does")
+        self._watch(parameters)
+        if is_aliased or self._steps <= _TRIAL_STEPS:
+            # At first the updates are made at once. An unseen use then shows, and does no harm.
+            self._settle(*parameters)
+            self._watch([] if is_aliased else parameters)
+
+    def _settle(self, *needed: Tensor) -> None:
+        """Updates these parameters, and also those next in line whose gradients have come."""
+        with self._lock:
+            self._release([each for each in needed if each in self._watched])
+            due = {each: self._owed.pop(each) for each in needed if each in self._owed}
+            if not due:
+                return
+            try:
+                with self._reducer.options.dialect.errors():
+                    self._apply(due)
+            except BaseException:
+                self.forget()
+                raise
+
+    def _apply(self, due: dict[Tensor, _Owed]) -> None:
+        device = next(iter(due)).device.type
+        # The use may be under autocast or in inference mode, which the state must not inherit.
+        with torch.inference_mode(False), torch.autocast(device, enabled=False), torch.no_grad():
+            for owed in due.values():
+                waiting.wait(owed.handles[0])
+            for parameter, owed in list(self._owed.items()):
+                if not all(handle.done() for handle in owed.handles):
+                    break
+                self._release([parameter])
+                due[parameter] = self._owed.pop(parameter)
+            groups: dict[int, dict[str, Any]] = {}
+            for parameter, owed in due.items():
+                parameter.grad = laid_out_like(parameter, owed.gradient())
+                group = groups.setdefault(id(owed.options), {**owed.options, "params": []})
+                group["params"].append(parameter)
+            self._run_update(list(groups.values()))
+            for parameter, owed in due.items():
+                if owed.is_dropped:
+                    parameter.grad = None
+                elif owed.is_zeroed:
+                    parameter.grad.zero_()
+                else:
+                    owed.slot.note_version(self._reducer.summed_over())
+
+    def _run_update(self, groups: list[dict[str, Any]]) -> None:
+        optimizer = self._optimizer
+        everything, optimizer.param_groups, self._is_updating = optimizer.param_groups, groups, True
+        try:
+            self._update(optimizer)
+        finally:
+            optimizer.param_groups, self._is_updating = everything, False
+
+
+_active = weakref.WeakSet[Overlap]()
+
+
+def _finish_all(*_: object) -> None:
+    for overlap in list(_active):
+        overlap.finish()

@@ -1,0 +1,313 @@
+"""Reduces the gradients of some parameters, while back-propagation produces them.
+
+The ranks work in *rounds*, normally one for each step. A gradient leaves as soon as it is ready.
+At the end of the backward pass the ranks vote on which gradients exist, and each rank sends zeros
+for those that only others have. A parameter that no rank has used keeps no gradient.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from byteps_like._core import arrays, job as _job
+from byteps_like._core.compression import Codec, Compression
+from byteps_like._core.handles import Handle
+from byteps_like._core.operations import AVERAGE, MAX, SUM
+from byteps_like._core.process_sets import ProcessSet, global_process_set, id_of
+from byteps_like._native import Collective, Request
+from byteps_like.errors import JobError, MismatchError, UsageError
+from byteps_like.torch._ops import exchange, plans
+from byteps_like.torch._ops.dialect import Dialect
+from byteps_like.torch._ops.tensors import Tensor
+from byteps_like.torch._ops.torch_internals import has_aliases
+from byteps_like.torch._ops.waiting import wait
+from byteps_like.torch._train import backward, weight_check
+from byteps_like.torch._train.backend import reduced
+from byteps_like.torch._train.slots import Slot, slot_of
+
+_FIRST = -(2**30)  # the vote's priority
+
+_updates = 0  # by any wrapper
+
+
+@dataclass(frozen=True)
+class Options:
+    dialect: Dialect
+    op: int = AVERAGE
+    compression: Any = Compression.none
+    predivide_factor: float = 1.0
+    sparse_as_dense: bool = False
+    subset: ProcessSet | None = None  # None for all ranks, which a copy then also means
+
+    @property
+    def process_set(self) -> ProcessSet:
+        return self.subset or global_process_set
+
+    def communicates(self) -> bool:
+        members = self.process_set
+        if _job.running is None or members.size() is None:  # which the exchange will say
+            return True
+        # Even alone, a rank needs the momentum that the optimizer has left to the compressor.
+        has_momentum = isinstance(self.compression, Codec) and self.compression.momentum > 0
+        return members.included() and (members.size() != 1 or has_momentum or _job.is_elastic())
+
+
+class Reducer:
+    def __init__(
+        self, options: Options, named: Callable[[], dict[str, Tensor] | None], passes: int | None
+    ) -> None:
+        """`named` gives the present parameters, or None once their wrapper has gone.
+
+        A gradient leaves after so many `passes`, and one more is an error. With None, it leaves
+        after each.
+        """
+        self.options, self._named, self.passes = options, named, passes
+        self.serial = next(backward.serials)
+        self.is_paused = False  # gradients only add up
+        self.defer: Callable[[], bool] = lambda: False  # may take over the end of a round
+        self.on_gradient: Callable[[Slot], None] = lambda _: None
+        self.slots: dict[Slot, str] = {}  # with their parameters' names
+        self._by_id: dict[int, Slot] = {}  # only to find a parameter's slot quickly
+        self._names: dict[Slot, str] = {}  # of their exchanges
+        self._token: object = None  # of the job
+        self._failures = 0  # of votes, after which exchanges are left unmatched
+        self._rounds = self._sent = 0  # since the last step
+        self._updates_at_round = 0
+        self._vote: Handle[Any] | None = None
+        self._is_receiving = False
+
+    def refresh(self, claims: bool = False) -> None:
+        """Looks for new parameters."""
+        for name, parameter in (self._named() or {}).items():
+            slot = self._by_id.get(id(parameter))
+            if slot is None or slot.parameter() is not parameter:
+                if (slot := slot_of(parameter, self)) is None:
+                    continue
+                self._by_id[id(parameter)], self.slots[slot] = slot, name
+                weight_check.watch({name: parameter}, self.options.process_set)
+            if claims and not slot.handles:
+                slot.owner = self
+
+    def take_names(self) -> None:
+        """Two wrappers may have parameters of one name, so a repeated name gets a number."""
+        job, process_set = _job.current(), self.options.process_set
+        for slot, name in self.slots.items() if len(self._names) < len(self.slots) else ():
+            if slot not in self._names:
+                job.name_uses[key := (process_set.process_set_id, name)] += 1
+                self._names[slot] = f"{name} #{uses}" if (uses := job.name_uses[key]) > 1 else name
+        if self._token is not job.token:
+            self._token, self._failures = job.token, 0
+            self.forget()
+
+    def before_gradient(self, slot: Slot) -> None:
+        self.on_gradient(slot)
+        if not self.options.communicates():
+            return
+        self.take_names()
+        if slot.is_counted or not slot.passes or self.passes is None:
+            return
+        is_due = slot.passes >= self.passes
+        is_changed = not slot.is_untouched()
+        # If another optimizer has stepped since, it was its loss that reached the parameter.
+        was_not_meant = is_due and (is_changed or self._updates_at_round != _updates)
+        if was_not_meant or ((is_due or is_changed) and slot.is_cleared()):
+            slot.passes = 0
+
+    def after_gradient(self, slot: Slot) -> None:
+        if self.is_paused or not self.options.communicates():
+            return
+        if not slot.is_counted and self.passes is not None and slot.passes >= self.passes:
+            raise AssertionError(
+                "Gradients were computed more than backward_passes_per_step times before call to "
+                f"step(), for {self.slots[slot]!r}. Increase backward_passes_per_step to "
+                "accumulate gradients locally."
+            )
+        slot.passes += not slot.is_counted
+        slot.is_counted = True
+        slot.note_version()
+        backward.call_at_end(self)
+        if slot.passes >= (self.passes or 1):
+            self._send(slot, slot.own_gradient())
+
+    def begin_round_if_due(self) -> bool:
+        for slot in self._own_slots():
+            slot.is_counted = False
+        if is_due := any(slot.handles for slot in self._own_slots()):
+            self._begin_round()
+        return is_due
+
+    def send_missing(self) -> None:
+        vote, self._vote = self._vote, None
+        assert vote is not None
+        with self.options.dialect.errors():
+            try:
+                counts, sparse_dims = wait(vote).tolist()
+            except JobError as error:
+                self._failures += isinstance(error, MismatchError)
+                self.forget()
+                raise
+        for slot, count, dims in zip(self.slots, counts, sparse_dims, strict=True):
+            while len(slot.handles) < count:
+                own = None if slot.handles else slot.own_gradient()
+                self._send(slot, _zeros(slot.parameter(), dims) if own is None else own)
+        self._is_receiving = True
+
+    def end_backward(self) -> None:
+        if self._is_receiving and not self.defer():
+            self.receive()
+
+    def receive(self) -> None:
+        """Waits for the round's results. It raises only once the engine has let go of them all."""
+        self._is_receiving, errors = False, []
+        for slot in self.in_flight():
+            try:
+                slot.receive(self.summed_over())
+            except (JobError, UsageError) as error:
+                errors.append(error)
+        if errors:
+            self._rounds = 0
+            with self.options.dialect.errors():
+                raise errors[0]
+
+    def synchronize(self) -> None:
+        """Leaves the ranks' result in each `.grad`, with a round if one is lacking."""
+        if not self.options.communicates():
+            return
+        self.options.dialect.expect_job()
+        self.refresh(claims=True)
+        self.take_names()
+        if not self._is_receiving and (
+            not self._rounds or self.in_flight() or any(self._unreduced())
+        ):
+            self._begin_round()
+            self.send_missing()
+        self.receive()
+        self.restart_counts()
+
+    def average_again(self) -> None:
+        """Averages the reduced gradients, in case the ranks have changed them differently."""
+        if not self.options.communicates():
+            return
+        own = (slot.parameter().grad for slot in self._own_slots() if slot.is_reduced)
+        gradients = [each for each in own if each is not None and not each.is_sparse]
+        with self.options.dialect.errors():
+            reduced(gradients, "gradients", self.options.process_set, in_place=True)
+
+    def before_clearing(self) -> None:
+        self.refresh(claims=True)
+        if _job.running is not None:
+            self.take_names()
+        if self.in_flight():
+            raise AssertionError(
+                "optimizer.zero_grad() was called while gradients were being exchanged, probably "
+                "after backward() had failed; call optimizer.synchronize() on every rank first"
+            )
+        self.restart()
+
+    def restart_counts(self) -> None:
+        for slot in self._own_slots():
+            slot.passes, slot.is_counted = 0, False
+
+    def end_step(self) -> None:
+        global _updates
+        _updates += 1
+        for slot in self._own_slots():
+            if slot.is_reduced:
+                slot.note_version(self.summed_over())  # clipping has not changed its scale
+        self.restart()
+
+    def restart(self) -> None:
+        """Begins a new step's counts."""
+        self._rounds = self._sent = 0
+        self._is_receiving = False
+        for slot in self._own_slots():
+            slot.passes, slot.is_counted, slot.is_reduced = 0, False, False
+
+    def forget(self) -> None:
+        """Drops the exchanges in flight, and the gradients that the engine may still write to."""
+        for slot in self.in_flight():
+            slot.take()
+            slot.parameter().grad = None
+        self.restart()
+
+    def in_flight(self) -> list[Slot]:
+        return [slot for slot in self._own_slots() if slot.handles]
+
+    def _own_slots(self) -> Iterator[Slot]:
+        return (s for s in self.slots if s.owner is self and s.parameter() is not None)
+
+    def _unreduced(self) -> Iterator[Slot]:
+        waiting = (slot for slot in self._own_slots() if not (slot.handles or slot.is_reduced))
+        return (slot for slot in waiting if slot.own_gradient() is not None)
+
+    def summed_over(self) -> int:
+        return (self.options.process_set.size() or 1) if self.options.op == SUM else 1
+
+    def _begin_round(self) -> None:
+        self.refresh()
+        self.take_names()
+        for slot in list(self._unreduced()):
+            self._send(slot, slot.own_gradient())
+        own = np.zeros((2, len(self.slots)), np.int32)
+        for place, slot in enumerate(self.slots):
+            if slot.owner is self:
+                own[:, place] = len(slot.handles), slot.sparse_dims
+        self._rounds += 1
+        self._updates_at_round = _updates
+        detail = (
+            f"which gradients exist of {_summary(tuple(self.slots.values()))}, after backward pass "
+            f"{self._rounds} of a step"
+        )
+        number = id_of(self.options.process_set)
+        request = Request(
+            Collective.ALLREDUCE, MAX, process_set=number, detail=detail, priority=_FIRST
+        )
+        with self.options.dialect.errors():
+            name = self._name("Gradients from ", next(iter(self.slots), None))
+            self._vote = arrays.begin(request, name, own, blocking=False)
+
+    def _send(self, slot: Slot, gradient: Tensor) -> None:
+        """The latest gradient goes first, since the next forward pass needs its layer first."""
+        options, name = self.options, self._name("Gradient.", slot)
+        number, sent = id_of(options.process_set), gradient
+        self._sent += 1
+        if gradient.is_sparse:
+            slot.sparse_dims = gradient.sparse_dim()
+            sent = gradient.to_dense() if options.sparse_as_dense else gradient
+        with options.dialect.errors():
+            if sent.is_sparse:
+                members = options.process_set.size() or 1
+                plan = plans.sparse_sum(number, sent, options.op, members, priority=-self._sent)
+            else:
+                request = _request(options.op, options.predivide_factor, number, -self._sent)
+                # Autograd may have given away a view of a gradient that other nodes still read.
+                in_place = not has_aliases(sent)
+                plan = plans.reduction(request, sent, in_place, options.compression, name)
+            slot.note_sent(exchange.begin(name, plan), gradient, self._sent)
+
+    def _name(self, prefix: str, slot: Slot | None) -> str:
+        name = prefix + ("" if slot is None else self._names[slot])
+        return f"{name}, attempt {self._failures + 1}" if self._failures else name
+
+
+@functools.lru_cache(maxsize=4096)
+def _request(op: int, factor: float, process_set: int, priority: int) -> Request:
+    request = Request(Collective.ALLREDUCE, op, process_set=process_set, priority=priority)
+    return request.replace(factors=(1 / factor, factor))
+
+
+@functools.lru_cache(maxsize=64)
+def _summary(names: tuple[str, ...]) -> str:
+    return arrays.summary(list(names))
+
+
+def _zeros(parameter: Tensor, sparse_dims: int) -> Tensor:
+    if not sparse_dims:
+        return torch.zeros_like(parameter, requires_grad=False)
+    indices = torch.empty(sparse_dims, 0, dtype=torch.int64, device=parameter.device)
+    values = parameter.detach().new_empty(0, *parameter.shape[sparse_dims:])
+    return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
