@@ -290,6 +290,13 @@ class Settings:
         "Smaller tensors are not compressed by `onebit`, `topk`, `randomk` or `dithering`.",
         agreed=True,
     )
+    most_compressed_tensors: int = _setting(
+        "BYTEPS_MAX_COMPRESSED_TENSORS",
+        values.integer(1, 10**9),
+        "1024",
+        "For how many compressed tensors a node or a shard keeps the feedback and the momentum.",
+        agreed=True,
+    )
     weight_check: str = _setting(
         "BYTEPS_CHECK_WEIGHTS",
         values.one_of("warn", "error", "off"),

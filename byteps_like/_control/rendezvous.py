@@ -147,4 +147,5 @@ def _membership(roster: Roster, plan: Plan, settings: Settings) -> _native.Membe
         asynchronous=settings.asynchronous,
         max_staleness=settings.max_staleness,
         least_compressed_bytes=settings.least_compressed_bytes,
+        most_compressed_tensors=settings.most_compressed_tensors,
     )

@@ -84,7 +84,7 @@ void bind_set_up(nb::module_& module) {
           [](Membership* self, PeerId index, const nb::bytes& token, std::uint32_t generation,
              std::uint32_t workers, const Peers& peers, double timeout, double heartbeat_timeout,
              bool asynchronous, std::optional<std::uint64_t> max_staleness,
-             std::size_t least_compressed_bytes) {
+             std::size_t least_compressed_bytes, std::size_t most_compressed_tensors) {
             Membership membership{{.id = index},
                                   generation,
                                   workers,
@@ -93,7 +93,8 @@ void bind_set_up(nb::module_& module) {
                                   from_seconds(heartbeat_timeout),
                                   asynchronous,
                                   max_staleness,
-                                  least_compressed_bytes};
+                                  least_compressed_bytes,
+                                  most_compressed_tensors};
             auto& words = membership.self.token;
             if (token.size() != sizeof words) throw Error(Code::kInvalid, "a token has 16 bytes");
             std::memcpy(words.data(), token.data(), sizeof words);
@@ -104,7 +105,7 @@ void bind_set_up(nb::module_& module) {
           },
           "index"_a, "token"_a, "generation"_a, "workers"_a, "peers"_a, "timeout"_a,
           "heartbeat_timeout"_a, "asynchronous"_a, "max_staleness"_a.none(),
-          "least_compressed_bytes"_a);
+          "least_compressed_bytes"_a, "most_compressed_tensors"_a);
 }
 
 void bind_layout(nb::module_& module) {

@@ -44,7 +44,7 @@ class Reducer {
 // The top of the tree: the reduction is the result.
 class FinalReducer final : public Reducer {
  public:
-  explicit FinalReducer(Mesh& mesh) : mesh_(mesh), encoder_(mesh.pool()) {}
+  explicit FinalReducer(Mesh& mesh) : mesh_(mesh), encoder_(mesh) {}
   void reduce(Slot&& slot) override;
 
  private:

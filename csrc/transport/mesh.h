@@ -31,6 +31,7 @@ struct Membership {
   bool asynchronous = false;
   std::optional<std::uint64_t> max_staleness;
   std::size_t least_compressed_bytes = 0;
+  std::size_t most_compressed_tensors = SIZE_MAX;
 };
 
 // They exist before the membership does, which is made of their addresses.

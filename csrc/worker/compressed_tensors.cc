@@ -1,5 +1,8 @@
 #include "worker/compressed_tensors.h"
 
+#include <cstdio>
+
+#include "sum/compression/memories.h"
 #include "wire/hash.h"
 
 namespace bps {
@@ -22,10 +25,10 @@ std::vector<MemoryPart> parts_of(const Codec& codec) {
 
 }  // namespace
 
-void CompressedTensors::admit(Request& request, std::size_t least_bytes) {
+void CompressedTensors::admit(Request& request, const Membership& job) {
   Codec& codec = request.codec;
   if (!codec || codec.accesses_memory()) return;
-  const bool is_small = request.bytes() < least_bytes;
+  const bool is_small = request.bytes() < job.least_compressed_bytes;
   if (request.dtype != DType::kFloat32 || (is_small && codec.momentum == 0)) {
     codec = {};
     return;
@@ -41,8 +44,23 @@ void CompressedTensors::admit(Request& request, std::size_t least_bytes) {
   if (is_new) {
     entry->second = {request.process_set, request.name,   words, source,
                      request.elements(),  parts_of(codec)};
+    if (codec.has(Codec::kFeedback) || codec.momentum != 0) count(entry->second, job);
   }
   entry->second.last_use = ++uses_;
+}
+
+// Warns before anything is forgotten. The tensors are spread over the nodes and the shards, so only
+// a rank sees how many there are.
+void CompressedTensors::count(const Entry& entry, const Membership& job) {
+  if (entry.values * sizeof(float) < Memories::kFullWeight) return;
+  const std::size_t most = job.most_compressed_tensors;
+  if (++large_entries_ != most - (most / 4) || job.self.id != 0) return;
+  std::fprintf(
+      stderr,
+      "byteps_like: warning: this job has compressed %zu different tensors. Each name and "
+      "size has its own feedback and momentum, so neither should change from step to step. "
+      "A process keeps that state for up to %zu tensors (BYTEPS_MAX_COMPRESSED_TENSORS).\n",
+      large_entries_, most);
 }
 
 std::uint64_t CompressedTensors::uses() const {

@@ -6,6 +6,7 @@
 #include <tuple>
 #include <vector>
 
+#include "transport/mesh.h"
 #include "worker/request.h"
 
 namespace bps {
@@ -26,7 +27,7 @@ class CompressedTensors {
 
   // A list shares one codec, but only its larger float32 tensors are compressed. This gives a
   // request the codec that it travels with, and notes it.
-  void admit(Request& request, std::size_t least_bytes);
+  void admit(Request& request, const Membership& job);
 
   std::uint64_t uses() const;
   std::vector<Entry> used_since(std::uint64_t uses) const;
@@ -35,9 +36,12 @@ class CompressedTensors {
   static Codec accessor(const Entry& entry, MemoryPart part, bool writes);
 
  private:
+  void count(const Entry& entry, const Membership& job);
+
   mutable std::mutex mutex_;
   std::map<std::tuple<std::int32_t, std::uint64_t, std::uint64_t>, Entry> entries_;
   std::uint64_t uses_ = 0;
+  std::size_t large_entries_ = 0;
 };
 
 }  // namespace bps

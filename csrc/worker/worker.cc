@@ -80,7 +80,7 @@ void Worker::submit(std::vector<Request> requests, bool wake_engine) {
     const std::scoped_lock lock(mailbox_mutex_);
     if (!refusal_.ok()) throw Error(refusal_.code, caused_by(requests.front(), refusal_).message);
     for (Request& request : requests) {
-      compressed_.admit(request, membership().least_compressed_bytes);
+      compressed_.admit(request, membership());
       if (request.objection.ok()) request.objection = fault_of(request, *group);
       Op& op = *mailbox_.emplace_back(std::make_shared<Op>(std::move(request), group));
       if (!op.request.objection.ok()) continue;

@@ -9,10 +9,6 @@
 namespace bps {
 namespace {
 
-// A tensor whose name has been used this often without it belongs to a model that is gone. A count,
-// unlike a time, keeps the results the same on every run.
-constexpr std::uint64_t kUsesRemembered = 1024;
-
 std::span<float> floats_in(const Buffer& buffer) {
   return {reinterpret_cast<float*>(buffer.data), buffer.size / sizeof(float)};
 }
@@ -47,7 +43,7 @@ Preamble Encoder::preamble_in_node(const Codec& codec, const Header& header,
   Preamble preamble{.codec = codec,
                     .draw = codec.seed,
                     .count = static_cast<std::uint32_t>(header.piece_bytes / sizeof(float)),
-                    .turn = recall({codec, header}).turn};
+                    .turn = memories_.recall({codec, header}).turn};
   const std::uint64_t own = codec.scheme == Scheme::kDithering ? header.position : 0;
   for (const std::uint64_t part : {header.key.name, std::uint64_t{tensor_bytes},
                                    std::uint64_t{header.piece}, preamble.turn, own}) {
@@ -75,7 +71,7 @@ Encoder::Draft Encoder::encode(Preamble preamble, const Header& header, Buffer v
   const Codec& codec = preamble.codec;
   const std::span<float> floats = floats_in(values);
   Draft draft{.address = {codec, header}};
-  const Memory& memory = recall(draft.address);
+  const Memory& memory = memories_.recall(draft.address);
   if (codec.momentum != 0) {
     draft.velocity = pool_.allocate(values.size);
     add_momentum(codec.momentum, memory.velocity, floats_in(draft.velocity), floats);
@@ -96,7 +92,7 @@ Encoder::Draft Encoder::encode(Preamble preamble, const Header& header, Buffer v
 
 void Encoder::commit(const Draft& draft) {
   if (draft.residual.empty() && draft.velocity.empty() && draft.turn == 0) return;
-  Memory& memory = use(draft.address);
+  Memory& memory = memories_.use(draft.address, std::max(draft.residual.size, draft.velocity.size));
   remember(draft.residual, memory.residual);
   remember(draft.velocity, memory.velocity);
   memory.turn = draft.turn;
@@ -107,32 +103,17 @@ void Encoder::access(const Codec& codec, const Header& header, const Buffer& byt
   const auto values = codec.part == MemoryPart::kVelocity ? &Memory::velocity : &Memory::residual;
   if (codec.part == MemoryPart::kTurns) {
     if (bytes.size != sizeof(Memory::turn)) throw ProtocolError("a turn of another size");
-    codec.has(Codec::kWrites) ? std::memcpy(&use(address).turn, bytes.data, bytes.size)
-                              : std::memcpy(bytes.data, &recall(address).turn, bytes.size);
+    codec.has(Codec::kWrites)
+        ? std::memcpy(&memories_.use(address, 0).turn, bytes.data, bytes.size)
+        : std::memcpy(bytes.data, &memories_.recall(address).turn, bytes.size);
   } else if (codec.has(Codec::kWrites)) {
-    remember(bytes, use(address).*values);
-  } else if (const auto& held = recall(address).*values; held.size() == floats_in(bytes).size()) {
+    remember(bytes, memories_.use(address, bytes.size).*values);
+  } else if (const auto& held = memories_.recall(address).*values;
+             held.size() == floats_in(bytes).size()) {
     std::ranges::copy(held, floats_in(bytes).begin());
   } else {
     std::memset(bytes.data, 0, bytes.size);
   }
-}
-
-const Encoder::Memory& Encoder::recall(const Address& address) const {
-  const auto streams = streams_.find(address.name);
-  if (streams == streams_.end()) return nothing_;
-  const auto found = streams->second.memories.find(address.stream);
-  return found == streams->second.memories.end() ? nothing_ : found->second;
-}
-
-Encoder::Memory& Encoder::use(const Address& address) {
-  Streams& streams = streams_[address.name];
-  Memory& memory = streams.memories[address.stream];
-  memory.last_use = ++streams.uses;
-  std::erase_if(streams.memories, [&](const auto& entry) {
-    return streams.uses - entry.second.last_use > kUsesRemembered;
-  });
-  return memory;
 }
 
 bool Encoder::decode(std::span<const Buffer> encoded, const Buffer& values) {

@@ -1,10 +1,8 @@
 #pragma once
 
-#include <map>
-#include <vector>
-
 #include "sum/compression/compression.h"
-#include "transport/memory/pool.h"
+#include "sum/compression/memories.h"
+#include "transport/mesh.h"
 #include "wire/message.h"
 
 namespace bps {
@@ -12,14 +10,7 @@ namespace bps {
 // Compresses partitions, and remembers each one's momentum and what its encodings have lost.
 class Encoder {
  public:
-  // Which partition of which tensor.
-  struct Address {
-    Address(const Codec& codec, const Header& header)
-        : name(header.key.process_set, header.key.name, header.piece), stream(codec.stream) {}
-
-    std::tuple<std::uint32_t, std::uint64_t, std::uint32_t> name;
-    std::uint64_t stream;
-  };
+  using Address = Memories::Address;
   // Nothing is remembered until commit(), so a round that fails or overflows leaves no trace.
   struct Draft {
     Address address;
@@ -29,7 +20,8 @@ class Encoder {
     std::uint64_t turn = 0;
   };
 
-  explicit Encoder(Pool& pool) : pool_(pool) {}
+  explicit Encoder(const Mesh& mesh)
+      : pool_(mesh.pool()), memories_(mesh.membership().most_compressed_tensors) {}
 
   // How a node encodes the piece that `header` names. Its random choices depend on how often this
   // very tensor has been exchanged, and not on the round, so that a restored job repeats them.
@@ -51,24 +43,10 @@ class Encoder {
   void access(const Codec& codec, const Header& header, const Buffer& bytes);
 
  private:
-  struct Memory {
-    std::vector<float> residual;
-    std::vector<float> velocity;
-    std::uint64_t turn = 0;
-    std::uint64_t last_use = 0;
-  };
-  // Those that share a name and a piece.
-  struct Streams {
-    std::map<std::uint64_t, Memory> memories;
-    std::uint64_t uses = 0;
-  };
-
-  const Memory& recall(const Address& address) const;
-  Memory& use(const Address& address);
+  using Memory = Memories::Memory;
 
   Pool& pool_;
-  const Memory nothing_{};
-  std::map<decltype(Address::name), Streams> streams_;
+  Memories memories_;
 };
 
 }  // namespace bps

@@ -22,7 +22,7 @@ class Relay final : public Reducer {
   Mesh& mesh_;
   Sender& sender_;
   const Ops& ops_;
-  Encoder encoder_{mesh_.pool()};
+  Encoder encoder_{mesh_};
 };
 
 }  // namespace bps
