@@ -2,6 +2,7 @@
 
 #include "bindings/python_wait.h"
 #include "common/text.h"
+#include "transport/memory/results.h"
 
 namespace bps::python {
 
@@ -39,7 +40,7 @@ Exchange::Exchange(std::shared_ptr<Worker> worker, Request request, Input input,
   if (!fault.ok()) throw Error(fault.code, fault.message);
   // Allocates here where it can, so that a lack of memory fails this call and not the engine.
   if (!loan_.output && request.keeps_shape() && !request.codec.accesses_memory()) {
-    request.output = allocated_.emplace(worker_->pool().allocate(request.bytes()));
+    request.output = allocated_.emplace(allocate_result(worker_->pool(), request.bytes()));
   }
   request.event = &ending_->event;
   request.done = [ending = ending_](Outcome&& outcome) { ending->set(std::move(outcome)); };

@@ -9,6 +9,8 @@
 #include <array>
 #include <csignal>
 
+#include "transport/memory/results.h"
+
 namespace bps {
 namespace {
 
@@ -115,6 +117,7 @@ bool Loop::step(Clock::time_point now) {
     }
     if (now >= next_trim_) {
       next_trim_ = now + kTrimInterval;
+      reclaim_from_children();
       mesh_.pool().trim();
     }
     mesh_.flush();

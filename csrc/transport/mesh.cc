@@ -22,7 +22,8 @@ Mesh::Mesh(Transports transports, Membership membership, Handler& handler)
       membership_(std::move(membership)),
       handler_(handler),
       links_(membership_.peers.size()),
-      losses_(links_.size()) {
+      losses_(links_.size()),
+      may_touch_pool_(links_.size()) {
   if (self() >= links_.size() || membership_.workers > links_.size()) {
     throw Error(Code::kInvalid, "the membership lacks some of its own processes");
   }
@@ -38,6 +39,7 @@ Mesh::Mesh(Transports transports, Membership membership, Handler& handler)
     try {
       transport->connect(membership_.self, peer, address);
       links_[peer] = {.transport = transport, .open = true};
+      may_touch_pool_[peer] = transport->shares_memory();
     } catch (const Error& error) {
       failure = {Code::kPeerLost, cat(label(self()), " cannot reach ", name, ": ", error.what())};
     }
@@ -130,6 +132,7 @@ void Mesh::on_all_heard() {
 }
 
 void Mesh::on_last_message(PeerId from, const Message& message) {
+  may_touch_pool_[from] = false;
   // A deadlock is not the fault of the rank that has found it, so nobody goes on without that one.
   if (message.header.kind == Kind::kAbort && message.header.code != Code::kDeadlock &&
       outlives(from)) {
@@ -146,6 +149,11 @@ void Mesh::on_last_message(PeerId from, const Message& message) {
 }
 
 void Mesh::on_loss(PeerId peer, const std::string& reason) {
+  may_touch_pool_[peer] = false;
+  lose(peer, reason);
+}
+
+void Mesh::lose(PeerId peer, const std::string& reason) {
   if (!is_open(peer)) return;
   const std::string loss = cat("lost ", label(peer), ": ", reason);
   if (outlives(peer)) return go_on_without(peer, loss);
@@ -239,8 +247,7 @@ void Mesh::finish_closing() {
   transports_.ucx.reset();
   tracer_.batches().close();
   handler_.on_closed(outcome_);
-  // After a failure a stalled peer may yet add up what it was given, and must not find zeros.
-  if (outcome_.ok()) pool().retire();
+  pool().retire();
 }
 
 Milliseconds Mesh::tick_interval() const {
@@ -260,8 +267,8 @@ void Mesh::tick() {
     if (!link.open) {
       if (link.silent_ticks == kTicksBeforeDisconnect) link.transport->disconnect(peer);
     } else if (link.silent_ticks * tick_interval() > patience) {
-      on_loss(peer, cat(label(self()), " heard nothing from it for ", in_seconds(patience),
-                        " (see BYTEPS_HEARTBEAT_TIMEOUT); it is frozen or cut off"));
+      lose(peer, cat(label(self()), " heard nothing from it for ", in_seconds(patience),
+                     " (see BYTEPS_HEARTBEAT_TIMEOUT); it is frozen or cut off"));
     } else {
       if (!link.sent_this_tick) send(peer, {.header = {.kind = Kind::kHeartbeat}});
       link.sent_this_tick = false;

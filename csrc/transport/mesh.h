@@ -77,6 +77,9 @@ class Mesh final : private Receiver {
   // Whether pushes to `peer` must lie in the pool; whether they count against the window.
   bool needs_pool(PeerId peer) const;
   bool is_remote(PeerId peer) const;
+  // Whether the peer may still read or write what was pushed to it, even after the mesh has closed.
+  // It may until it has sent its last message or its process has ended.
+  bool may_touch_pool(PeerId peer) const { return may_touch_pool_[peer]; }
   bool has_network() const { return transports_.ucx != nullptr; }
   // Bytes pushed to remote peers that are not yet known to have arrived.
   std::size_t in_flight() const { return in_flight_; }
@@ -120,6 +123,7 @@ class Mesh final : private Receiver {
   void on_message(PeerId from, Message&& message) override;
   Buffer landing_place(PeerId from, const Header& header) override;
   void on_loss(PeerId peer, const std::string& reason) override;
+  void lose(PeerId peer, const std::string& reason);
   void on_all_heard();
   void on_last_message(PeerId from, const Message& message);
   void on_news_of_loss(const Message& message);
@@ -136,6 +140,7 @@ class Mesh final : private Receiver {
   std::vector<Transport*> in_use_;
   std::vector<Link> links_;
   std::vector<std::string> losses_;
+  std::vector<bool> may_touch_pool_;
   std::deque<Message> to_self_;
   std::vector<PeerId> peers_owed_credit_;
   std::size_t in_flight_ = 0;

@@ -1,21 +1,9 @@
 #include "transport/process.h"
 
-#include <pthread.h>
-
+#include "common/forks.h"
 #include "common/text.h"
 
 namespace bps {
-namespace {
-
-// Counts the forks that led to this process, which is cheaper than asking for the process id on
-// every call.
-unsigned fork_depth() {
-  static unsigned depth = 0;
-  [[maybe_unused]] static const int installed = pthread_atfork(nullptr, nullptr, [] { ++depth; });
-  return depth;
-}
-
-}  // namespace
 
 Process::Process(Transports transports, Membership membership)
     : mesh_(std::move(transports), std::move(membership), *this), forks_at_start_(fork_depth()) {}

@@ -1,3 +1,5 @@
+#include <sys/wait.h>
+
 #include <algorithm>
 #include <list>
 #include <random>
@@ -38,6 +40,31 @@ TEST_CASE("engine: sums of pieces that are fetched are right") {
     Cluster cluster(Way::kDirect, shape);
     for (const std::size_t count : {300000, 10, 4097, 300000}) cluster.check_sum("x", count);
   }
+}
+
+TEST_CASE_TEMPLATE("engine: a result can be summed in place before and after a fork", T, Shm,
+                   Direct) {
+  constexpr std::size_t kCount = 100000;
+  Cluster cluster(T::kWay, {{{0}, {1}}, {1, 1}, 64 << 10, 256 << 10});
+  std::array<Buffer, 2> kept;
+  for (const std::int32_t step : {2, 4, 8, 16}) {
+    std::array<Call*, 2> calls{};
+    for (PeerId rank = 0; rank < 2; ++rank) {
+      calls[rank] = &cluster.submit(rank, "x", ramp(kCount, 1), [&](Request& request) {
+        request.output = kept[rank];
+        if (!kept[rank].empty()) request.input = kept[rank].data;
+      });
+    }
+    for (PeerId rank = 0; rank < 2; ++rank) {
+      CHECK((calls[rank]->result() == ramp(kCount, step)));
+      kept[rank] = calls[rank]->output;
+    }
+    if (step != 4) continue;
+    const pid_t child = fork();
+    if (child == 0) _exit(0);
+    REQUIRE(waitpid(child, nullptr, 0) == child);
+  }
+  cluster.check_sum("y", kCount);
 }
 
 TEST_CASE_TEMPLATE("engine: several threads of a rank may wait at once", T, Shm, Ucx) {

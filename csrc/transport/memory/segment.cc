@@ -44,9 +44,8 @@ Segment::Segment(const Fd& received) {
 Segment::~Segment() { munmap(data_, size_); }
 
 void Segment::discard(std::size_t begin, std::size_t end) const {
-  const auto page = static_cast<std::size_t>(getpagesize());
-  begin = round_up(begin, page);
-  end -= end % page;
+  begin = round_up(begin, page_size());
+  end -= end % page_size();
   if (begin < end) madvise(data_ + begin, end - begin, MADV_REMOVE);
 }
 

@@ -6,6 +6,8 @@
 
 namespace bps {
 
+inline std::size_t page_size() { return static_cast<std::size_t>(getpagesize()); }
+
 // A mapped memfd. It has no name, so it ends with the last process that maps it.
 class Segment {
  public:

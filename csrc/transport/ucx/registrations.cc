@@ -7,6 +7,7 @@
 #include <atomic>
 
 #include "common/text.h"
+#include "transport/memory/results.h"
 
 namespace bps {
 namespace {
@@ -50,10 +51,8 @@ void Registrations::expect(const Buffer& tensor) {
 
 bool Registrations::admit(const Buffer& piece) {
   forget_if_forked();
-  if (const Buffer segment = pool_.segment_of(piece); !segment.empty()) {
-    const auto [known, is_new] = segments_.try_emplace(segment.data);
-    if (is_new) known->second = cache(segment.data, segment.size);
-    return known->second;
+  if (const Buffer range = shared_range_around(pool_, piece); !range.empty()) {
+    return admit_shared(piece, range);
   }
   if (const auto after = tensors_.upper_bound(piece.data); after != tensors_.begin()) {
     auto& [data, tensor] = *std::prev(after);
@@ -63,6 +62,20 @@ bool Registrations::admit(const Buffer& piece) {
     }
   }
   return cache(piece.data, piece.size);
+}
+
+// Registers a whole segment, except for the results that a fork has made private: registering those
+// would copy them. A range grows as they are released, and is then registered only for a new piece.
+bool Registrations::admit_shared(const Buffer& piece, const Buffer& range) {
+  if (const auto after = shared_ranges_.upper_bound(piece.data); after != shared_ranges_.begin()) {
+    const Range& known = std::prev(after)->second;
+    if (std::less_equal{}(piece.data + piece.size, known.end)) return known.is_registered;
+  }
+  const Range added{range.data + range.size, cache(range.data, range.size)};
+  shared_ranges_.erase(shared_ranges_.lower_bound(range.data),
+                       shared_ranges_.lower_bound(added.end));
+  shared_ranges_.emplace(range.data, added);
+  return added.is_registered;
 }
 
 Buffer Registrations::allocate(std::size_t size) {
@@ -79,7 +92,7 @@ Buffer Registrations::allocate(std::size_t size) {
 void Registrations::forget_if_forked() {
   const std::uint64_t forks = forks_so_far();
   if (std::exchange(forks_seen_, forks) == forks) return;
-  segments_.clear();
+  shared_ranges_.clear();
   for (auto& [data, tensor] : tensors_) tensor.is_registered.reset();
 }
 

@@ -28,14 +28,19 @@ class Registrations {
     std::weak_ptr<void> owner;
     std::optional<bool> is_registered{};
   };
+  struct Range {
+    const std::byte* end;
+    bool is_registered;
+  };
 
   void forget_if_forked();
+  bool admit_shared(const Buffer& piece, const Buffer& range);
   bool cache(std::byte* data, std::size_t size) const;
 
   const UcxApi& ucx_;
   ucp_context_h context_;
   Pool& pool_;
-  std::map<const std::byte*, bool> segments_;  // whether it worked
+  std::map<const std::byte*, Range> shared_ranges_;  // of the pool, by their start
   std::map<std::byte*, Tensor> tensors_;
   std::size_t next_sweep_ = 0;  // a number of tensors
   std::uint64_t forks_seen_ = 0;

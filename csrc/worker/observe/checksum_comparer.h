@@ -19,9 +19,8 @@ class ChecksumComparer {
                   .key = op.key,
                   .contributors = static_cast<std::uint32_t>(op.group->members.size())};
     std::memcpy(&header.signature, op.request.input, sizeof header.signature);
-    Buffer& output = op.request.output;
-    if (output.empty()) output = mesh.pool().allocate(sizeof header.signature);
-    std::memcpy(output.data, &header.signature, sizeof header.signature);
+    std::memcpy(op.output(mesh.pool(), sizeof header.signature), &header.signature,
+                sizeof header.signature);
     mesh.send(op.group->members.front(), text_message(header, op.request.detail));
   }
 

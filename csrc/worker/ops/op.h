@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/interrupts.h"
+#include "transport/memory/results.h"
 #include "transport/transport.h"
 #include "worker/group.h"
 #include "worker/request.h"
@@ -17,19 +18,33 @@ namespace bps {
 // destructor reports to the caller: so that happens exactly once, and never too early.
 struct Op : std::enable_shared_from_this<Op> {
   Op(Request asked, std::shared_ptr<Group> among)
-      : request(std::move(asked)), group(std::move(among)) {}
+      : request(std::move(asked)), group(std::move(among)), claim(request.output) {}
   Op(const Op&) = delete;
   Op& operator=(const Op&) = delete;
   ~Op() {
     scratch.clear();  // first, so that the caller's next op can have the same memory
+    claim = {};
     if (account != nullptr) *account -= charge;
     if (!request.done) return;
     request.done({std::move(status), std::move(request.output), std::move(request.shape),
                   std::move(counts)});
   }
 
+  // Returns the output, after allocating it unless the caller has given one of this size.
+  std::byte* output(Pool& pool, std::size_t bytes) {
+    if (request.output.empty() || request.output.size != bytes) {
+      set_output(allocate_result(pool, bytes));
+    }
+    return request.output.data;
+  }
+  void set_output(Buffer buffer) {
+    claim = OutputClaim(buffer);
+    request.output = std::move(buffer);
+  }
+
   Request request;  // its shape becomes the result's
   const std::shared_ptr<Group> group;
+  OutputClaim claim;  // on the request's output
   Status status{Code::kInternal, "dropped"};
   // It stands in for this rank, which has joined: it gives nothing and takes nothing.
   bool absent = false;

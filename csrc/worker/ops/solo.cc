@@ -75,10 +75,10 @@ bool Solo::use_servers(Op& op, PushPlanner& planner) {
       return_input(op);
       return true;
     }
-    if (request.output.empty()) request.output = mesh_.pool().allocate(request.bytes());
+    std::byte* const output = op.output(mesh_.pool(), request.bytes());
     const bool settles = request.collective == Collective::kSettle;
     planner.to_weight_servers(settles ? SoloAction::kSettle : SoloAction::kUpdate,
-                              settles ? nullptr : request.input, request.output.data);
+                              settles ? nullptr : request.input, output);
     return true;
   }
   if (request.collective == Collective::kSettle) kept = {.settlements = kept.settlements + 1};
@@ -92,13 +92,15 @@ bool Solo::fetch(Op& op, PushPlanner& planner) {
   if (op.stage == 0) {
     const std::optional<PeerId> peer = choose_peer(op);
     op.has_dropped = !peer;
-    if (peer) planner.fetch(*peer, planner.scratch(request.bytes()));
+    if (!peer) return true;
+    op.scratch.push_back(allocate_result(mesh_.pool(), request.bytes()));
+    planner.fetch(*peer, op.scratch.front().data);
     return true;
   }
   if (op.has_dropped) {
     return_input(op);
   } else if (request.output.empty()) {
-    request.output = op.scratch.front();
+    op.set_output(op.scratch.front());
   } else {
     std::memcpy(request.output.data, op.scratch.front().data, request.bytes());
   }
@@ -116,9 +118,9 @@ std::optional<PeerId> Solo::choose_peer(const Op& op) const {
 }
 
 void Solo::return_input(Op& op) const {
-  Request& request = op.request;
-  if (request.output.empty()) request.output = mesh_.pool().allocate(request.bytes());
-  if (request.bytes() > 0) std::memmove(request.output.data, request.input, request.bytes());
+  const std::size_t bytes = op.request.bytes();
+  std::byte* const output = op.output(mesh_.pool(), bytes);
+  if (bytes > 0) std::memmove(output, op.request.input, bytes);
 }
 
 void Solo::announce_milestone(Group& group) {

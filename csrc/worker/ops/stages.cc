@@ -18,11 +18,7 @@ std::vector<std::size_t> in_bytes(const std::vector<std::int64_t>& counts, std::
 
 // The output for the request's present shape.
 std::byte* output_of(Op& op, const PushPlanner& planner) {
-  if (op.absent) return nullptr;
-  Buffer& output = op.request.output;
-  const std::size_t bytes = op.request.bytes();
-  if (output.empty() || output.size != bytes) output = planner.pool().allocate(bytes);
-  return output.data;
+  return op.absent ? nullptr : op.output(planner.pool(), op.request.bytes());
 }
 
 const std::byte* prescaled_input(const Op& op, PushPlanner& planner) {

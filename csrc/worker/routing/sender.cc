@@ -4,6 +4,8 @@
 #include <cstring>
 #include <set>
 
+#include "transport/memory/results.h"
+
 namespace bps {
 namespace {
 
@@ -12,6 +14,10 @@ constexpr std::size_t kBytesPerTurn = std::size_t{128} << 10U;
 
 bool answers(PeerId from, const Header& result, const Push& push) {
   return push.to == from && push.header.key == result.key && push.header.piece == result.piece;
+}
+
+bool is_shared(const Pool& pool, const Buffer& buffer) {
+  return !shared_range_around(pool, buffer).empty();
 }
 
 }  // namespace
@@ -72,8 +78,8 @@ void Sender::transmit(Push push) {
     shared_bytes_ += push.source.size;
     // The place where the result will be written first carries the source.
     Pool& pool = mesh_.pool();
-    const bool copy_in = !push.source.empty() && !pool.locate(push.source);
-    const bool in_place = !push.destination.empty() && pool.locate(push.destination);
+    const bool copy_in = !push.source.empty() && !is_shared(pool, push.source);
+    const bool in_place = !push.destination.empty() && is_shared(pool, push.destination);
     if (!in_place && (copy_in || !push.destination.empty())) {
       mailbox = pool.allocate(push.header.piece_bytes);
       if (!push.destination.empty()) message.reply_to = mailbox;
@@ -137,16 +143,25 @@ void Sender::cancel(Urgency urgency, const Key& key, PeerId home) {
 void Sender::on_departure(PeerId peer) {
   for (auto entry = sent_.begin(); entry != sent_.end();) {
     const auto current = entry++;
-    const auto& [push, mailbox] = current->second;
-    if (push.to != peer) continue;
-    if (mesh_.needs_pool(peer) && !mesh_.loss(peer).empty()) {
-      mesh_.pool().never_reuse(mailbox.empty() ? push.destination : mailbox);
-    }
+    if (current->second.push.to != peer) continue;
+    if (mesh_.needs_pool(peer) && !mesh_.loss(peer).empty()) abandon(current->second);
     settle(current, false);
   }
 }
 
+// A stalled peer may yet add up what it was given, and must find neither zeros nor other values.
+// It may then also write its result.
+void Sender::abandon(const Sent& sent) {
+  Pool& pool = mesh_.pool();
+  pool.never_reuse(sent.push.source);
+  pool.never_reuse(sent.push.destination);
+  pool.never_reuse(sent.mailbox);
+}
+
 void Sender::clear() {
+  for (const auto& [ticket, sent] : sent_) {
+    if (mesh_.may_touch_pool(sent.push.to)) abandon(sent);
+  }
   requests_.clear();
   in_node_.clear();
   windowed_.clear();

@@ -64,6 +64,7 @@ class Sender {
   bool ready(const Queue& queue) const;
   bool pump(Queue& queue);
   void transmit(Push push);
+  void abandon(const Sent& sent);
   void settle(SentTable::iterator entry, bool delivered);
 
   Mesh& mesh_;
