@@ -89,7 +89,8 @@ void bind_request(nb::module_& module) {
           [](Request* self, Collective collective, std::uint8_t operation, double prescale,
              double postscale, std::int32_t root, std::int32_t process_set,
              std::vector<std::int64_t> splits, const nb::str& detail, std::int32_t priority,
-             std::optional<Codec> codec, bool allows_absent, bool can_catch_up, bool for_horovod) {
+             std::optional<Codec> codec, bool allows_absent, bool can_catch_up, bool for_horovod,
+             bool is_long_lived) {
             new (self) Request{.detail = as_utf8(detail),
                                .collective = collective,
                                .operation = checked_operation(operation),
@@ -102,12 +103,13 @@ void bind_request(nb::module_& module) {
                                .priority = priority,
                                .allows_absent = allows_absent,
                                .can_catch_up = can_catch_up,
-                               .for_horovod = for_horovod};
+                               .for_horovod = for_horovod,
+                               .is_long_lived = is_long_lived};
           },
           "collective"_a, "operation"_a = 1, nb::kw_only(), "prescale"_a = 1, "postscale"_a = 1,
           "root"_a = 0, "process_set"_a = 0, "splits"_a = nb::tuple(), "detail"_a = "",
           "priority"_a = 0, "codec"_a = nb::none(), "allows_absent"_a = false,
-          "can_catch_up"_a = false, "for_horovod"_a = false)
+          "can_catch_up"_a = false, "for_horovod"_a = false, "is_long_lived"_a = false)
       .def(
           "replace",
           [](Request self, std::optional<Collective> collective,

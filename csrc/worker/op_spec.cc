@@ -7,6 +7,10 @@
 namespace bps {
 namespace {
 
+// The bits of one field. Older graphs have only the first.
+constexpr int kForHorovod = 1;
+constexpr int kLongLived = 2;
+
 [[noreturn]] void refuse() {
   throw Error(Code::kInvalid, "the op was made by another version of byteps_like; trace it again");
 }
@@ -46,7 +50,8 @@ std::string OpSpec::encode() const {
   std::string text;
   put_numbers(text, static_cast<int>(common.collective), static_cast<int>(common.operation),
               common.prescale, common.postscale, static_cast<std::int32_t>(common.root),
-              common.process_set, int{common.allows_absent}, int{common.for_horovod});
+              common.process_set, int{common.allows_absent},
+              (common.for_horovod ? kForHorovod : 0) | (common.is_long_lived ? kLongLived : 0));
   put_field(text, common.detail);
   const Codec& codec = common.codec;
   put_numbers(text, static_cast<int>(codec.scheme));
@@ -74,7 +79,9 @@ OpSpec OpSpec::decode(std::string_view text) {
   request.root = static_cast<PeerId>(integer());
   request.process_set = integer();
   request.allows_absent = integer() != 0;
-  request.for_horovod = integer() != 0;
+  const std::int32_t flags = integer();
+  request.for_horovod = (flags & kForHorovod) != 0;
+  request.is_long_lived = (flags & kLongLived) != 0;
   request.detail = take_field(text);
   Codec& codec = request.codec;
   codec.scheme = static_cast<Scheme>(integer());

@@ -49,6 +49,8 @@ struct Request {
   bool can_catch_up = false;
   // The binding reports a failure with Horovod's classes and words. The engine ignores it.
   bool for_horovod = false;
+  // A variable will keep the result as its storage, so the engine allocates it outside the pool.
+  bool is_long_lived = false;
 
   // Set if its siblings depend on it: then a mismatch fails them all and restarts the rounds.
   bool has_siblings = false;

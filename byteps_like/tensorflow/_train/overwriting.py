@@ -49,7 +49,9 @@ def overwrite(
     """Returns the new values, and their updates. With `keeps_sums`, accumulators stay as is."""
     with preparing(name, process_set):
         detail = f"one of {len(variables)} variables"
-        spec = dialect.spec(Collective.BROADCAST, process_set, root=root_rank, detail=detail)
+        spec = dialect.spec(
+            Collective.BROADCAST, process_set, root=root_rank, detail=detail, is_long_lived=True
+        )
         parts = list(map(_parts_of, variables))
         # Text, and whatever may have another length on each rank, follows its length.
         texts = {

@@ -33,7 +33,7 @@ struct Op : std::enable_shared_from_this<Op> {
   // Returns the output, after allocating it unless the caller has given one of this size.
   std::byte* output(Pool& pool, std::size_t bytes) {
     if (request.output.empty() || request.output.size != bytes) {
-      set_output(allocate_result(pool, bytes));
+      set_output(request.is_long_lived ? Buffer::of_size(bytes) : allocate_result(pool, bytes));
     }
     return request.output.data;
   }

@@ -20,6 +20,13 @@ constexpr std::chrono::seconds kInterruptGrace{2};
 // A rank that has joined waits for whatever the others may begin.
 constexpr std::uint64_t kAllOps = ~std::uint64_t{0};
 
+// A broadcast into a variable is seldom repeated, so the memory that carried it need not wait for
+// the pool's next trim. But a program may send its small variables in every step.
+bool leaves_idle_memory(const Op& op) {
+  constexpr std::size_t kLargeBytes = std::size_t{16} << 20U;
+  return op.request.is_long_lived && (op.key.round == 0 || op.request.bytes() >= kLargeBytes);
+}
+
 // What a rank that has joined asks for, to match the others' op.
 Request stand_in(const Descriptor& descriptor, const Group& group) {
   const Outline& outline = descriptor.outline;
@@ -271,6 +278,7 @@ void OpTable::advance(Op& op) {
     if (!(solo ? solo_.run_stage(op, planner) : run_stage(op, planner))) {
       speed_log_.add(op.request.output.size, Clock::now());
       advanced_ = advanced_ || !op.absent;
+      if (leaves_idle_memory(op)) mesh_.pool().discard_free();
       end(entry, solo ? op.status : Status{});
       return;
     }

@@ -9,6 +9,7 @@ import tf_keras
 import byteps_like.keras as bps
 import byteps_like.tensorflow as bps_tf
 from support.jobs import on_every_rank
+from support.memory import shared_mib
 from support.tiers import slow
 from tensorflow_api.checks import (
     assert_ranks_differ,
@@ -363,3 +364,12 @@ def test_only_the_metrics_that_all_ranks_have_are_averaged():
     assert history["all"] == [2, 2]
     assert history.get("extra") == by_rank([5, 5], None)
     assert sum("'extra' cannot be averaged" in each for each in texts) == 1
+
+
+@on_every_rank
+def test_a_broadcast_variable_leaves_no_shared_memory_behind():
+    variable = tf.Variable(tf.fill([32_000_000], 1.0 + bps.rank()))
+    before = shared_mib()
+    bps_tf.broadcast_variables([variable], 0)
+    assert shared_mib() - before < 8
+    assert tf.reduce_min(variable) == tf.reduce_max(variable) == 1
