@@ -27,6 +27,7 @@ ON_HOST = [
     host.numpy_api,
     host.tf_function,
     host.weight_check,
+    host.result_memory,
     data.file_bytes,
     data.even_out,
     beside_horovod.collectives_on_host,

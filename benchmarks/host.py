@@ -71,6 +71,18 @@ def weight_check(report: Report) -> None:
         report.at_most(work, "% of its time spent on comparing weights", share, 1)
 
 
+def result_memory(report: Report) -> None:
+    measured = run(OURS, one_host(2), "results", rounds=report.rounds).ranks[0]
+    work = "one host, a fork beside 512 MiB of results"
+    ratio = measured["fork beside results"] / measured["fork beside arrays"]
+    report.at_most(work, "time ÷ that beside ordinary arrays", ratio, 2)
+    report.at_most(work, "the child's private MiB", measured["child of results"], 50)
+    extra = measured["child of results"] - measured["child of arrays"]
+    report.at_most(work, "the same, less that beside ordinary arrays", extra, 5)
+    ratio = measured["call beside results"] / measured["call"]
+    report.at_most("one host, 50,000 small results kept", "time of 4 KiB ÷ that before", ratio, 1.5)
+
+
 def kernels(report: Report) -> None:
     """NumPy's float32 addition is a plain vectorised loop, and so the streaming add."""
     for dtype, bound in ((np.float32, 0.9), (np.float16, 10), (ml_dtypes.bfloat16, 3)):

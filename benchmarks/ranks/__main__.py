@@ -23,6 +23,7 @@ TASKS: dict[str, Callable[..., Any]] = {
     "paced": methods.count_paced_steps,
     "accuracy": methods.train_each,
     "memory": resources.memory,
+    "results": resources.results,
     "idle": resources.idle,
 }
 
