@@ -24,7 +24,8 @@ def test_push_pull_in_every_form(staged):
             assert torch.equal(bps.synchronize(push_pull_async(x, False)), torch.full_like(x, 6))
             assert torch.equal(x, own(5, 9, dtype=dtype))
             assert push_pull_inplace(x, False, "x") is x
-            assert bps.synchronize(handle := bps.byteps_push_pull(x, False, priority=3)) is x
+            handle = bps.byteps_push_pull(x, False, priority=3)
+            assert bps.synchronize(handle) is x
             assert torch.equal(x, torch.full_like(x, 18))
         assert bps.synchronize(handle) is None
         with pytest.raises(ValueError, match="unknown"):

@@ -29,7 +29,8 @@ NAMES = {
         push_pull_async_inplace poll synchronize declare""",
     "torch.parallel": "DistributedDataParallel",
     "torch.parallel.distributed": "DistributedDataParallel",
-    "torch.cross_barrier": f"{PLACE} CrossBarrier Compression poll synchronize byteps_push_pull {BROADCASTS}",
+    "torch.cross_barrier": f"""{PLACE} CrossBarrier Compression poll synchronize byteps_push_pull
+        {BROADCASTS}""",
     "torch.compression": COMPRESSION,
     "misc.imagenet18": f"DistributedOptimizer {BROADCASTS}",
     "horovod.torch": f"""{OPS} Compression DistributedOptimizer SyncBatchNorm {BROADCASTS}
@@ -41,8 +42,8 @@ NAMES = {
     "horovod.torch.compression": COMPRESSION,
     "horovod.torch.elastic": "TorchState ElasticSampler run",
     "horovod.torch.elastic.sampler": "ElasticSampler",
-    "horovod.torch.elastic.state": """TorchState StateHandler ModelStateHandler OptimizerStateHandler
-        SamplerStateHandler get_handler_registry set_handler_registry""",
+    "horovod.torch.elastic.state": """TorchState StateHandler ModelStateHandler
+        OptimizerStateHandler SamplerStateHandler get_handler_registry set_handler_registry""",
 }
 SCALES = "prescale_factor postscale_factor"
 POSITIONS = {

@@ -15,7 +15,7 @@ from byteps_like._training.groups import Groups
 from byteps_like.errors import UsageError
 from byteps_like.torch._ops.dialect import Dialect
 from byteps_like.torch._ops.tensors import Tensor
-from byteps_like.torch._train import broadcasts, slots, weight_check, weight_methods, wrapper
+from byteps_like.torch._train import broadcasts, trackers, weight_check, weight_methods, wrapper
 from byteps_like.torch._train.methods import Synchronous
 from byteps_like.torch._train.reducer import Options
 
@@ -120,7 +120,7 @@ def give_zero_gradients(optimizer: Any) -> None:
         and method.options.communicates()
     ):
         for parameter in method.reduced_parameters().values():
-            slots.give_placeholder(parameter)
+            trackers.give_placeholder(parameter)
 
 
 def _check_groups(groups: Any, num_groups: int) -> None:

@@ -22,7 +22,7 @@ from byteps_like.torch._ops import torch_internals, waiting
 from byteps_like.torch._ops.tensors import Tensor, map_tensors
 from byteps_like.torch._ops.torch_internals import untraced, without_subclasses
 from byteps_like.torch._train.reducer import Reducer
-from byteps_like.torch._train.slots import Slot, laid_out_like, result_of
+from byteps_like.torch._train.trackers import Tracker, laid_out_like, result_of
 
 # They treat each parameter by itself. Any other might have a global norm, or a count for a group.
 _KNOWN = (
@@ -41,7 +41,7 @@ _TRIAL_STEPS = 2
 
 @dataclass
 class _Owed:
-    slot: Slot
+    tracker: Tracker
     options: dict[str, Any]  # of its group, as they were at the step
     handles: list[Handle[Tensor]]
     sparse_dims: int
@@ -101,7 +101,7 @@ class Overlap:
     def defer(self) -> bool:
         """At the end of a backward pass: whether its exchanges may go on."""
         self.finish()  # what the forward pass did not use
-        parameters = [slot.parameter() for slot in self._reducer.in_flight()]
+        parameters = [tracker.parameter() for tracker in self._reducer.in_flight()]
         if torch_internals.has_compiled():
             self._obstacle = "a graph of torch.compile needs all its weights at once"
         elif odd := [each for each in parameters if type(each) is not torch.nn.Parameter]:
@@ -122,13 +122,13 @@ class Overlap:
         torch_internals.with_step_hooks(lambda _: self._note_owed())(self._optimizer)
         return True
 
-    def on_gradient(self, slot: Slot) -> None:
+    def on_gradient(self, tracker: Tracker) -> None:
         """A parameter with a gradient has been used. If it is still watched, that was unseen."""
         if self._is_exchanging:
             return self.wait_for_gradients("a step has a second backward pass")
-        if (parameter := slot.parameter()) not in self._watched:
+        if (parameter := tracker.parameter()) not in self._watched:
             return None
-        name, was_stale = self._reducer.slots[slot], parameter in self._owed
+        name, was_stale = self._reducer.trackers[tracker], parameter in self._owed
         self._obstacle = f"{name!r} is used where Python does not see it, as in TorchScript"
         self.finish()
         if was_stale:
@@ -206,14 +206,14 @@ class Overlap:
         self._release(list(self._watched))
 
     def _note_owed(self) -> None:
-        slots = {slot.parameter(): slot for slot in self._reducer.in_flight()}
+        trackers = {tracker.parameter(): tracker for tracker in self._reducer.in_flight()}
         for group in self._optimizer.param_groups:
             options = copy.deepcopy({key: group[key] for key in group if key != "params"})
-            for parameter in filter(slots.__contains__, group["params"]):
-                slot = slots[parameter]
-                self._owed[parameter] = _Owed(slot, options, *slot.take())
+            for parameter in filter(trackers.__contains__, group["params"]):
+                tracker = trackers[parameter]
+                self._owed[parameter] = _Owed(tracker, options, *tracker.take())
                 parameter.grad = None  # out of the reach of zero_grad
-        order = sorted(self._owed, key=lambda each: -self._owed[each].slot.sent_as)
+        order = sorted(self._owed, key=lambda each: -self._owed[each].tracker.sent_as)
         self._owed = {each: self._owed[each] for each in order}
         parameters, self._steps = list(self._owed), self._steps + 1
         if is_aliased := any(map(torch_internals.has_aliases, parameters)):
@@ -261,7 +261,7 @@ class Overlap:
                 elif owed.is_zeroed:
                     parameter.grad.zero_()
                 else:
-                    owed.slot.note_version(self._reducer.summed_over())
+                    owed.tracker.note_version(self._reducer.summed_over())
 
     def _run_update(self, groups: list[dict[str, Any]]) -> None:
         optimizer = self._optimizer

@@ -27,7 +27,7 @@ from byteps_like.torch._ops.torch_internals import has_aliases
 from byteps_like.torch._ops.waiting import wait
 from byteps_like.torch._train import backward, weight_check
 from byteps_like.torch._train.backend import reduced
-from byteps_like.torch._train.slots import Slot, slot_of
+from byteps_like.torch._train.trackers import Tracker, tracker_of
 
 _FIRST = -(2**30)  # the vote's priority
 
@@ -69,10 +69,10 @@ class Reducer:
         self.serial = next(backward.serials)
         self.is_paused = False  # gradients only add up
         self.defer: Callable[[], bool] = lambda: False  # may take over the end of a round
-        self.on_gradient: Callable[[Slot], None] = lambda _: None
-        self.slots: dict[Slot, str] = {}  # with their parameters' names
-        self._by_id: dict[int, Slot] = {}  # only to find a parameter's slot quickly
-        self._names: dict[Slot, str] = {}  # of their exchanges
+        self.on_gradient: Callable[[Tracker], None] = lambda _: None
+        self.trackers: dict[Tracker, str] = {}  # with their parameters' names
+        self._by_id: dict[int, Tracker] = {}  # only to find a parameter's tracker quickly
+        self._names: dict[Tracker, str] = {}  # of their exchanges
         self._token: object = None  # of the job
         self._failures = 0  # of votes, after which exchanges are left unmatched
         self._rounds = self._sent = 0  # since the last step
@@ -83,60 +83,62 @@ class Reducer:
     def refresh(self, claims: bool = False) -> None:
         """Looks for new parameters."""
         for name, parameter in (self._named() or {}).items():
-            slot = self._by_id.get(id(parameter))
-            if slot is None or slot.parameter() is not parameter:
-                if (slot := slot_of(parameter, self)) is None:
+            tracker = self._by_id.get(id(parameter))
+            if tracker is None or tracker.parameter() is not parameter:
+                if (tracker := tracker_of(parameter, self)) is None:
                     continue
-                self._by_id[id(parameter)], self.slots[slot] = slot, name
+                self._by_id[id(parameter)], self.trackers[tracker] = tracker, name
                 weight_check.watch({name: parameter}, self.options.process_set)
-            if claims and not slot.handles:
-                slot.owner = self
+            if claims and not tracker.handles:
+                tracker.owner = self
 
     def take_names(self) -> None:
         """Two wrappers may have parameters of one name, so a repeated name gets a number."""
         job, process_set = _job.current(), self.options.process_set
-        for slot, name in self.slots.items() if len(self._names) < len(self.slots) else ():
-            if slot not in self._names:
+        for tracker, name in self.trackers.items() if len(self._names) < len(self.trackers) else ():
+            if tracker not in self._names:
                 job.name_uses[key := (process_set.process_set_id, name)] += 1
-                self._names[slot] = f"{name} #{uses}" if (uses := job.name_uses[key]) > 1 else name
+                self._names[tracker] = (
+                    f"{name} #{uses}" if (uses := job.name_uses[key]) > 1 else name
+                )
         if self._token is not job.token:
             self._token, self._failures = job.token, 0
             self.forget()
 
-    def before_gradient(self, slot: Slot) -> None:
-        self.on_gradient(slot)
+    def before_gradient(self, tracker: Tracker) -> None:
+        self.on_gradient(tracker)
         if not self.options.communicates():
             return
         self.take_names()
-        if slot.is_counted or not slot.passes or self.passes is None:
+        if tracker.is_counted or not tracker.passes or self.passes is None:
             return
-        is_due = slot.passes >= self.passes
-        is_changed = not slot.is_untouched()
+        is_due = tracker.passes >= self.passes
+        is_changed = not tracker.is_untouched()
         # If another optimizer has stepped since, it was its loss that reached the parameter.
         was_not_meant = is_due and (is_changed or self._updates_at_round != _updates)
-        if was_not_meant or ((is_due or is_changed) and slot.is_cleared()):
-            slot.passes = 0
+        if was_not_meant or ((is_due or is_changed) and tracker.is_cleared()):
+            tracker.passes = 0
 
-    def after_gradient(self, slot: Slot) -> None:
+    def after_gradient(self, tracker: Tracker) -> None:
         if self.is_paused or not self.options.communicates():
             return
-        if not slot.is_counted and self.passes is not None and slot.passes >= self.passes:
+        if not tracker.is_counted and self.passes is not None and tracker.passes >= self.passes:
             raise AssertionError(
                 "Gradients were computed more than backward_passes_per_step times before call to "
-                f"step(), for {self.slots[slot]!r}. Increase backward_passes_per_step to "
+                f"step(), for {self.trackers[tracker]!r}. Increase backward_passes_per_step to "
                 "accumulate gradients locally."
             )
-        slot.passes += not slot.is_counted
-        slot.is_counted = True
-        slot.note_version()
+        tracker.passes += not tracker.is_counted
+        tracker.is_counted = True
+        tracker.note_version()
         backward.call_at_end(self)
-        if slot.passes >= (self.passes or 1):
-            self._send(slot, slot.own_gradient())
+        if tracker.passes >= (self.passes or 1):
+            self._send(tracker, tracker.own_gradient())
 
     def begin_round_if_due(self) -> bool:
-        for slot in self._own_slots():
-            slot.is_counted = False
-        if is_due := any(slot.handles for slot in self._own_slots()):
+        for tracker in self._own_trackers():
+            tracker.is_counted = False
+        if is_due := any(tracker.handles for tracker in self._own_trackers()):
             self._begin_round()
         return is_due
 
@@ -150,10 +152,10 @@ class Reducer:
                 self._failures += isinstance(error, MismatchError)
                 self.forget()
                 raise
-        for slot, count, dims in zip(self.slots, counts, sparse_dims, strict=True):
-            while len(slot.handles) < count:
-                own = None if slot.handles else slot.own_gradient()
-                self._send(slot, _zeros(slot.parameter(), dims) if own is None else own)
+        for tracker, count, dims in zip(self.trackers, counts, sparse_dims, strict=True):
+            while len(tracker.handles) < count:
+                own = None if tracker.handles else tracker.own_gradient()
+                self._send(tracker, _zeros(tracker.parameter(), dims) if own is None else own)
         self._is_receiving = True
 
     def end_backward(self) -> None:
@@ -163,9 +165,9 @@ class Reducer:
     def receive(self) -> None:
         """Waits for the round's results. It raises only once the engine has let go of them all."""
         self._is_receiving, errors = False, []
-        for slot in self.in_flight():
+        for tracker in self.in_flight():
             try:
-                slot.receive(self.summed_over())
+                tracker.receive(self.summed_over())
             except (JobError, UsageError) as error:
                 errors.append(error)
         if errors:
@@ -192,7 +194,7 @@ class Reducer:
         """Averages the reduced gradients, in case the ranks have changed them differently."""
         if not self.options.communicates():
             return
-        own = (slot.parameter().grad for slot in self._own_slots() if slot.is_reduced)
+        own = (tracker.parameter().grad for tracker in self._own_trackers() if tracker.is_reduced)
         gradients = [each for each in own if each is not None and not each.is_sparse]
         with self.options.dialect.errors():
             reduced(gradients, "gradients", self.options.process_set, in_place=True)
@@ -209,40 +211,44 @@ class Reducer:
         self.restart()
 
     def restart_counts(self) -> None:
-        for slot in self._own_slots():
-            slot.passes, slot.is_counted = 0, False
+        for tracker in self._own_trackers():
+            tracker.passes, tracker.is_counted = 0, False
 
     def end_step(self) -> None:
         global _updates
         _updates += 1
-        for slot in self._own_slots():
-            if slot.is_reduced:
-                slot.note_version(self.summed_over())  # clipping has not changed its scale
+        for tracker in self._own_trackers():
+            if tracker.is_reduced:
+                tracker.note_version(self.summed_over())  # clipping has not changed its scale
         self.restart()
 
     def restart(self) -> None:
         """Begins a new step's counts."""
         self._rounds = self._sent = 0
         self._is_receiving = False
-        for slot in self._own_slots():
-            slot.passes, slot.is_counted, slot.is_reduced = 0, False, False
+        for tracker in self._own_trackers():
+            tracker.passes, tracker.is_counted, tracker.is_reduced = 0, False, False
 
     def forget(self) -> None:
         """Drops the exchanges in flight, and the gradients that the engine may still write to."""
-        for slot in self.in_flight():
-            slot.take()
-            slot.parameter().grad = None
+        for tracker in self.in_flight():
+            tracker.take()
+            tracker.parameter().grad = None
         self.restart()
 
-    def in_flight(self) -> list[Slot]:
-        return [slot for slot in self._own_slots() if slot.handles]
+    def in_flight(self) -> list[Tracker]:
+        return [tracker for tracker in self._own_trackers() if tracker.handles]
 
-    def _own_slots(self) -> Iterator[Slot]:
-        return (s for s in self.slots if s.owner is self and s.parameter() is not None)
+    def _own_trackers(self) -> Iterator[Tracker]:
+        return (s for s in self.trackers if s.owner is self and s.parameter() is not None)
 
-    def _unreduced(self) -> Iterator[Slot]:
-        waiting = (slot for slot in self._own_slots() if not (slot.handles or slot.is_reduced))
-        return (slot for slot in waiting if slot.own_gradient() is not None)
+    def _unreduced(self) -> Iterator[Tracker]:
+        waiting = (
+            tracker
+            for tracker in self._own_trackers()
+            if not (tracker.handles or tracker.is_reduced)
+        )
+        return (tracker for tracker in waiting if tracker.own_gradient() is not None)
 
     def summed_over(self) -> int:
         return (self.options.process_set.size() or 1) if self.options.op == SUM else 1
@@ -250,16 +256,16 @@ class Reducer:
     def _begin_round(self) -> None:
         self.refresh()
         self.take_names()
-        for slot in list(self._unreduced()):
-            self._send(slot, slot.own_gradient())
-        own = np.zeros((2, len(self.slots)), np.int32)
-        for place, slot in enumerate(self.slots):
-            if slot.owner is self:
-                own[:, place] = len(slot.handles), slot.sparse_dims
+        for tracker in list(self._unreduced()):
+            self._send(tracker, tracker.own_gradient())
+        own = np.zeros((2, len(self.trackers)), np.int32)
+        for place, tracker in enumerate(self.trackers):
+            if tracker.owner is self:
+                own[:, place] = len(tracker.handles), tracker.sparse_dims
         self._rounds += 1
         self._updates_at_round = _updates
         detail = (
-            f"which gradients exist of {_summary(tuple(self.slots.values()))}, after backward pass "
+            f"the gradients of {_summary(tuple(self.trackers.values()))}, after backward pass "
             f"{self._rounds} of a step"
         )
         number = id_of(self.options.process_set)
@@ -267,16 +273,16 @@ class Reducer:
             Collective.ALLREDUCE, MAX, process_set=number, detail=detail, priority=_FIRST
         )
         with self.options.dialect.errors():
-            name = self._name("Gradients from ", next(iter(self.slots), None))
+            name = self._name("Gradients from ", next(iter(self.trackers), None))
             self._vote = arrays.begin(request, name, own, blocking=False)
 
-    def _send(self, slot: Slot, gradient: Tensor) -> None:
+    def _send(self, tracker: Tracker, gradient: Tensor) -> None:
         """The latest gradient goes first, since the next forward pass needs its layer first."""
-        options, name = self.options, self._name("Gradient.", slot)
+        options, name = self.options, self._name("Gradient.", tracker)
         number, sent = id_of(options.process_set), gradient
         self._sent += 1
         if gradient.is_sparse:
-            slot.sparse_dims = gradient.sparse_dim()
+            tracker.sparse_dims = gradient.sparse_dim()
             sent = gradient.to_dense() if options.sparse_as_dense else gradient
         with options.dialect.errors():
             if sent.is_sparse:
@@ -287,10 +293,10 @@ class Reducer:
                 # Autograd may have given away a view of a gradient that other nodes still read.
                 in_place = not has_aliases(sent)
                 plan = plans.reduction(request, sent, in_place, options.compression, name)
-            slot.note_sent(exchange.begin(name, plan), gradient, self._sent)
+            tracker.note_sent(exchange.begin(name, plan), gradient, self._sent)
 
-    def _name(self, prefix: str, slot: Slot | None) -> str:
-        name = prefix + ("" if slot is None else self._names[slot])
+    def _name(self, prefix: str, tracker: Tracker | None) -> str:
+        name = prefix + ("" if tracker is None else self._names[tracker])
         return f"{name}, attempt {self._failures + 1}" if self._failures else name
 
 

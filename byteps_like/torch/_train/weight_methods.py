@@ -16,7 +16,7 @@ from byteps_like.torch._train import weight_check
 from byteps_like.torch._train.backend import BACKEND, reduced
 from byteps_like.torch._train.methods import Closure, Method, Update
 from byteps_like.torch._train.reducer import Options
-from byteps_like.torch._train.slots import disown
+from byteps_like.torch._train.trackers import disown
 
 _wrapped = itertools.count(1)
 

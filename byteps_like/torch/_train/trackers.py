@@ -16,17 +16,17 @@ from byteps_like.torch._ops.waiting import wait
 _PLACEHOLDER = "_byteps_like_placeholder"
 _SUM = "_byteps_like_sum"  # its version when it was a sum, and the number of ranks in that
 
-_slots = WeakTensorKeyDictionary()  # weakly: a parameter's hooks own its slot
+_trackers = WeakTensorKeyDictionary()  # weakly: a parameter's hooks own its tracker
 
 
 class Owner(Protocol):
-    def before_gradient(self, slot: "Slot") -> None: ...
+    def before_gradient(self, tracker: "Tracker") -> None: ...
 
-    def after_gradient(self, slot: "Slot") -> None: ...
+    def after_gradient(self, tracker: "Tracker") -> None: ...
 
 
-class Slot:
-    """Several wrappers may have the parameter. The one that used it last is the slot's `owner`.
+class Tracker:
+    """Several wrappers may have the parameter. The one that used it last is the tracker's `owner`.
 
     It refers to the parameter weakly, since Python cannot collect a cycle through autograd's hooks.
     """
@@ -121,20 +121,20 @@ class Slot:
             self.owner.after_gradient(self)
 
 
-def slot_of(parameter: Tensor, owner: Owner) -> Slot | None:
+def tracker_of(parameter: Tensor, owner: Owner) -> Tracker | None:
     """None for a parameter that cannot have a gradient, or cannot yet."""
-    if (known := _slots.get(parameter)) is not None:
-        return cast(Slot, known())
+    if (known := _trackers.get(parameter)) is not None:
+        return cast(Tracker, known())
     is_inexact = parameter.is_floating_point() or parameter.is_complex()
     if not is_inexact or torch.nn.parameter.is_lazy(parameter) or parameter.is_inference():
         return None
-    _slots[parameter] = weakref.ref(slot := Slot(parameter, owner))
-    return slot
+    _trackers[parameter] = weakref.ref(tracker := Tracker(parameter, owner))
+    return tracker
 
 
 def disown(parameter: Tensor) -> None:
     """Keeps the parameter's gradients on this rank, whichever wrapper has had it before."""
-    if (known := _slots.get(parameter)) is not None:
+    if (known := _trackers.get(parameter)) is not None:
         known().owner = None
 
 
@@ -153,7 +153,7 @@ def laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
 
 def give_placeholder(parameter: Tensor) -> None:
     """Scripts for BytePS and Horovod may count on a zero gradient. It never leads to an update."""
-    if parameter.requires_grad and parameter.grad is None and parameter in _slots:
+    if parameter.requires_grad and parameter.grad is None and parameter in _trackers:
         parameter.grad = torch.zeros_like(parameter)
         setattr(parameter.grad, _PLACEHOLDER, True)
 
