@@ -19,6 +19,7 @@ from byteps_like._core import collectives, job as _job, lifecycle, objects
 from byteps_like._network import interfaces, ports
 from byteps_like.errors import SettingsError, UsageError
 from byteps_like.torch._c10d.group import Group
+from byteps_like.torch._ops.torch_internals import LIBUV_TAKES_A_SOCKET
 
 _placed_by_torch = weakref.WeakSet[_job.Job]()  # they last as long as their default group
 
@@ -55,7 +56,9 @@ def rendezvous_through_job(url: str, timeout: timedelta = dist.default_pg_timeou
         listener = _listen(job)
         address = listener.getsockname()
         options = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
-        store = dist.TCPStore(*address, size, True, timeout, **options)
+        store = dist.TCPStore(
+            *address, size, True, timeout, use_libuv=LIBUV_TAKES_A_SOCKET, **options
+        )
     address = objects.broadcast_json(address, 0, "PyTorch's store")
     store = store or dist.TCPStore(*address, size, False, timeout)
     collectives.barrier()  # rank 0 may exit at once, and take the store with it

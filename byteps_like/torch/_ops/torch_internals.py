@@ -93,4 +93,6 @@ def runs_its_own_hooks(step: _F) -> _F:
 
 # In 2.6, C++ does not keep a Python `Work` alive, and would wait for ever on one that has gone.
 KEEPS_WORK_ALIVE = _VERSION >= (2, 13)
+# In 2.6, only the older kind of TCPStore can listen on a socket that it is given.
+LIBUV_TAKES_A_SOCKET = _VERSION >= (2, 13)
 BatchNorm: Any = torch.nn.modules.batchnorm._BatchNorm
