@@ -178,7 +178,8 @@ def test_groups_across_nodes_with_servers():
         group = dist.new_group(ranks)
         if rank in ranks:
             check_all(group, ranks)
-    check_all(dist.new_group([3, 1, 2, 0], sort_ranks=False), [3, 1, 2, 0])
+    if torch.__version__ >= "2.13":  # 2.6 always sorts them
+        check_all(dist.new_group([3, 1, 2, 0], sort_ranks=False), [3, 1, 2, 0])
 
 
 @either_path

@@ -28,6 +28,7 @@ from torch_api.checks import (
 )
 
 SMALL_BUCKETS = {"bucket_cap_mb": 1e-4}
+needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP2 needs a GPU")
 
 
 @either_path
@@ -165,6 +166,7 @@ def assert_shards_match(model, oracle):
     torch.testing.assert_close(whole, weights_of(oracle), atol=1e-5, rtol=0)
 
 
+@needs_fsdp2
 @pytest.mark.slow
 @either_path
 @on_trio
@@ -175,6 +177,7 @@ def test_fsdp2(staged):
         assert_shards_match(train(model, sgd(model), rank), alone())
 
 
+@needs_fsdp2
 @on_cluster
 def test_fsdp2_on_a_mesh_of_two_by_two():
     rank, _ = world()
@@ -182,6 +185,7 @@ def test_fsdp2_on_a_mesh_of_two_by_two():
     assert_shards_match(train(model, sgd(model), rank), alone())
 
 
+@needs_fsdp2
 @pytest.mark.slow
 def test_distributed_checkpoints(torch_trio, tmp_path):
     def body():

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -21,7 +21,7 @@ from byteps_like.torch._ops import exchange
 from byteps_like.torch._ops.exchange import Plan
 from byteps_like.torch._ops.multipart import NOTHING
 from byteps_like.torch._ops.tensors import Tensor, dense, flat, submit
-from byteps_like.torch._ops.torch_internals import KEEPS_WORK_ALIVE, untraced
+from byteps_like.torch._ops.torch_internals import KEEPS_WORK_ALIVE, untraced, work_of
 
 Tensors = list[Tensor]
 
@@ -261,6 +261,8 @@ class Group(dist.ProcessGroup):
             exchange.decline(name, self._set, error)
             raise
         work = self._work([handle], value, self._unclaimed)
+        if not KEEPS_WORK_ALIVE and self._coalesced is None:
+            return cast(Work, work_of(work.get_future()))  # C++ waits once for each of its tensors
         work.finish_by_itself()
         return work
 

@@ -34,6 +34,11 @@ backward_id: Callable[[], int] = torch._C._current_graph_task_id
 running_node: Callable[[], Any] = torch._C._current_autograd_node
 
 
+def work_of(future: Any) -> Any:
+    """A torch.distributed Work that is all C++, and ends with the future."""
+    return torch._C._distributed_c10d._create_work_from_future(future)
+
+
 def untraced(function: _F) -> _F:
     """Hides a function, and all that it calls, from torch.compile."""
     return cast(_F, torch.compiler.disable(function))
