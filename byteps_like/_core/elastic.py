@@ -136,7 +136,7 @@ def run(func: Callable[Concatenate[_S, _P], _T]) -> Callable[Concatenate[_S, _P]
         is_new = must_restore = _job.training.has_finished = False
         _job.training.keep = state.save
         state.save()  # it may have changed since it was made
-        attempts = Counter[tuple[int, str]]()
+        attempts, name_uses = Counter[tuple[int, str]](), _job.training.name_uses.copy()
         while True:
             try:
                 if is_new:
@@ -147,6 +147,8 @@ def run(func: Callable[Concatenate[_S, _P], _T]) -> Callable[Concatenate[_S, _P]
                     if must_restore:
                         state.restore()
                     _synchronize(state)
+                    # A new rank runs `func` for the first time, and must come to the same names.
+                    _job.training.name_uses = name_uses.copy()
                     results.append(func(state, *args, **kwargs))
                     _wait_for_the_others(state)
                 _job.training.has_finished = True

@@ -42,7 +42,6 @@ class Job:
         self.broadcasts = 0  # of variables, eagerly and to all ranks
         # By an exchange's name: the thread that last ran it in a function, and the trace.
         self.callers: dict[tuple[int, str], tuple[threading.Thread, object]] = {}
-        self.name_uses = Counter[object]()  # how many wrappers have asked for each exchange name
         # Run as this rank leaves: while it can still make calls, and once all of those have ended.
         self.before_leaving: set[Callable[[], None]] = set()
         self.after_leaving: set[Callable[[], None]] = set()
@@ -80,6 +79,7 @@ class Training:
     has_finished: bool = False
     keep: Callable[[], None] = lambda: None  # saves the state
     backups_read: set[str] = field(default_factory=set)  # by folder
+    name_uses: Counter[object] = field(default_factory=Counter)  # by the models' parameters
 
 
 running: Job | None = None

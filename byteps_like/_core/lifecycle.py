@@ -73,10 +73,6 @@ def shutdown() -> None:
     with _changing_jobs():
         if (job := _job.running) is None:
             return
-        for action in list(job.before_leaving):
-            action()
-        _job.running = None
-        _process_sets.forget_all()
         with contextlib.ExitStack() as afterwards:  # also after Ctrl-C
             afterwards.callback(job.comparison.close)
             for action in job.after_leaving:
@@ -85,6 +81,9 @@ def shutdown() -> None:
             afterwards.callback(job.timeline.wait_until_ended)
             afterwards.callback(job.monitor.wait_until_ended)
             afterwards.callback(_leave, job.member)
+            afterwards.callback(_forget_job)
+            for action in list(job.before_leaving):
+                action()
             if job.engine_rank == 0:
                 job.timeline.stop()
 
@@ -147,6 +146,11 @@ def _changing_jobs() -> Iterator[None]:
         raise UsageError("a callback cannot join or leave a job; do that in the program's thread")
     with _lock:
         yield
+
+
+def _forget_job() -> None:
+    _job.running = None
+    _process_sets.forget_all()
 
 
 def _leave_at_exit() -> None:

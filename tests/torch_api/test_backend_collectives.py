@@ -280,3 +280,6 @@ def test_collectives_in_callbacks_are_paired_whatever_the_timing():
             future.wait()  # so that its callbacks run at once, on this thread
         futures.append(future.then(again).then(again))
     assert [each.wait()[0][0] for each in futures] == [n * size**3 for n in range(12)]
+    future = dist.all_reduce(torch.ones(4), async_op=True).get_future()
+    collected = torch.futures.collect_all([future]).then(lambda _: again(future))
+    assert collected.wait()[0][0] == size**2

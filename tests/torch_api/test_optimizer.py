@@ -297,13 +297,37 @@ def test_twin_models_are_never_mixed():
 
 
 @on_pair
+def test_a_hook_that_is_added_later_acts_before_the_exchange():
+    model = nn.ParameterList([torch.zeros(100_000)])
+    optimizer = wrapped(model)
+    model[0].register_post_accumulate_grad_hook(lambda each: nn.utils.clip_grad_value_(each, 1))
+    (model[0].sum() * (10 if bps.rank() else -6)).backward()
+    optimizer.step()
+    assert not model[0].any()
+
+
+@on_pair
+def test_one_rank_may_wrap_the_same_parameters_again():
+    model = mlp()
+    if bps.rank():
+        hvd.DistributedOptimizer(sgd(model), model.named_parameters())
+    assert_matches(train(model, wrapped(model), bps.rank()), alone())
+
+
+@on_pair
 def test_channels_last_with_a_fused_optimizer():
     def convolution(seed):
         torch.manual_seed(seed)
         model = nn.Sequential(nn.Unflatten(1, (2, 3, 1)), nn.Conv2d(2, 2, (3, 1)), nn.Flatten())
         return model.to(memory_format=torch.channels_last)
 
-    both(train, convolution, lambda model: stock("AdamW", model, fused=True))
+    def run(model, optimizer, rank):
+        train(model, optimizer, rank)
+        if rank is not None:
+            hvd.broadcast_optimizer_state(optimizer, 0)
+        train(model, optimizer, rank)
+
+    both(run, convolution, lambda model: stock("AdamW", model, fused=True))
 
 
 @either_dialect

@@ -235,6 +235,50 @@ def test_what_needs_the_barrier_gets_it_with_one_notice():
     same_bits(crossing, scripted, notice="TorchScript")
 
 
+@on_pair
+def test_gradients_from_an_earlier_pass_by_hand_or_for_a_hook_are_all_applied():
+    def stepping(*actions):
+        def run(model, optimizer):
+            for _ in range(STEPS):
+                optimizer.zero_grad()
+                for action in actions:
+                    action(model)
+                optimizer.step()
+
+        return run
+
+    def backward(layer):
+        return lambda model: (model[layer].bias.sum() * (1 + bps.rank())).backward()
+
+    def by_hand(model):
+        model[2].bias.grad = torch.full((8,), 1.0 + bps.rank())
+
+    def with_a_hook(model, optimizer):
+        optimizer.register_step_pre_hook(
+            lambda *_: nn.utils.clip_grad_value_(model.parameters(), 0.01)
+        )
+        crossing(model, optimizer)
+
+    same_bits(stepping(backward(0), backward(2)), notice="second backward pass")
+    same_bits(stepping(backward(0), by_hand), notice="does not come from")
+    same_bits(with_a_hook, notice="clipping")
+
+
+@on_pair
+def test_a_use_that_is_not_seen_never_reads_an_old_weight():
+    model = mlp()
+    crossing(model, optimizer := wrapped(model, overlap_forward=True))
+    assert torch.as_tensor(model[0].bias, dtype=torch.float64).isnan().all()
+    optimizer.finish()
+    assert_matches(model, alone(steps=STEPS))
+    crossing(model, optimizer)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        pytest.raises(RuntimeError, match="before its update"),
+    ):
+        torch.jit.trace(torch.sum, torch.ones(8))(model[0].bias).backward()
+
+
 @pytest.mark.slow
 @on_pair
 def test_a_model_that_is_compiled_later():

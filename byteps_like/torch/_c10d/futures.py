@@ -2,7 +2,8 @@
 
 A callback, such as PowerSGD's, runs on a background thread, or at once if its future has ended.
 Either way its collectives have a name of their own, and one group's futures end in the order in
-which they were made. So every rank makes those collectives in the same order, whatever the timing.
+which they were made. So if callbacks are added in that order too, every rank makes their
+collectives in the same order.
 """
 
 import functools
@@ -14,7 +15,8 @@ from typing import Any
 import torch
 
 from byteps_like.torch._ops import threads
-from byteps_like.torch._ops.torch_internals import AnyFuture
+from byteps_like.torch._ops.devices import on_device
+from byteps_like.torch._ops.torch_internals import AnyFuture, wrap_collect_all
 
 
 class _ThisThread(threading.local):
@@ -39,9 +41,10 @@ def future_of(result: Callable[[], Any], device: torch.device, lane: str) -> Any
         except Exception as error:
             inner.set_exception(error)
         else:
-            inner.set_result(value)
+            with on_device(device):
+                inner.set_result(value)
 
-    if this_thread.is_in_callback:
+    if this_thread.is_in_callback or threads.is_in_background():
         complete()  # the callback may wait for it, on the very thread that would complete it
     else:
         threads.in_order(lane, complete)
@@ -59,6 +62,16 @@ def _marking_callbacks(method: Callable[..., Any]) -> Callable[..., Any]:
     return add
 
 
+def _marking_collections(collect_all: Callable[..., Any]) -> Callable[..., Any]:
+    def collect(futures: list[Any]) -> Any:
+        collection = collect_all(futures)
+        if any(each in _ours for each in futures):
+            _ours.add(collection)
+        return collection
+
+    return collect
+
+
 def _call(callback: Callable[[Any], Any], future: Any) -> Any:
     earlier, this_thread.is_in_callback = this_thread.is_in_callback, True
     try:
@@ -69,3 +82,4 @@ def _call(callback: Callable[[Any], Any], future: Any) -> Any:
 
 AnyFuture.then = _marking_callbacks(AnyFuture.then)
 AnyFuture.add_done_callback = _marking_callbacks(AnyFuture.add_done_callback)
+wrap_collect_all(_marking_collections)

@@ -235,7 +235,11 @@ class Group(dist.ProcessGroup):
         works, self._coalesced = self._coalesced or [], None
         for work in works:
             work.claim()
-        return self._work([each for work in works for each in work.handles], [], self._unclaimed)
+        # A barrier must not wait for messages, which may be sent only after it.
+        among = (
+            self._unclaimed if all(w.source is None for w in works) else self._unclaimed_messages
+        )
+        return self._work([each for work in works for each in work.handles], [], among)
 
     def _lane(self) -> str:
         return f"{self._name}, in a callback" if this_thread.is_in_callback else self._name

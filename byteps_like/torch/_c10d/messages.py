@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import threading
 import time
 import weakref
@@ -15,6 +16,7 @@ from byteps_like._native import Collective, Request
 from byteps_like.errors import DeadlineError, PeerLostError, UsageError
 from byteps_like.torch._c10d import moves
 from byteps_like.torch._ops import exchange, threads
+from byteps_like.torch._ops.devices import stager_of
 from byteps_like.torch._ops.multipart import NOTHING
 from byteps_like.torch._ops.tensors import Tensor, submit
 
@@ -70,10 +72,12 @@ class Post:
         on_source: Callable[[int], None],
     ) -> Handle[Any]:
         future = concurrent.futures.Future[Handle[Any]]()
+        stager = stager_of(tensor)
+        in_callers_stream = contextlib.nullcontext if stager is None else stager.callers_stream()
 
         def receive() -> None:
             try:
-                with self._changed:
+                with in_callers_stream(), self._changed:
                     source = self._find_sender(channel, among, timeout_ms)
                     on_source(source)
                     handle, _ = self.begin(channel, tensor, source, self._rank, timeout_ms)

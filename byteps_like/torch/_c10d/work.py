@@ -34,8 +34,10 @@ class Unclaimed:
         """Also forgets the oldest work if that has gone well."""
         if self._works and KEEPS_WORK_ALIVE:
             for oldest in list(itertools.islice(self._works, 2)):
-                if oldest.is_completed() and oldest.is_success():
+                if oldest.is_completed():
                     self.discard(oldest)
+                    if not oldest.is_success():
+                        self._works[oldest] = None  # for the next barrier to raise
         self._works[work] = None
 
     def discard(self, work: "Work") -> None:

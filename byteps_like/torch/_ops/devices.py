@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -46,24 +46,49 @@ class Cuda:
             raise UsageError("a CUDA graph cannot capture an exchange; make the call outside it")
         self._out.wait_stream(torch.cuda.current_stream(self._device))
         if source is not None:
-            with torch.cuda.stream(self._out):
+            with _in_stream(self._out):
                 host.copy_(source.detach(), non_blocking=True)
-        event: Event = self._out.record_event(torch.cuda.Event(blocking=True))
-        return event
+            source.record_stream(self._out)  # the caller may free it at once
+        return _CudaEvent(self._out)
 
     def copy_back(self, target: Tensor, host: Tensor) -> None:
-        with torch.cuda.stream(self._back):
+        with _in_stream(self._back):
             copy_into(target, host)  # a blocking copy waits only for its own stream
 
     def callers_stream(self) -> Callable[[], AbstractContextManager[None]]:
         return functools.partial(_joining, torch.cuda.current_stream(self._device))
 
 
+class _CudaEvent:
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._device = stream.device
+        self._event = stream.record_event(torch.cuda.Event(blocking=True))
+
+    def query(self) -> bool:
+        with on_device(self._device):
+            return bool(self._event.query())
+
+    def synchronize(self) -> None:
+        with on_device(self._device):
+            self._event.synchronize()
+
+
+def on_device(device: torch.device) -> Any:
+    """A scope for a thread that has chosen no GPU, and would otherwise take memory on the first."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _in_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    with on_device(stream.device), torch.cuda.stream(stream):
+        yield
+
+
 @contextlib.contextmanager
 def _joining(stream: torch.cuda.Stream) -> Iterator[None]:
-    with torch.cuda.stream(stream):
+    with _in_stream(stream):
         yield
-    stream.synchronize()
+        stream.synchronize()
 
 
 _cuda = functools.cache(Cuda)

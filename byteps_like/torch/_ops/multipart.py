@@ -24,6 +24,9 @@ from byteps_like.torch._ops.tensors import Tensor, submit
 
 NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
 
+# How long a rank that leaves waits for the others to begin its calls. They may never do so.
+_SECONDS_TO_LEAVE = 10.0
+
 _lock = threading.RLock()  # guards `_unsent`, and the sending of parts
 # By engine, process set and name: the calls that have parts left to send, the oldest first.
 _unsent: dict[tuple[object, int, str], collections.deque["Call"]] = {}
@@ -68,7 +71,7 @@ class Call:
 
     def __init__(self, name: str, header: Request, parts: Sequence[Part], blocking: bool) -> None:
         job = _job.current()
-        job.before_leaving.add(send_all)
+        job.before_leaving.add(_send_before_leaving)
         self._worker, self._parts, self._blocking = job.member.engine, parts, blocking
         self._key = self._worker, header.process_set, name
         self._sent = 0
@@ -160,12 +163,16 @@ class Call:
             return True
 
 
-def send_all() -> None:
-    """Waits until the engine has every call's parts. A rank does that before it joins or leaves."""
+def send_all(end: float | None = None) -> None:
+    """Waits until the engine has every call's parts. A rank does that before it joins."""
     with _lock:
         latest = [waiting[-1] for waiting in _unsent.values()]
     for call in latest:
-        call.send()
+        call.send(end)
+
+
+def _send_before_leaving() -> None:
+    send_all(time.monotonic() + _SECONDS_TO_LEAVE)
 
 
 def _receiver_of(part: Part) -> callbacks.Callback:

@@ -60,6 +60,16 @@ def has_aliases(tensor: torch.Tensor) -> bool:
     return bool(torch._C._storage_Use_Count(storage._cdata) > 2)  # the tensor, and `storage`
 
 
+def is_last_hook(parameter: torch.Tensor, handle: Any) -> bool:
+    """Whether no hook follows this one, among those that run after a gradient is accumulated."""
+    return bool(next(reversed(parameter._post_accumulate_grad_hooks)) == handle.id)
+
+
+def wrap_collect_all(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Replaces the function behind torch.futures.collect_all, however that was imported."""
+    torch._C._collect_all = wrap(torch._C._collect_all)
+
+
 def has_compiled() -> bool:
     """Whether torch.compile has traced anything since the process began, or was last reset."""
     return bool(torch._dynamo.convert_frame.FRAME_COUNTER)

@@ -26,6 +26,7 @@ class _Outline:
     """Stands for a tensor in the structure of the root's state."""
 
     shape: tuple[int, ...]
+    strides: tuple[int, ...]  # fused optimizers need their state laid out like the parameter
     dtype: torch.dtype
     is_on_cpu: bool
 
@@ -76,10 +77,17 @@ def copy_state(
         if tensor.layout is not torch.strided:
             return tensor.cpu()
         tensors.append(tensor.detach().cpu())
-        return _Outline(tuple(tensor.shape), tensor.dtype, tensor.is_cpu)
+        return _Outline(
+            tuple(tensor.shape),
+            torch.empty_like(tensor, device="meta").stride(),
+            tensor.dtype,
+            tensor.is_cpu,
+        )
 
     def make(each: _Outline) -> Tensor:
-        tensors.append(torch.empty(each.shape, dtype=each.dtype, device="cpu"))
+        tensors.append(
+            torch.empty_strided(each.shape, each.strides, dtype=each.dtype, device="cpu")
+        )
         return tensors[-1]
 
     groups = [[list(each.shape) for each in group["params"]] for group in optimizer.param_groups]

@@ -5,13 +5,14 @@ subclass that sees every use of it. The first use waits for that parameter's gra
 optimizer's own `step` on it. So no thread is involved, and no update rule is copied.
 """
 
+import contextlib
 import copy
-import sys
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -19,23 +20,18 @@ from byteps_like._core import job as _job
 from byteps_like._core.handles import Handle
 from byteps_like._log import logger
 from byteps_like.torch._ops import torch_internals, waiting
-from byteps_like.torch._ops.tensors import Tensor, map_tensors
-from byteps_like.torch._ops.torch_internals import untraced, without_subclasses
+from byteps_like.torch._ops.devices import stager_of
+from byteps_like.torch._ops.tensors import Tensor
+from byteps_like.torch._ops.torch_internals import untraced
 from byteps_like.torch._train.reducer import Reducer
 from byteps_like.torch._train.trackers import Tracker, laid_out_like, result_of
+from byteps_like.torch._train.watching import Watch
 
 # They treat each parameter by itself. Any other might have a global norm, or a count for a group.
 _KNOWN = (
     *("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Muon", "NAdam"),
     *("RAdam", "RMSprop", "Rprop", "SGD", "SparseAdam"),
 )
-_PROPERTIES = "shape", "dtype", "device", "layout", "ndim", "requires_grad", "is_leaf", "is_sparse"
-# What can be asked of a parameter without its value.
-_HARMLESS = {
-    *(getattr(Tensor, name).__get__ for name in (*_PROPERTIES, "is_cuda", "is_cpu", "grad_fn")),
-    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.is_complex),
-}
-_GET_GRADIENT, _SET_GRADIENT = Tensor.grad.__get__, Tensor.grad.__set__
 _TRIAL_STEPS = 2
 
 
@@ -53,40 +49,13 @@ class _Owed:
         return result_of(self.handles, self.sparse_dims)
 
 
-class _Watched(torch.nn.Parameter):
-    overlap: ClassVar["Overlap"]
-
-    @classmethod
-    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in (_GET_GRADIENT, _SET_GRADIENT):
-            cls.overlap.on_use_of_gradient(sys._getframe(1), *args)
-        elif function not in _HARMLESS:
-            for each in _watched_among(args, kwargs):
-                if isinstance(each, _Watched):  # it may have had its update with an earlier one
-                    each.overlap.on_use(each)
-            if not _watched_among(args, kwargs):
-                return function(*args, **(kwargs or {}))  # other subclasses get their turn
-        with without_subclasses():
-            return function(*args, **(kwargs or {}))
-
-    def __deepcopy__(self, memo: Any) -> Any:
-        self.overlap.finish()
-        return copy.deepcopy(self, memo)
-
-
-def _watched_among(*values: Any) -> list[Any]:
-    found: list[Any] = []
-    map_tensors(found.append, values, _Watched)
-    return found
-
-
 class Overlap:
     def __init__(self, optimizer: Any, plain: type, reducer: Reducer, is_trusted: bool) -> None:
         self._optimizer, self._reducer = optimizer, reducer
         self._update = torch_internals.without_step_hooks(plain)
-        self._class = type("Parameter", (_Watched,), {"overlap": self})
         self._lock = threading.RLock()
-        self._watched: dict[Tensor, None] = {}
+        self._watch = Watch(self)
+        self._in_steps_stream: Callable[[], Any] = contextlib.nullcontext
         self._owed: dict[Tensor, _Owed] = {}  # in the order in which their gradients should come
         self._is_exchanging = False  # between the backward pass and the step
         self._is_updating = self._has_noticed = False
@@ -110,7 +79,8 @@ class Overlap:
             self.notice(self._obstacle)
             return False
         torch_internals.before_compiling(_finish_all)
-        self._watch(parameters)
+        _active.add(self)
+        self._watch.add(parameters)
         self._is_exchanging = True
         return True
 
@@ -118,15 +88,14 @@ class Overlap:
         """Notes the updates that are owed. False if the gradients have arrived already."""
         if not self._is_exchanging:
             return False
-        self._stop_exchanging()
-        torch_internals.with_step_hooks(lambda _: self._note_owed())(self._optimizer)
+        torch_internals.with_step_hooks(self._step_within_hooks)(self._optimizer)
         return True
 
     def on_gradient(self, tracker: Tracker) -> None:
         """A parameter with a gradient has been used. If it is still watched, that was unseen."""
         if self._is_exchanging:
             return self.wait_for_gradients("a step has a second backward pass")
-        if (parameter := tracker.parameter()) not in self._watched:
+        if (parameter := tracker.parameter()) not in self._watch.parameters:
             return None
         name, was_stale = self._reducer.trackers[tracker], parameter in self._owed
         self._obstacle = f"{name!r} is used where Python does not see it, as in TorchScript"
@@ -168,7 +137,7 @@ class Overlap:
         if self._is_exchanging:
             self.wait_for_gradients("the program copies or compiles the model before the step")
         elif not self._is_updating_here():
-            self._settle(*self._watched)
+            self._settle(*self._watch.parameters)
 
     def pay(self) -> None:
         """As `finish`, but gradients that are on their way to the next step stay so."""
@@ -191,19 +160,21 @@ class Overlap:
         with self._lock:
             return self._is_updating
 
-    def _watch(self, parameters: list[Tensor]) -> None:
-        for each in parameters:
-            each.__class__, self._watched[each] = self._class, None
-        _active.add(self)
-
-    def _release(self, parameters: list[Tensor]) -> None:
-        for each in parameters:
-            each.__class__ = torch.nn.Parameter
-            del self._watched[each]
-
     def _stop_exchanging(self) -> None:
         self._is_exchanging = False
-        self._release(list(self._watched))
+        self._watch.release(self._watch.parameters)
+
+    def _step_within_hooks(self, optimizer: Any) -> None:
+        """A hook that ran before this may have asked for the gradients."""
+        held = (each for group in optimizer.param_groups for each in group["params"])
+        if any(each not in self._watch.parameters and each.grad is not None for each in held):
+            self.wait_for_gradients("a gradient does not come from the step's last backward pass")
+        if self._is_exchanging:
+            self._stop_exchanging()
+            self._note_owed()
+        else:
+            self._reducer.synchronize()
+            self._update(optimizer)
 
     def _note_owed(self) -> None:
         trackers = {tracker.parameter(): tracker for tracker in self._reducer.in_flight()}
@@ -218,21 +189,24 @@ class Overlap:
         parameters, self._steps = list(self._owed), self._steps + 1
         if is_aliased := any(map(torch_internals.has_aliases, parameters)):
             self.notice("another tensor shares a parameter's memory, as a kept state_dict does")
-        self._watch(parameters)
+        if parameters and (stager := stager_of(parameters[0])) is not None:
+            self._in_steps_stream = stager.callers_stream()
         if is_aliased or self._steps <= _TRIAL_STEPS:
             # At first the updates are made at once. An unseen use then shows, and does no harm.
             self._settle(*parameters)
-            self._watch([] if is_aliased else parameters)
+            self._watch.add([] if is_aliased else parameters)
+        else:
+            self._watch.add(parameters, hides=True)
 
     def _settle(self, *needed: Tensor) -> None:
         """Updates these parameters, and also those next in line whose gradients have come."""
         with self._lock:
-            self._release([each for each in needed if each in self._watched])
+            self._watch.release(needed)
             due = {each: self._owed.pop(each) for each in needed if each in self._owed}
             if not due:
                 return
             try:
-                with self._reducer.options.dialect.errors():
+                with self._reducer.options.dialect.errors(), self._in_steps_stream():
                     self._apply(due)
             except BaseException:
                 self.forget()
@@ -247,7 +221,7 @@ class Overlap:
             for parameter, owed in list(self._owed.items()):
                 if not all(handle.done() for handle in owed.handles):
                     break
-                self._release([parameter])
+                self._watch.release([parameter])
                 due[parameter] = self._owed.pop(parameter)
             groups: dict[int, dict[str, Any]] = {}
             for parameter, owed in due.items():

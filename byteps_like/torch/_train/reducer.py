@@ -72,9 +72,8 @@ class Reducer:
         self.on_gradient: Callable[[Tracker], None] = lambda _: None
         self.trackers: dict[Tracker, str] = {}  # with their parameters' names
         self._by_id: dict[int, Tracker] = {}  # only to find a parameter's tracker quickly
-        self._names: dict[Tracker, str] = {}  # of their exchanges
+        self._named_so_far = 0
         self._token: object = None  # of the job
-        self._failures = 0  # of votes, after which exchanges are left unmatched
         self._rounds = self._sent = 0  # since the last step
         self._updates_at_round = 0
         self._vote: Handle[Any] | None = None
@@ -93,16 +92,20 @@ class Reducer:
                 tracker.owner = self
 
     def take_names(self) -> None:
-        """Two wrappers may have parameters of one name, so a repeated name gets a number."""
-        job, process_set = _job.current(), self.options.process_set
-        for tracker, name in self.trackers.items() if len(self._names) < len(self.trackers) else ():
-            if tracker not in self._names:
-                job.name_uses[key := (process_set.process_set_id, name)] += 1
-                self._names[tracker] = (
-                    f"{name} #{uses}" if (uses := job.name_uses[key]) > 1 else name
-                )
+        """Two models may have parameters of one name, so a repeated name gets a number."""
+        job, number = _job.current(), self.options.process_set.process_set_id
+        for tracker, name in (
+            self.trackers.items() if self._named_so_far < len(self.trackers) else ()
+        ):
+            if number not in tracker.names:
+                _job.training.name_uses[number, name] += 1
+                uses = _job.training.name_uses[number, name]
+                tracker.names[number] = f"{name} #{uses}" if uses > 1 else name
+        self._named_so_far = len(self.trackers)
         if self._token is not job.token:
-            self._token, self._failures = job.token, 0
+            for tracker in self.trackers if self._token is not None else ():
+                tracker.failures = 0
+            self._token = job.token
             self.forget()
 
     def before_gradient(self, tracker: Tracker) -> None:
@@ -149,7 +152,8 @@ class Reducer:
             try:
                 counts, sparse_dims = wait(vote).tolist()
             except JobError as error:
-                self._failures += isinstance(error, MismatchError)
+                for tracker in self.trackers if isinstance(error, MismatchError) else ():
+                    tracker.failures += 1
                 self.forget()
                 raise
         for tracker, count, dims in zip(self.trackers, counts, sparse_dims, strict=True):
@@ -296,8 +300,10 @@ class Reducer:
             tracker.note_sent(exchange.begin(name, plan), gradient, self._sent)
 
     def _name(self, prefix: str, tracker: Tracker | None) -> str:
-        name = prefix + ("" if tracker is None else self._names[tracker])
-        return f"{name}, attempt {self._failures + 1}" if self._failures else name
+        if tracker is None:
+            return prefix
+        name = prefix + tracker.names[self.options.process_set.process_set_id]
+        return f"{name}, attempt {tracker.failures + 1}" if tracker.failures else name
 
 
 @functools.lru_cache(maxsize=4096)

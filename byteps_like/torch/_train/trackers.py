@@ -9,7 +9,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from byteps_like._core.handles import Handle
 from byteps_like.torch._ops.tensors import Tensor
-from byteps_like.torch._ops.torch_internals import untraced, version_of
+from byteps_like.torch._ops.torch_internals import is_last_hook, untraced, version_of
 from byteps_like.torch._ops.waiting import wait
 
 # Attributes of a gradient.
@@ -34,6 +34,8 @@ class Tracker:
     def __init__(self, parameter: Tensor, owner: Owner) -> None:
         self.parameter = cast(Any, weakref.ref(parameter))
         self.owner: Owner | None = owner
+        self.names: dict[int | None, str] = {}  # of its exchanges, by process set
+        self.failures = 0  # of votes in this job, after which its name has unmatched exchanges
         self.passes = 0  # that have added to the gradient since it was last used or cleared
         self.is_counted = False  # in the pass that is under way
         self.is_reduced = False
@@ -46,7 +48,7 @@ class Tracker:
         was_trainable = parameter.requires_grad
         parameter.requires_grad_(True)  # only then does it take hooks, which then stay
         parameter.register_hook(unserializable_hook(untraced(self._before)))
-        parameter.register_post_accumulate_grad_hook(untraced(self._after))
+        self._add_last_hook()
         parameter.requires_grad_(was_trainable)
 
     def own_gradient(self) -> Tensor | None:
@@ -95,11 +97,17 @@ class Tracker:
             if summed_over > 1:
                 setattr(gradient, _SUM, (self._version, summed_over))
 
+    def _add_last_hook(self) -> None:
+        self._hook = self.parameter().register_post_accumulate_grad_hook(untraced(self._after))
+
     def _before(self, incoming: Tensor | None) -> None:
         """`autograd.grad` calls this too, and adds nothing. So it must leave no trace."""
         if self.owner is not None:
             self.owner.before_gradient(self)
         parameter = self.parameter()
+        if not is_last_hook(parameter, self._hook):  # the program's hooks may change the gradient
+            self._hook.remove()
+            self._add_last_hook()
         if self._sent is not None:
             if parameter.grad is not self._sent:
                 raise AssertionError(

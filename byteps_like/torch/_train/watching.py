@@ -1,0 +1,84 @@
+"""Sees each use of some parameters, by giving them a subclass for a while."""
+
+import copy
+import functools
+import sys
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any, ClassVar, Protocol
+
+import torch
+
+from byteps_like.torch._ops.tensors import Tensor, map_tensors
+from byteps_like.torch._ops.torch_internals import without_subclasses
+
+_PROPERTIES = "shape", "dtype", "device", "layout", "ndim", "requires_grad", "is_leaf", "is_sparse"
+# What can be asked of a parameter without its value.
+_HARMLESS = {
+    *(getattr(Tensor, name).__get__ for name in (*_PROPERTIES, "is_cuda", "is_cpu", "grad_fn")),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.is_complex),
+}
+_OF_GRADIENT = Tensor.grad.__get__, Tensor.grad.__set__
+
+
+class Observer(Protocol):
+    def on_use(self, parameter: Tensor) -> None: ...
+
+    def on_use_of_gradient(self, caller: FrameType, parameter: Tensor, *assigned: Any) -> None: ...
+
+    def finish(self) -> None:
+        """Releases every parameter."""
+
+
+class _Watched(torch.nn.Parameter):
+    observer: ClassVar[Observer]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _OF_GRADIENT:
+            cls.observer.on_use_of_gradient(sys._getframe(1), *args)
+        elif function not in _HARMLESS:
+            for each in _watched_among(args, kwargs):
+                if isinstance(each, _Watched):  # it may have been released with an earlier one
+                    each.observer.on_use(each)
+            if not _watched_among(args, kwargs):
+                return function(*args, **(kwargs or {}))  # other subclasses get their turn
+        with without_subclasses():
+            return function(*args, **(kwargs or {}))
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        self.observer.finish()
+        return copy.deepcopy(self, memo)
+
+
+class Watch:
+    """The parameters whose uses one observer sees."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._class = type("Parameter", (_Watched,), {"observer": observer})
+        self.parameters: dict[Tensor, Tensor | None] = {}  # with the values of the hidden ones
+
+    def add(self, parameters: Iterable[Tensor], hides: bool = False) -> None:
+        """With `hides`, a use that is not seen reads NaN, which unlike an old value shows."""
+        for each in parameters:
+            self.parameters[each] = each.data if hides else None
+            if hides:
+                each.data = _nan(each.dtype, each.device).expand(each.shape)
+            each.__class__ = self._class
+
+    def release(self, parameters: Iterable[Tensor]) -> None:
+        for each in [each for each in parameters if each in self.parameters]:
+            each.__class__ = torch.nn.Parameter
+            if (values := self.parameters.pop(each, None)) is not None:
+                each.data = values
+
+
+@functools.cache
+def _nan(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full((), torch.nan, dtype=dtype, device=device)
+
+
+def _watched_among(*values: Any) -> list[Any]:
+    found: list[Any] = []
+    map_tensors(found.append, values, _Watched)
+    return found
