@@ -77,11 +77,13 @@ def test_no_sync_and_buffers_are_as_on_gloo():
     on_both_backends(run)
 
 
+@pytest.mark.parametrize("by_initial_size", [True, False])
 @on_pair
-def test_join_is_as_on_gloo():
+def test_join_is_as_on_gloo(by_initial_size):
     def run(group):
-        model = DistributedDataParallel(mlp(), process_group=group, **SMALL_BUCKETS)
-        with model.join():
+        model = nn.Sequential(mlp(), nn.BatchNorm1d(2))
+        model = DistributedDataParallel(model, process_group=group, **SMALL_BUCKETS)
+        with model.join(divide_by_initial_world_size=by_initial_size):
             return train(model, sgd(model), bps.rank(), steps=2 + 3 * bps.rank())
 
     on_both_backends(run)
@@ -194,8 +196,10 @@ def test_distributed_checkpoints(torch_trio, tmp_path):
         rank, size = world()
         mesh = dist.init_device_mesh("cpu", (size,))
         model, fresh = sharded(mesh), sharded(mesh, seed=1)
-        checkpoint.save(train(model, sgd(model), rank).state_dict(), checkpoint_id=tmp_path)
-        checkpoint.load(state := fresh.state_dict(), checkpoint_id=tmp_path)
+        checkpoint.save(model.state_dict(), checkpoint_id=tmp_path / "first")
+        train(model, sgd(model), rank)
+        checkpoint.async_save(model.state_dict(), checkpoint_id=tmp_path / "last").result()
+        checkpoint.load(state := fresh.state_dict(), checkpoint_id=tmp_path / "last")
         fresh.load_state_dict(state)
         assert_shards_match(fresh, alone())
 

@@ -307,6 +307,20 @@ def test_a_hook_that_is_added_later_acts_before_the_exchange():
 
 
 @on_pair
+def test_an_optimizer_that_only_one_ranks_loss_reaches_raises_no_alarm():
+    first, second = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.ones(1))
+    optimizers = [bps.DistributedOptimizer(torch.optim.SGD([p], 1)) for p in (first, second)]
+    with logged() as lines:
+        for step in range(4):
+            (first + 2 * second if bps.rank() == step % 2 else first * 1).backward()
+            for each in optimizers:
+                each.step()
+                each.zero_grad()
+        bps.allgather_object(None)
+    assert (first, second, lines) == (-4, -3, [])
+
+
+@on_pair
 def test_one_rank_may_wrap_the_same_parameters_again():
     model = mlp()
     if bps.rank():
@@ -483,4 +497,4 @@ def test_weights_that_differ_are_warned_of(forgotten):
             wait_until(lambda: lines)
             assert len(lines) == 1
             assert "weights differ before update 2" in lines[0]
-            assert "'0.weight'" in lines[0]
+            assert "'0.weight" in lines[0]

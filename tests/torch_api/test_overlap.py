@@ -1,5 +1,6 @@
 """overlap_forward and CrossBarrier give the bits of ordinary training."""
 
+import concurrent.futures
 import copy
 import io
 import warnings
@@ -140,6 +141,10 @@ def test_direct_readers_see_the_updated_weights():
         torch.save(model, file := io.BytesIO())
         return weights_of(torch.load(io.BytesIO(file.getvalue()), weights_only=False))
 
+    def in_threads(model):
+        with concurrent.futures.ThreadPoolExecutor(3) as threads:
+            return torch.stack(list(threads.map(model, torch.ones(3, 6)))).detach()
+
     def under_inference(model):
         with torch.inference_mode(), torch.autocast("cpu"):
             return model(torch.ones(6)).float()
@@ -153,6 +158,11 @@ def test_direct_readers_see_the_updated_weights():
             lambda: model[4].weight.grad.clone(),
             lambda: optimizer.state[next(model.parameters())]["momentum_buffer"].clone(),
             lambda: under_inference(model),
+            lambda: torch.func.jacrev(model)(torch.ones(6)).detach(),
+            lambda: torch.jit.trace(model, torch.ones(6), check_trace=False)(
+                torch.ones(6)
+            ).detach(),
+            *[lambda: in_threads(model)] * 4,
         ]
         return [crossing(model, optimizer) or read() for read in readers]
 
@@ -212,6 +222,13 @@ def with_an_alias(model, optimizer):
     return seen
 
 
+def with_kept_state(model, optimizer):
+    crossing(model, optimizer)
+    kept = optimizer.state_dict()
+    crossing(model, optimizer)
+    return [kept["state"][0]["momentum_buffer"].clone()]
+
+
 def scripted():
     model = mlp()
     with warnings.catch_warnings(action="ignore"):
@@ -229,7 +246,8 @@ def test_what_needs_the_barrier_gets_it_with_one_notice():
     same_bits(clipping, notice="clipping")
     same_bits(scaling, notice="loss scaling")
     same_bits(with_closures, notice="closure")
-    same_bits(with_an_alias, notice="shares a parameter's memory")
+    same_bits(with_an_alias, notice="holds on to")
+    same_bits(with_kept_state, notice="holds on to")
     same_bits(crossing, make_optimizer=lambda m: Normalized(m.parameters()), notice="Normalized")
     same_bits(crossing, make_optimizer=Own, overlap="trusted")
     same_bits(crossing, scripted, notice="TorchScript")
@@ -262,6 +280,23 @@ def test_gradients_from_an_earlier_pass_by_hand_or_for_a_hook_are_all_applied():
     same_bits(stepping(backward(0), backward(2)), notice="second backward pass")
     same_bits(stepping(backward(0), by_hand), notice="does not come from")
     same_bits(with_a_hook, notice="clipping")
+
+
+@on_pair
+def test_two_optimizers_that_share_some_parameters():
+    def run(wrap, rank):
+        model = mlp(0)
+        optimizers = [wrap(sgd(part)) for part in (model[:3], model[2:])]
+        for step in range(STEPS):
+            for each in optimizers:
+                each.zero_grad()
+            loss_of(model, step, rank).backward()
+            for each in optimizers[:: -1 if step % 2 else 1]:
+                each.step()
+        return model
+
+    model = run(lambda plain: bps.DistributedOptimizer(plain, overlap_forward=True), bps.rank())
+    assert_matches(model, run(lambda plain: plain, None))
 
 
 @on_pair

@@ -27,8 +27,11 @@ this_thread = _ThisThread()
 _ours = weakref.WeakSet[Any]()  # with the futures that `then` has made of them
 
 
-def future_of(result: Callable[[], Any], device: torch.device, lane: str) -> Any:
-    """A future of `result()`, which waits. It is called after those before it in its lane."""
+def future_of(result: Callable[[], Any], device: torch.device, lane: str | None) -> Any:
+    """A future of `result()`, which waits. It is called after those before it in its lane.
+
+    Without a lane it is called at once.
+    """
     inner = torch.futures.Future(devices=[device] if device.type == "cuda" else None)
     # `set_exception` only stores a value, which DDP's C++ would take for tensors, and crash. An
     # exception from a callback is an error that it sees.
@@ -44,8 +47,9 @@ def future_of(result: Callable[[], Any], device: torch.device, lane: str) -> Any
             with on_device(device):
                 inner.set_result(value)
 
-    if this_thread.is_in_callback or threads.is_in_background():
-        complete()  # the callback may wait for it, on the very thread that would complete it
+    # A callback may wait for it, on the very thread that would complete it.
+    if lane is None or this_thread.is_in_callback or threads.is_in_background():
+        complete()
     else:
         threads.in_order(lane, complete)
     return future

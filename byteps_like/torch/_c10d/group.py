@@ -224,6 +224,10 @@ class Group(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), torch.device("cuda")]
+
     def _get_backend(self, device: torch.device) -> "Group":
         """PyTorch asks a device's backend what it supports, as for `device_id=`."""
         return self
@@ -253,8 +257,10 @@ class Group(dist.ProcessGroup):
             exchange.decline(name, self._set, error)
             raise
         work = self._work([handle], value, self._unclaimed)
-        if plan.finish is not None and not blocking:
-            work.finish_by_itself()
+        if not blocking:
+            self._unclaimed.keep_if_tiny(work, value)
+            if plan.finish is not None:
+                work.finish_by_itself()
         return work
 
     def _many(self, make_plans: Callable[[], list[Plan]], value: Tensors) -> Work:

@@ -1,5 +1,6 @@
 """What torch.distributed gets back from a collective."""
 
+import collections
 import itertools
 from collections.abc import Sequence
 from datetime import timedelta
@@ -19,6 +20,8 @@ from byteps_like.torch._ops.torch_internals import (
     untraced,
 )
 
+_MOST_KEPT, _TINY_BYTES = 1024, 8
+
 
 class WaitTimeoutError(TimeoutError, RuntimeError):
     """Programs that were written for Gloo catch RuntimeError."""
@@ -29,6 +32,13 @@ class Unclaimed:
 
     def __init__(self) -> None:
         self._works: dict[Work, None] = {}  # the oldest first
+        self._recent = collections.deque[Work](maxlen=_MOST_KEPT)
+
+    def keep_if_tiny(self, work: "Work", value: list[Tensor]) -> None:
+        """DDP's join hands a count's work from Python to C++, which does not keep it alive."""
+        is_plain = len(value) == 1 and not (value[0].is_sparse or value[0].requires_grad)
+        if is_plain and value[0].untyped_storage().nbytes() <= _TINY_BYTES:
+            self._recent.append(work)
 
     def add(self, work: "Work") -> None:
         """Also forgets the oldest work if that has gone well."""
@@ -58,6 +68,7 @@ class Work(dist.Work):
         super().__init__()
         self.handles, self._value, self._lane, self._among = handles, value, lane, among
         self._future: Any = None
+        self._was_awaited = False
 
     def finish_by_itself(self) -> None:
         """For a result that reaches its tensor only by a last copy."""
@@ -75,13 +86,16 @@ class Work(dist.Work):
             self.claim()
             raise
         self.claim()
+        self._was_awaited = True
         return True
 
     @untraced
     def get_future(self) -> Any:
         if self._future is None:
             device = self._value[0].device if self._value else torch.device("cpu")
-            self._future = future_of(self._claimed_result, device, self._lane)
+            self._future = future_of(
+                self._claimed_result, device, None if self._was_awaited else self._lane
+            )
             if waiting.is_timed and backward_id() != -1:
                 after_backward(self.exception)  # DDP then waits in C++, where no clock runs
         return self._future

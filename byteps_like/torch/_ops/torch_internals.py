@@ -3,8 +3,9 @@
 Importing this explains a missing or unsupported PyTorch, so the public modules import it first.
 """
 
+import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 try:
@@ -21,6 +22,7 @@ if _VERSION < (2, 6):
     raise ImportError(f"found PyTorch {torch.__version__}, but byteps_like needs 2.6 or later")
 
 import torch._dynamo  # noqa: E402
+from torch.optim.optimizer import _foreach_supported_types  # noqa: E402
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -68,6 +70,24 @@ def is_last_hook(parameter: torch.Tensor, handle: Any) -> bool:
 def wrap_collect_all(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Replaces the function behind torch.futures.collect_all, however that was imported."""
     torch._C._collect_all = wrap(torch._C._collect_all)
+
+
+def is_transforming() -> bool:
+    """Whether this thread's operations are being traced, transformed or intercepted."""
+    modes = torch._C._len_torch_dispatch_stack() + torch._C._len_torch_function_stack()
+    in_func = torch._C._functorch.peek_interpreter_stack() is not None
+    return bool(modes or in_func or torch.jit.is_tracing())
+
+
+@contextlib.contextmanager
+def as_ordinary_parameters(subclass: type) -> Iterator[None]:
+    """A scope in which this thread's optimizers treat that subclass as they treat Parameter."""
+    _foreach_supported_types.append(subclass)
+    try:
+        with without_subclasses():
+            yield
+    finally:
+        _foreach_supported_types.remove(subclass)
 
 
 def has_compiled() -> bool:

@@ -5,8 +5,10 @@ subclass that sees every use of it. The first use waits for that parameter's gra
 optimizer's own `step` on it. So no thread is involved, and no update rule is copied.
 """
 
+import concurrent.futures
 import contextlib
 import copy
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -187,8 +189,8 @@ class Overlap:
         order = sorted(self._owed, key=lambda each: -self._owed[each].tracker.sent_as)
         self._owed = {each: self._owed[each] for each in order}
         parameters, self._steps = list(self._owed), self._steps + 1
-        if is_aliased := any(map(torch_internals.has_aliases, parameters)):
-            self.notice("another tensor shares a parameter's memory, as a kept state_dict does")
+        if is_aliased := any(map(self._can_be_read_unseen, parameters)):
+            self.notice("the program holds on to a parameter's memory or state, as in a state_dict")
         if parameters and (stager := stager_of(parameters[0])) is not None:
             self._in_steps_stream = stager.callers_stream()
         if is_aliased or self._steps <= _TRIAL_STEPS:
@@ -198,19 +200,35 @@ class Overlap:
         else:
             self._watch.add(parameters, hides=True)
 
+    def _can_be_read_unseen(self, parameter: Tensor) -> bool:
+        """An optimizer's state_dict holds the very dicts of its state, which their count shows."""
+        state, unshared = vars(self._optimizer)["state"], {parameter: dict[str, Any]()}
+        is_held = parameter in state and sys.getrefcount(state[parameter]) > sys.getrefcount(
+            unshared[parameter]
+        )
+        return is_held or torch_internals.has_aliases(parameter)
+
     def _settle(self, *needed: Tensor) -> None:
         """Updates these parameters, and also those next in line whose gradients have come."""
+        if needed and torch_internals.is_transforming():
+            # A new thread has none of that state, which the update must not become a part of.
+            with concurrent.futures.ThreadPoolExecutor(1) as clean:
+                return clean.submit(self._settle, *needed).result()
         with self._lock:
-            self._watch.release(needed)
             due = {each: self._owed.pop(each) for each in needed if each in self._owed}
-            if not due:
-                return
             try:
-                with self._reducer.options.dialect.errors(), self._in_steps_stream():
-                    self._apply(due)
+                if due:
+                    with (
+                        self._reducer.options.dialect.errors(),
+                        self._in_steps_stream(),
+                        self._watch.unseen(),
+                    ):
+                        self._apply(due)
             except BaseException:
                 self.forget()
                 raise
+            self._watch.release([*needed, *due])  # only now, since other threads may use them
+        return None
 
     def _apply(self, due: dict[Tensor, _Owed]) -> None:
         device = next(iter(due)).device.type
@@ -221,8 +239,8 @@ class Overlap:
             for parameter, owed in list(self._owed.items()):
                 if not all(handle.done() for handle in owed.handles):
                     break
-                self._watch.release([parameter])
                 due[parameter] = self._owed.pop(parameter)
+            self._watch.reveal(due)
             groups: dict[int, dict[str, Any]] = {}
             for parameter, owed in due.items():
                 parameter.grad = laid_out_like(parameter, owed.gradient())

@@ -26,7 +26,7 @@ from byteps_like.torch._ops.tensors import Tensor
 from byteps_like.torch._ops.torch_internals import has_aliases
 from byteps_like.torch._ops.waiting import wait
 from byteps_like.torch._train import backward, weight_check
-from byteps_like.torch._train.backend import reduced
+from byteps_like.torch._train.backend import notes_of, reduced
 from byteps_like.torch._train.trackers import Tracker, tracker_of
 
 _FIRST = -(2**30)  # the vote's priority
@@ -101,6 +101,9 @@ class Reducer:
                 _job.training.name_uses[number, name] += 1
                 uses = _job.training.name_uses[number, name]
                 tracker.names[number] = f"{name} #{uses}" if uses > 1 else name
+            if (parameter := tracker.parameter()) is not None:
+                notes = notes_of(parameter)  # so that twin models are never compared
+                notes.label = notes.prefix = tracker.names[number]
         self._named_so_far = len(self.trackers)
         if self._token is not job.token:
             for tracker in self.trackers if self._token is not None else ():

@@ -4,13 +4,14 @@ import copy
 import functools
 import sys
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, ClassVar, Protocol
 
 import torch
 
 from byteps_like.torch._ops.tensors import Tensor, map_tensors
-from byteps_like.torch._ops.torch_internals import without_subclasses
+from byteps_like.torch._ops.torch_internals import as_ordinary_parameters, without_subclasses
 
 _PROPERTIES = "shape", "dtype", "device", "layout", "ndim", "requires_grad", "is_leaf", "is_sparse"
 # What can be asked of a parameter without its value.
@@ -66,11 +67,22 @@ class Watch:
                 each.data = _nan(each.dtype, each.device).expand(each.shape)
             each.__class__ = self._class
 
+    def unseen(self) -> AbstractContextManager[None]:
+        """A scope in which this thread's uses are not seen. Those of other threads still are."""
+        return as_ordinary_parameters(self._class)
+
+    def reveal(self, parameters: Iterable[Tensor]) -> None:
+        """Gives hidden parameters their values back."""
+        with without_subclasses():
+            for each in parameters:
+                if (values := self.parameters.get(each)) is not None:
+                    each.data, self.parameters[each] = values, None
+
     def release(self, parameters: Iterable[Tensor]) -> None:
-        for each in [each for each in parameters if each in self.parameters]:
+        self.reveal(watched := [each for each in parameters if each in self.parameters])
+        for each in watched:
             each.__class__ = torch.nn.Parameter
-            if (values := self.parameters.pop(each, None)) is not None:
-                each.data = values
+            self.parameters.pop(each, None)
 
 
 @functools.cache
