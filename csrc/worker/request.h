@@ -43,7 +43,8 @@ struct Request {
   // The rows for each member, in an alltoall or a reducescatter. Empty shares them out evenly.
   std::vector<std::int64_t> splits;
   std::int32_t priority = 0;  // lower goes first
-  // Unless it is 0, it takes the place of BYTEPS_TIMEOUT. The rank that comes first decides.
+  // Unless it is 0, it takes the place of BYTEPS_TIMEOUT. The home goes by that of the rank that
+  // comes first, and each rank also keeps to its own.
   std::uint32_t timeout_ms = 0;
   // For an allgather that stands for a sum: a rank that has joined gives it no rows.
   bool allows_absent = false;

@@ -120,6 +120,23 @@ TEST_CASE_TEMPLATE("collectives: a join outlives a step that fails", T, Shm, Ucx
   }
 }
 
+TEST_CASE("collectives: a rank that has joined waits as long as the round's own time-out") {
+  Cluster cluster(Shm::kWay,
+                  {.nodes = {{0}, {1}, {2}}, .weights = {1, 1, 1}, .timeout = Milliseconds(500)});
+  const auto patiently = [](Request& request) { request.timeout_ms = 60'000; };
+  const auto join = [&](PeerId rank) -> Call& {
+    return cluster.submit(rank, "", {}, [&](Request& request) {
+      as(Collective::kJoin)(request);
+      patiently(request);
+    });
+  };
+  Call& first = join(2);
+  Call& early = cluster.submit(0, "sum", ramp(10, 1), patiently);
+  REQUIRE(!early.ended.wait_for(Milliseconds(5000)));  // the time-out, the head start and a tick
+  CHECK((cluster.submit(1, "sum", ramp(10, 2), patiently).result() == ramp(10, 3)));
+  for (Call* each : {&early, &join(0), &join(1), &first}) CHECK(each->wait().ok());
+}
+
 TEST_CASE("collectives: a join is uneven though a failed step came last") {
   Cluster cluster(Shm::kWay, all_shapes().front());
   const auto catching_up = [](Request& request) {

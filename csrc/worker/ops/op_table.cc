@@ -34,7 +34,8 @@ Request stand_in(const Descriptor& descriptor, const Group& group) {
                   .operation = outline.operation,
                   .codec = outline.codec,
                   .dtype = outline.dtype,
-                  .shape = {static_cast<std::int64_t>(outline.elements)}};
+                  .shape = {static_cast<std::int64_t>(outline.elements)},
+                  .timeout_ms = descriptor.timeout_ms};
   if (outline.collective == Collective::kAllgather && outline.allows_absent) {
     request.shape.insert(request.shape.begin(), 0);
   } else if (outline.collective != Collective::kAllreduce) {
