@@ -15,6 +15,7 @@ target_link_libraries(wire_fuzzer PRIVATE byteps_like_engine)
 # Older sanitizers cannot cope with the address randomisation of newer kernels.
 if(BPS_SANITIZE)
   set(FIXED_ADDRESSES setarch --addr-no-randomize)
+  target_compile_definitions(engine_tests PRIVATE BPS_SANITIZED)
 endif()
 add_test(NAME engine COMMAND ${FIXED_ADDRESSES} $<TARGET_FILE:engine_tests>)
 set_tests_properties(engine PROPERTIES TIMEOUT 300 ENVIRONMENT

@@ -1,12 +1,19 @@
 #include "transport/memory/pool.h"
 
 #include <doctest/doctest.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 
 #include <algorithm>
 #include <atomic>
+#include <csignal>
+#include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <random>
 #include <thread>
 
@@ -95,6 +102,88 @@ TEST_CASE("pool: a fork makes a result private, and its pages come back after th
   CHECK(shared_range_around(*pool, before).size == 64 << 20);
   CHECK(allocate_result(*pool, 1 << 20).data == place);
 }
+
+// A sanitizer needs descriptors, mappings and memory of its own.
+#ifndef BPS_SANITIZED
+Buffer finished_result(Pool& pool, std::byte value) {
+  const Buffer result = allocate_result(pool, 1 << 20);
+  const OutputClaim filling(result);
+  std::fill_n(result.data, result.size, value);
+  return result;
+}
+
+// Whether `check` returns true in a forked child, which may also crash.
+template <typename Check>
+bool holds_in_child(Check check) {
+  const pid_t child = fork();
+  if (child == 0) {
+    prctl(PR_SET_DUMPABLE, 0);
+    for (const int number : {SIGSEGV, SIGABRT}) std::ignore = std::signal(number, SIG_DFL);
+    _exit([&]() noexcept { return check(); }() ? 0 : 1);
+  }
+  int status = -1;
+  return child > 0 && waitpid(child, &status, 0) == child && status == 0;
+}
+
+TEST_CASE("pool: a child gets its copy of a claimed result without a spare descriptor") {
+  CHECK(holds_in_child([] {
+    const Buffer result = finished_result(*Pool::create(), std::byte{1});
+    const OutputClaim unfinished(result);
+    const rlimit none{};
+    const auto reads_and_writes = [&] {
+      const bool is_right = filled_with(result, std::byte{1});
+      std::fill_n(result.data, result.size, std::byte{2});
+      return is_right;
+    };
+    return setrlimit(RLIMIT_NOFILE, &none) == 0 && holds_in_child(reads_and_writes) &&
+           holds_in_child(reads_and_writes) && filled_with(result, std::byte{1});
+  }));
+}
+
+TEST_CASE("pool: a child cannot write to its parent's result when the mappings have run out") {
+  CHECK(holds_in_child([] {
+    const auto pool = Pool::create();
+    const Buffer before = pool->allocate(100);
+    const Buffer result = finished_result(*pool, std::byte{1});
+    const std::size_t bytes = page_size() << 18U;
+    auto* const pages = static_cast<std::byte*>(
+        mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+    if (pages == MAP_FAILED) return false;
+    for (std::size_t at = 0; at < bytes; at += 2 * page_size()) {
+      if (mprotect(pages + at, page_size(), PROT_READ) != 0) break;
+    }
+    dup2(open("/dev/null", O_WRONLY), STDERR_FILENO);  // for the warning
+    holds_in_child([&] { return std::fill_n(result.data, result.size, std::byte{2}) != nullptr; });
+    return filled_with(result, std::byte{1});
+  }));
+}
+
+TEST_CASE("pool: forking and releasing work when the heap is exhausted") {
+  CHECK(holds_in_child([] {
+    const auto pool = Pool::create();
+    Buffer result = finished_result(*pool, std::byte{1});
+    Buffer between = pool->allocate(100);
+    const Buffer after = pool->allocate(100);
+    std::size_t pages = 0;
+    std::ifstream("/proc/self/statm") >> pages;
+    const rlimit limit{pages * page_size(), pages * page_size()};
+    if (setrlimit(RLIMIT_AS, &limit) != 0) return false;
+    const auto exhaust_heap = [] {
+      for (std::size_t size = 1 << 20; size > 0; size = size > 1024 ? size / 2 : size - 8) {
+        // NOLINTNEXTLINE(*-no-malloc): `new` would throw
+        for (void* volatile taken = &size; taken != nullptr;) taken = std::malloc(size);
+      }
+    };
+    exhaust_heap();
+    between = {};
+    exhaust_heap();
+    const bool is_right = holds_in_child([&] { return filled_with(result, std::byte{1}); });
+    exhaust_heap();
+    result = {};
+    return is_right;
+  }));
+}
+#endif
 
 TEST_CASE("pool: a buffer outlives its retired pool") {
   auto pool = Pool::create();

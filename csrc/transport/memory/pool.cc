@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <new>
 
 namespace bps {
 namespace {
@@ -107,7 +108,10 @@ void Pool::give_back(const Block& block) {
     begin = first;
   }
   remove_free(index, end, last);
-  add_free(index, begin, last);
+  try {
+    add_free(index, begin, last);
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): destructors call this
+  }
   if (retired_) arena.segment.discard(begin, last);
 }
 

@@ -38,6 +38,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
   // Whole pages, for a caller that decides itself when they can be reused.
   Block take_pages(std::size_t size) { return take(size, page_size()); }
+  // If the heap is exhausted, the block may be lost.
   void give_back(const Block& block);
 
   // Where `buffer` lies, if in this pool.

@@ -3,10 +3,13 @@
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
+#include <new>
 #include <string_view>
 
 #include "transport/memory/child_watch.h"
@@ -66,6 +69,28 @@ class Copies {
   std::uint64_t size_ = 0;
 };
 
+// The other way to copy a block, which takes address space but no descriptor. Null if refused.
+void* copy_in_memory(const Pool::Block& block) {
+  void* const copy =
+      mmap(nullptr, block.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return copy == MAP_FAILED ? nullptr : std::memcpy(copy, block.data, block.size);
+}
+
+bool move_over(const Pool::Block& block, void* copy) {
+  constexpr long kMoveTo = MREMAP_MAYMOVE | MREMAP_FIXED;
+  return syscall(SYS_mremap, copy, block.size, block.size, kMoveTo, block.data) != -1;
+}
+
+void forbid_access(const Pool::Block& block) {
+  if (mprotect(block.data, block.size, PROT_NONE) == 0) return;
+  // That splits a mapping, which a process that has too many cannot do. The whole segment needs
+  // none.
+  struct stat segment{};
+  if (fstat(block.location.fd, &segment) != 0) return;
+  mprotect(block.data - block.location.offset, static_cast<std::size_t>(segment.st_size),
+           PROT_NONE);
+}
+
 // All results that lie in any pool of this process. Forks are numbered from 1.
 class SharedResults {
  public:
@@ -101,7 +126,10 @@ class SharedResults {
     if (!remap(block, MAP_SHARED)) return;  // then it is never reused
     forget_gone_children();
     Withheld withheld{pool, block, entry.mapped().first_fork, forks_};
-    if (!try_to_give_back(withheld)) withheld_.push_back(std::move(withheld));
+    try {
+      if (!try_to_give_back(withheld)) withheld_.push_back(std::move(withheld));
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): then it is never reused
+    }
   }
 
   // Returns the result that `data` lies in, unless there is none or it is private.
@@ -151,6 +179,7 @@ class SharedResults {
     std::uint64_t first_fork = 0;         // the one that made it private
     void* parked = nullptr;               // where its shared pages have been mapped since
     std::optional<std::uint64_t> copy{};  // during a fork that leaves it shared
+    void* spare_copy = nullptr;           // in that one's place, if the file was refused
   };
   // A released result whose pages the children of these forks may read. It need not keep its pool,
   // since a child's mapping keeps the segment.
@@ -162,6 +191,7 @@ class SharedResults {
   };
 
   bool try_to_give_back(const Withheld& withheld) {
+    if (withheld.first_fork <= last_unwatched_fork_) return false;
     const auto reader = children_.lower_bound(withheld.first_fork);
     if (reader != children_.end() && reader->first <= withheld.last_fork) return false;
     if (const auto pool = withheld.pool.lock()) pool->give_back(withheld.block);
@@ -200,13 +230,23 @@ class SharedResults {
         private_.insert(shared_.extract(current));
       } else {
         result.copy = copies_.add(result.block);
+        if (!result.copy) result.spare_copy = copy_in_memory(result.block);
       }
     }
-    if (!private_.empty()) children_.try_emplace(forks_);
+    try {
+      if (!private_.empty()) children_.try_emplace(forks_);
+    } catch (const std::bad_alloc&) {
+      last_unwatched_fork_ = forks_;
+    }
   }
 
   void after_fork_in_parent() {
     copies_ = {};
+    for (auto& [data, result] : shared_) {
+      if (void* const copy = std::exchange(result.spare_copy, nullptr)) {
+        munmap(copy, result.block.size);
+      }
+    }
     if (const auto child = children_.find(forks_); child != children_.end()) {
       child->second.after_fork();
     }
@@ -216,7 +256,7 @@ class SharedResults {
   // From here on the child's results are as good as ordinary memory, also in its own forks.
   void after_fork_in_child() {
     for (const auto& [data, result] : shared_) {
-      if (!unshare(result)) withdraw(result);
+      if (!unshare(result) && result.is_filled) withdraw(result);
     }
     shared_.clear();
     private_.clear();
@@ -229,16 +269,18 @@ class SharedResults {
   bool unshare(const Result& result) const {
     constexpr int kFlags = MAP_PRIVATE | MAP_NORESERVE;
     if (!result.is_filled) return map_over(result.block, kFlags | MAP_ANONYMOUS, -1, 0);
+    if (result.spare_copy != nullptr) return move_over(result.block, result.spare_copy);
     return result.copy && map_over(result.block, kFlags, copies_.fd(), *result.copy);
   }
 
-  // A child that cannot have a result's values must not read other values in their place.
+  // A child that cannot have a result's values must not read other values in their place, nor
+  // write to its parent's.
   static void withdraw(const Result& result) {
-    mprotect(result.block.data, result.block.size, PROT_NONE);
-    if (!result.is_filled) return;
+    forbid_access(result.block);
     constexpr std::string_view kWarning =
         "byteps_like: warning: a forked child could not get its copy of a result, and will crash "
-        "if it uses that result; raise the limits on memory and on open files\n";
+        "if it uses that result, or perhaps another; raise the limits on memory and on open files, "
+        "or vm.max_map_count\n";
     std::ignore = write(STDERR_FILENO, kWarning.data(), kWarning.size());
   }
 
@@ -249,6 +291,7 @@ class SharedResults {
   std::map<std::uint64_t, ChildWatch> children_;  // by fork
   Copies copies_;
   std::uint64_t forks_ = 0;
+  std::uint64_t last_unwatched_fork_ = 0;  // its child counts as living for ever
 };
 
 struct ResultLease {
