@@ -45,6 +45,7 @@ def test_a_job_runs_from_the_wheel_that_the_sdist_builds(sandbox):
     unpacked = sandbox.folder / "unpacked"
     zipfile.ZipFile(wheel).extractall(unpacked)
     assert (unpacked / "byteps_like/py.typed").exists()
+    assert (unpacked / "_byteps_like_torch.py").exists()  # or `import torch` would fail
     assert "class Request" in (unpacked / "byteps_like/_native.pyi").read_text()
     launch = [venv / "bin/bpslaunch", "-np", 2, "env", f"PYTHONPATH={unpacked}"]
     assert run(*launch, sys.executable, "-c", TENSORFLOW_JOB).count(f"2 {unpacked}") == 2

@@ -138,3 +138,20 @@ def test_a_deadlock_is_named(sandbox):
     error = failing(sandbox, "dist.recv(torch.ones(1), 0) if rank else loss.backward()")
     assert "found a deadlock" in error
     assert "recv()" in error
+
+
+@pytest.mark.slow
+def test_a_rank_may_exit_with_updates_owed_while_another_still_needs_them(sandbox):
+    program = """
+import time
+from torch_api.checks import alone, mlp, sgd, train, weights_of
+import byteps_like.torch.cross_barrier as bps
+bps.init()
+model = mlp(0)
+train(model, bps.CrossBarrier(model, sgd(model)), bps.rank(), 5)
+if bps.rank() == 0:
+    time.sleep(1)
+    print("matches:", weights_of(model).allclose(weights_of(alone(steps=5)), atol=1e-5))
+"""
+    assert "matches: True" in sandbox.launch("-np", 2, *python(program)).expect(0)
+    sandbox.assert_nothing_left()
