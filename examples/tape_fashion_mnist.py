@@ -20,7 +20,7 @@ GLOBAL_BATCH = 256
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--data", type=Path, help="the four IDX files (default: Debian's, or Keras's download)"
+        "--data", type=Path, help="the four IDX files (default: Debian's, or a download)"
     )
     parser.add_argument("--epochs", type=int, default=10)
     options = parser.parse_args()

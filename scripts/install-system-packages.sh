@@ -5,7 +5,7 @@ set -euo pipefail
 
 packages=(
   clang                  # libFuzzer
-  dataset-fashion-mnist  # the tape example
+  dataset-fashion-mnist  # the examples
   doctest-dev            # the C++ tests
   g++                    # with the sanitizers' libraries
   iproute2               # the emulated cluster
