@@ -3,7 +3,17 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import beside_horovod, data, elastic, host, methods, network, scaling, testnet
+from benchmarks import (
+    beside_horovod,
+    data,
+    elastic,
+    host,
+    methods,
+    network,
+    pytorch,
+    scaling,
+    testnet,
+)
 from benchmarks.report import Report
 
 ON_CLUSTER = [
@@ -26,6 +36,7 @@ ON_CLUSTER = [
 ON_HOST = [
     host.numpy_api,
     host.tf_function,
+    pytorch.torch,  # it leaves out its rows on a cluster by itself
     host.weight_check,
     host.result_memory,
     data.file_bytes,

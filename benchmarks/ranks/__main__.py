@@ -6,7 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.ranks import collectives, data, exchange, methods, parity, resources, training
+from benchmarks.ranks import (
+    collectives,
+    data,
+    exchange,
+    methods,
+    parity,
+    pytorch,
+    resources,
+    training,
+)
 from benchmarks.ranks.systems import SYSTEMS
 
 TASKS: dict[str, Callable[..., Any]] = {
@@ -17,6 +26,8 @@ TASKS: dict[str, Callable[..., Any]] = {
     "training": training.time_steps,
     "priority": training.time_first_layer,
     "weight check": training.time_weight_check,
+    "ddp": pytorch.time_ddp,
+    "crossing": pytorch.time_crossing,
     "file bytes": data.count_file_bytes,
     "even out": data.time_even_out,
     "compression": methods.time_compression,

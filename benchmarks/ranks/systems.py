@@ -70,12 +70,12 @@ class OpenMpi(System):
         return Exchange(lambda: self.world.Allreduce(array, out) or [out])
 
 
-class Gloo(System):
-    def __init__(self) -> None:
+class TorchDistributed(System):
+    def __init__(self, backend: str) -> None:
         import torch.distributed
 
         self.torch, group = torch, torch.distributed
-        group.init_process_group("gloo")
+        group.init_process_group(backend)
         self.rank, self.size, self.barrier = group.get_rank(), group.get_world_size(), group.barrier
 
     def prepare(self, inputs: list[Array]) -> Exchange:
@@ -197,10 +197,11 @@ SYSTEMS: dict[str, Callable[[], System]] = {
     "byteps_like": OursInNumpy,
     "byteps_like out=": functools.partial(OursInNumpy, own_output=True),
     "byteps_like tf": OursInTensorFlow,
+    "byteps_like torch": functools.partial(TorchDistributed, "byteps"),
     "byteps_like as Horovod": OursAsHorovod,
     "byteps_like as Horovod on tf_keras": functools.partial(OursAsHorovod, legacy_keras=True),
     "Open MPI": OpenMpi,
-    "Gloo": Gloo,
+    "Gloo": functools.partial(TorchDistributed, "gloo"),
     "Horovod": Horovod,
     "tf.distribute": TfDistribute,
 }
