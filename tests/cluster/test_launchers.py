@@ -1,6 +1,7 @@
 """Plain Python under mpirun and torchrun. Each job has two ranks on node1, and one on node2."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -94,6 +95,12 @@ def test_two_jobs_on_the_same_hosts_each_find_their_own_ranks(site, launcher, sl
         output = output_of(job)
         assert places(output) == wanted
         assert {each["tag_of_rank_0"] for each in reports(output)} == {tag}
+
+
+@pytest.mark.parametrize("launcher", MPI)
+def test_pytorchs_backend_needs_no_variables(site, launcher):
+    job = site.start(launcher, [sys.executable, "-m", "cluster.torch_worker"])
+    assert places(output_of(job)) == ["node1 0/2", "node1 1/2", "node2 0/1"]
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

@@ -2,6 +2,7 @@
 
 import pty
 import shlex
+import sys
 
 import pytest
 
@@ -39,6 +40,12 @@ def slurm(site):
 def test_tasks_find_their_ranks_and_each_other(slurm, options, wanted):
     spread = "--ntasks-per-node=2"
     assert places(slurm.start("srun", spread, *options.split(), *WHEREABOUTS).expect(0)) == wanted
+
+
+def test_pytorchs_backend_needs_no_variables(slurm):
+    options = "-w node[1-2] -n 3 -m cyclic --ntasks-per-node=2"
+    job = slurm.start("srun", *options.split(), sys.executable, "-m", "cluster.torch_worker")
+    assert places(job.expect(0)) == ["node1 0/2", "node2 0/1", "node1 1/2"]
 
 
 @pytest.mark.parametrize("ports", ["", "41000-41015"])
