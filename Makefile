@@ -10,10 +10,19 @@ TIDY_FILES = $(filter-out $(OTHER_PROCESSORS),$(filter %.cc,$(CXX_FILES)))
 
 .PHONY: demo test bench chaos fuzz native lint types tidy test-cpp test-python format clean
 .PHONY: test-slow test-cluster test-rdma wheel system-packages with-cpp-tests sanitized-builds
+.PHONY: demo-torch test-gpu test-versions
 .NOTPARALLEL:
 
 demo: native
 	bpslaunch -np 2 --servers 2 python examples/keras_digits.py
+
+# It installs no TensorFlow. Without Debian's package of the data, the example downloads them.
+DATA = usr/share/datasets/fashion-mnist
+demo-torch:
+	$(MAKE) --no-print-directory native INSTALLED=.venv/installed-for-torch
+	-test -d /$(DATA) || scripts/unpack-packages.sh data dataset-fashion-mnist
+	bpslaunch -np 2 --servers 2 python examples/torch_ddp_fashion_mnist.py \
+		$$(test -d build/data/$(DATA) && echo --data build/data/$(DATA))
 
 # Each takes an expression of markers. A TensorFlow test keeps two cores busy; the others mostly
 # wait. They are two runs, since every xdist worker imports all that its run collects.
@@ -38,11 +47,16 @@ test-slow: .venv/test-tools with-cpp-tests native
 	printf '%s\0' '$(SLOW_TESTS)' '$(MEANWHILE)' | $(SIDE_BY_SIDE)
 	echo build/tsan build/asan | $(CTEST)
 
-.venv/installed: pyproject.toml setup.py
+INSTALLED = .venv/installed
+.venv/installed: GROUPS = --group demo
+.venv/installed: EXTRA = tensorflow
+.venv/installed-for-torch: GROUPS = --group build --group torch
+.venv/installed-for-torch: EXTRA = torch
+.venv/installed .venv/installed-for-torch: pyproject.toml setup.py
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
 	python -m pip install --quiet "pip>=25.1"
-	python -m pip install --quiet --group demo
-	python -m pip install --quiet --no-build-isolation --editable ".[tensorflow]"
+	python -m pip install --quiet $(GROUPS)
+	python -m pip install --quiet --no-build-isolation --editable ".[$(EXTRA)]"
 	touch $@
 
 .venv/test-tools: .venv/installed
@@ -53,10 +67,10 @@ system-packages:
 	scripts/install-system-packages.sh
 	scripts/unpack-packages.sh sshd openssh-server
 
-build/release/build.ninja: | .venv/installed
+build/release/build.ninja: | $(INSTALLED)
 	cmake -S . -B build/release -G Ninja -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$(VENV)/bin/python"
 
-native: .venv/installed build/release/build.ninja
+native: $(INSTALLED) build/release/build.ninja
 	cmake --build build/release --parallel $(CORES)
 	cmake --install build/release --prefix byteps_like > /dev/null
 	@# Otherwise, under PYTHONDONTWRITEBYTECODE, every process of every test compiles these again.
@@ -129,6 +143,27 @@ test-cluster: .venv/test-tools system-packages native
 	scripts/install-cluster-tools.sh cluster
 	python -m pip install --quiet --group cluster
 	pytest tests/cluster tests/launcher/test_ssh.py
+
+# It installs nothing, so that it tests the package and the PyTorch that the machine has.
+test-gpu:
+	$(PYTHON) scripts/check_gpu.py
+
+# An environment for one dependency group. It finds all other packages in .venv.
+SITE_PACKAGES = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+build/versions/%/installed: .venv/test-tools
+	python -m venv --clear --without-pip $(@D)
+	echo "import site; site.addsitedir('$$(python $(SITE_PACKAGES))')" \
+		> "$$($(@D)/bin/python $(SITE_PACKAGES))/project.pth"
+	$(@D)/bin/python -m pip install --quiet --group $*
+	@# The tests look for these beside their Python.
+	for each in bpsctl bpslaunch torchrun; do test -e $(@D)/bin/$$each || \
+		sed '1s|.*|#!$(CURDIR)/$(@D)/bin/python|' .venv/bin/$$each > $(@D)/bin/$$each; \
+		chmod +x $(@D)/bin/$$each; done
+	touch $@
+
+test-versions: system-packages native build/versions/oldest-torch/installed build/versions/recipes/installed
+	build/versions/oldest-torch/bin/python -m pytest -n $(AT_ONCE) tests/torch_api
+	build/versions/recipes/bin/python -m pytest tests/versions
 
 IN_GUEST = -p no:cacheprovider -p no:hypothesispytest --color=no --tb=short -v -s
 test-rdma: .venv/test-tools native
