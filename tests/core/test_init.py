@@ -103,8 +103,8 @@ ALIASED = """
 import subprocess, sys, pytest, horovod.common.exceptions as aliased, horovod
 import byteps_like.horovod.common.exceptions as real
 assert aliased is real and real.__spec__.name.startswith("byteps_like.")
-with pytest.raises(ModuleNotFoundError, match="horovod.torch"):
-    import horovod.torch
+with pytest.raises(ModuleNotFoundError, match="horovod.mxnet"):
+    import horovod.mxnet
 with pytest.raises(ModuleNotFoundError):
     import byteps
 subprocess.run([sys.executable, "-c", "import horovod.common"], check=True)
