@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from types import FrameType
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -32,31 +32,37 @@ class Observer(Protocol):
 
 
 class _Watched(torch.nn.Parameter):
-    observer: ClassVar[Observer]
+    _observer: Observer
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _OF_GRADIENT:
-            cls.observer.on_use_of_gradient(sys._getframe(1), *args)
+            if (observer := vars(args[0]).get("_observer")) is not None:
+                observer.on_use_of_gradient(sys._getframe(1), *args)
         elif function not in _HARMLESS:
             for each in _watched_among(args, kwargs):
-                if isinstance(each, _Watched):  # it may have been released with an earlier one
-                    each.observer.on_use(each)
+                # It may have been released with an earlier one, or by another thread.
+                if (observer := vars(each).get("_observer")) is not None:
+                    observer.on_use(each)
             if not _watched_among(args, kwargs):
                 return function(*args, **(kwargs or {}))  # other subclasses get their turn
         with without_subclasses():
             return function(*args, **(kwargs or {}))
 
     def __deepcopy__(self, memo: Any) -> Any:
-        self.observer.finish()
+        self._observer.finish()
         return copy.deepcopy(self, memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self._observer.finish()
+        return self.__reduce_ex__(protocol)
 
 
 class Watch:
     """The parameters whose uses one observer sees."""
 
     def __init__(self, observer: Observer) -> None:
-        self._class = type("Parameter", (_Watched,), {"observer": observer})
+        self._observer = observer
         self.parameters: dict[Tensor, Tensor | None] = {}  # with the values of the hidden ones
 
     def add(self, parameters: Iterable[Tensor], hides: bool = False) -> None:
@@ -65,11 +71,11 @@ class Watch:
             self.parameters[each] = each.data if hides else None
             if hides:
                 each.data = _nan(each.dtype, each.device).expand(each.shape)
-            each.__class__ = self._class
+            each._observer, each.__class__ = self._observer, _Watched
 
     def unseen(self) -> AbstractContextManager[None]:
         """A scope in which this thread's uses are not seen. Those of other threads still are."""
-        return as_ordinary_parameters(self._class)
+        return as_ordinary_parameters(_Watched)
 
     def reveal(self, parameters: Iterable[Tensor]) -> None:
         """Gives hidden parameters their values back."""
@@ -82,6 +88,7 @@ class Watch:
         self.reveal(watched := [each for each in parameters if each in self.parameters])
         for each in watched:
             each.__class__ = torch.nn.Parameter
+            vars(each).pop("_observer", None)
             self.parameters.pop(each, None)
 
 
