@@ -23,6 +23,9 @@ _SMALLEST_PIECE = 4 << 10
 # Twice this delays results measurably on slow links. With half, one connection that its congestion
 # control holds back can take up the whole window.
 _LEAST_WINDOW_PIECES = 16
+# A worker with a single connection has no other that could be starved. With this many, an urgent
+# piece waits less, and the link stays full.
+_LEAST_PIECES_OF_ONE_LINK = 4
 _MOST_WINDOW = 64 << 20
 _FIRST_WINDOW_SECONDS = 0.0005
 
@@ -43,10 +46,10 @@ def placement(plan: Plan, settings: Settings) -> _native.Placement:
 def layout(plan: Plan, settings: Settings) -> _native.Layout:
     least = settings.credit * _piece_bytes(plan, settings)
     usual = _RDMA_PIECE if plan.rdma else _PIECE
-    least = least or _LEAST_WINDOW_PIECES * (settings.piece_bytes or usual)
+    siblings = max(map(len, plan.nodes))  # they share their node's link
+    least = least or _least_window_pieces(plan) * (settings.piece_bytes or usual)
     most = least if settings.credit else max(least, _MOST_WINDOW)
     first = min(max(int(_node_speed(plan) / 8 * _FIRST_WINDOW_SECONDS), least), most)
-    siblings = max(map(len, plan.nodes))  # they share their node's link
     window = (least // siblings, first // siblings, most // siblings)
     return _native.Layout(
         plan.nodes, placement(plan, settings), window, _weight_servers(plan, settings)
@@ -70,6 +73,11 @@ def layout_among(members: Sequence[int], plan: Plan, settings: Settings) -> _nat
     )
     weights = [shares[position[i]] if i in position else 0 for i in range(len(plan.hosts))]
     return layout(msgspec.structs.replace(plan, nodes=nodes, weights=weights), settings)
+
+
+def _least_window_pieces(plan: Plan) -> int:
+    has_one_link = len(plan.nodes) == len(plan.hosts) == 2 and not plan.rdma
+    return _LEAST_PIECES_OF_ONE_LINK if has_one_link else _LEAST_WINDOW_PIECES
 
 
 def _weight_servers(plan: Plan, settings: Settings) -> _native.Placement | None:
