@@ -46,10 +46,10 @@ def placement(plan: Plan, settings: Settings) -> _native.Placement:
 def layout(plan: Plan, settings: Settings) -> _native.Layout:
     least = settings.credit * _piece_bytes(plan, settings)
     usual = _RDMA_PIECE if plan.rdma else _PIECE
-    siblings = max(map(len, plan.nodes))  # they share their node's link
     least = least or _least_window_pieces(plan) * (settings.piece_bytes or usual)
     most = least if settings.credit else max(least, _MOST_WINDOW)
     first = min(max(int(_node_speed(plan) / 8 * _FIRST_WINDOW_SECONDS), least), most)
+    siblings = max(map(len, plan.nodes))  # they share their node's link
     window = (least // siblings, first // siblings, most // siblings)
     return _native.Layout(
         plan.nodes, placement(plan, settings), window, _weight_servers(plan, settings)

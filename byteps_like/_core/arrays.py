@@ -78,8 +78,12 @@ def declining(name: str, process_set: Any = None) -> Iterator[None]:
 def decline(name: str, process_set: Any, error: Exception, waits: bool = False) -> None:
     number = 0 if process_set is None else getattr(process_set, "process_set_id", None)
     if number is not None:
-        with contextlib.suppress(JobError, UsageError, TypeError):
-            _job.worker().decline(name, number, str(error)[:500], waits)
+        decline_in(name, number, error, waits)
+
+
+def decline_in(name: str, set_id: int, error: Exception, waits: bool = False) -> None:
+    with contextlib.suppress(JobError, UsageError, TypeError):
+        _job.worker().decline(name, set_id, str(error)[:500], waits)
 
 
 def summary(items: list[Any]) -> str:

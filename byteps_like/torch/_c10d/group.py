@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from byteps_like._core import job as _job, member_sets
+from byteps_like._core.arrays import decline_in
 from byteps_like._core.handles import Handle, then
 from byteps_like._native import Collective
 from byteps_like.errors import JobError, UsageError
@@ -254,7 +255,7 @@ class Group(dist.ProcessGroup):
             exchange.show_as_call(name)
             handle = exchange.begin(name, plan := make_plan(), blocking)
         except Exception as error:
-            exchange.decline(name, self._set, error)
+            decline_in(name, self._set, error)
             raise
         work = self._work([handle], value, self._unclaimed)
         if not blocking:
@@ -268,7 +269,7 @@ class Group(dist.ProcessGroup):
         try:
             handle = exchange.begin_all(name, self._request(Collective.ALLREDUCE), make_plans())
         except Exception as error:
-            exchange.decline(name, self._set, error)
+            decline_in(name, self._set, error)
             raise
         work = self._work([handle], value, self._unclaimed)
         if not KEEPS_WORK_ALIVE and self._coalesced is None:

@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from byteps_like import _native
 from byteps_like._core import job as _job, member_sets
+from byteps_like._core.arrays import decline_in
 from byteps_like._core.handles import Handle
 from byteps_like._native import Collective, Request
 from byteps_like.errors import DeadlineError, PeerLostError, UsageError
@@ -60,7 +61,7 @@ class Post:
                 plan = plan._replace(finish=None) if source == self._rank else plan
                 return exchange.begin(name, plan), plan.finish is not None
             except Exception as error:
-                exchange.decline(name, pair, error)
+                decline_in(name, pair, error)
                 raise
 
     def receive_from_any(

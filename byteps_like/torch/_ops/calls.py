@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from byteps_like._core import job as _job
-from byteps_like._core.arrays import checked_name, new_request
+from byteps_like._core.arrays import checked_name, decline, new_request
 from byteps_like._core.compression import NoneCompressor
 from byteps_like._core.handles import Handle, then
 from byteps_like._core.operations import ADASUM, AVERAGE, SUM, Op, check_adasum, code_of
@@ -49,7 +49,7 @@ class Call:
 
     def _begin(self, given: Any, blocking: bool) -> Handle[Any]:
         self.dialect.expect_job()
-        number, name = key = self.key
+        _, name = key = self.key
         if name and self.dialect.is_horovod and tickets.is_in_flight(key):
             raise UsageError(
                 f"a call named {self.name!r} is still in flight; synchronize it first, or give "
@@ -67,7 +67,7 @@ class Call:
                 header = Request(Collective.ALLREDUCE, process_set=id_of(self.process_set))
                 return exchange.begin_all(name, header, members, blocking=blocking)
             except Exception as error:
-                exchange.decline(name, number, error)
+                decline(name, self.process_set, error)
                 raise
 
     def _check_group(self, members: list[Plan]) -> None:

@@ -1,6 +1,5 @@
 """Begins the exchanges that plans describe, on whichever device their tensors are."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
@@ -12,7 +11,6 @@ from byteps_like._core.handles import Handle
 from byteps_like._core.operations import ADASUM
 from byteps_like._native import Collective, Request
 from byteps_like._observe.stacks import name_in_timeline
-from byteps_like.errors import JobError, UsageError
 from byteps_like.torch._ops.devices import Stager, stager_of
 from byteps_like.torch._ops.multipart import Call, Part
 from byteps_like.torch._ops.tensors import Tensor, adopt, flat, submit
@@ -80,13 +78,6 @@ def show_as_call(name: str) -> None:
     """In the timeline, shows an exchange without a name of its own as the program's call."""
     if (worker := _job.worker()).is_tracing():
         name_in_timeline(worker, [name])
-
-
-def decline(name: str, process_set: int | None, error: Exception) -> None:
-    """Uses up the round of a call that has raised, so that it fails on the other ranks too."""
-    if process_set is not None:
-        with contextlib.suppress(JobError, UsageError, TypeError):
-            _job.worker().decline(name, process_set, str(error)[:500], False)
 
 
 def _handle(call: Call, result: Callable[[], Any]) -> Handle[Any]:

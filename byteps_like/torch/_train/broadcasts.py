@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from byteps_like._core import job as _job, objects
+from byteps_like._core.arrays import declining
 from byteps_like._core.process_sets import ProcessSet, engine_root, global_process_set, id_of
 from byteps_like._native import Collective, Request
 from byteps_like.errors import UsageError
@@ -41,15 +42,12 @@ def overwrite(
     """Broadcasts in place, with all tensors in flight together. Returns them by their names."""
     dialect.expect_job()
     with dialect.errors():
-        try:
+        with declining(name, process_set):
             named = _named(tensors)
             root, number = engine_root(root_rank, process_set), id_of(process_set)
             request = Request(Collective.BROADCAST, root=root, process_set=number)
             members = [plans.copy(request, each, in_place=True) for each in named.values()]
             handle = exchange.begin_all(name, request, members, list(named), blocking=True)
-        except Exception as error:
-            exchange.decline(name, getattr(process_set, "process_set_id", None), error)
-            raise
         wait(handle)
     return named
 

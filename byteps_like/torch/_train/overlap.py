@@ -2,7 +2,7 @@
 
 `step` only notes which updates are owed. Until a parameter has had its update, it belongs to a
 subclass that sees every use of it. The first use waits for that parameter's gradient, and runs the
-optimizer's own `step` on it. So no thread is involved, and no update rule is copied.
+optimizer's own `step` on it. So nothing runs in the background, and no update rule is copied.
 """
 
 import concurrent.futures

@@ -94,17 +94,10 @@ class Reducer:
     def take_names(self) -> None:
         """Two models may have parameters of one name, so a repeated name gets a number."""
         job, number = _job.current(), self.options.process_set.process_set_id
-        for tracker, name in (
-            self.trackers.items() if self._named_so_far < len(self.trackers) else ()
-        ):
-            if number not in tracker.names:
-                _job.training.name_uses[number, name] += 1
-                uses = _job.training.name_uses[number, name]
-                tracker.names[number] = f"{name} #{uses}" if uses > 1 else name
-            if (parameter := tracker.parameter()) is not None:
-                notes = notes_of(parameter)  # so that twin models are never compared
-                notes.label = notes.prefix = tracker.names[number]
-        self._named_so_far = len(self.trackers)
+        if self._named_so_far < len(self.trackers):
+            for tracker, name in self.trackers.items():
+                _give_name(tracker, name, number)
+            self._named_so_far = len(self.trackers)
         if self._token is not job.token:
             for tracker in self.trackers if self._token is not None else ():
                 tracker.failures = 0
@@ -307,6 +300,16 @@ class Reducer:
             return prefix
         name = prefix + tracker.names[self.options.process_set.process_set_id]
         return f"{name}, attempt {tracker.failures + 1}" if tracker.failures else name
+
+
+def _give_name(tracker: Tracker, name: str, set_id: int | None) -> None:
+    if set_id not in tracker.names:
+        _job.training.name_uses[set_id, name] += 1
+        uses = _job.training.name_uses[set_id, name]
+        tracker.names[set_id] = f"{name} #{uses}" if uses > 1 else name
+    if (parameter := tracker.parameter()) is not None:
+        notes = notes_of(parameter)  # so that twin models are never compared
+        notes.label = notes.prefix = tracker.names[set_id]
 
 
 @functools.lru_cache(maxsize=4096)
