@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -48,14 +48,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def environment_for(
-    names: Iterable[str], legacy_keras: bool, environment: Mapping[str, str] = os.environ
-) -> dict[str, str]:
+def environment_for(names: Iterable[str], legacy_keras: bool) -> dict[str, str]:
     """The variables with which any Python that is started has these aliases."""
     changes = {"TF_USE_LEGACY_KERAS": "1"} if legacy_keras and not has_own_keras_2() else {}
     if folders := [str(_STUBS / name) for name in names]:
         changes["PYTHONPATH"] = os.pathsep.join(
-            filter(None, [*folders, environment.get("PYTHONPATH")])
+            filter(None, [*folders, os.environ.get("PYTHONPATH")])
         )
     return changes
 

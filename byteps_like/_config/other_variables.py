@@ -3,7 +3,6 @@
 import difflib
 import fnmatch
 import os
-from collections.abc import Mapping
 
 from byteps_like._config.settings import VARIABLES
 
@@ -56,10 +55,10 @@ WITHOUT_EFFECT = [
 _ACCEPTED = [name for names, _ in WITHOUT_EFFECT for name in names.split()]
 
 
-def unknown_variable_warnings(environment: Mapping[str, str] = os.environ) -> list[str]:
+def unknown_variable_warnings() -> list[str]:
     """A warning for each unknown BYTEPS_ name. It is no error: container images set their own."""
     lines = []
-    for name in sorted(environment):
+    for name in sorted(os.environ):
         if not name.upper().startswith("BYTEPS_") or name in VARIABLES or name in _ACCEPTED:
             continue
         # Without the prefix, which would make any two names look alike.

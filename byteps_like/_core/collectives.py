@@ -81,10 +81,8 @@ class _Form:
         compression: Any = Compression.none,
     ) -> Handle[Array]:
         """Gives this rank's rows of the sum or average. The first ranks get any left over."""
-        name, how = (
-            checked_name(name),
-            (op, prescale_factor, postscale_factor, priority, compression),
-        )
+        name = checked_name(name)
+        how = op, prescale_factor, postscale_factor, priority, compression
         handle = reductions.reducescatter(array, name, how, None, process_set, self._blocking)
         return self._end(handle)
 

@@ -27,7 +27,10 @@ class ProcessSet:
 
     def size(self) -> int | None:
         """The number of members; None until the set is registered."""
-        return len(self._live_ranks()) if _is_registered(self) else None
+        if not _is_registered(self):
+            return None
+        _job.current()  # it raises outside a job
+        return len(self.ranks)
 
     def rank(self) -> int | None:
         """This rank's position among the members; None until the set is registered."""
@@ -45,10 +48,6 @@ class ProcessSet:
         return (
             f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks}, mpi_comm=None)"
         )
-
-    def _live_ranks(self) -> list[int]:
-        _job.current()
-        return self.ranks
 
 
 global_process_set = ProcessSet([])

@@ -124,21 +124,17 @@ def _places_of(threads: list[Thread], view: View) -> list[Place]:
     return sorted(places, key=lambda place: not place.keys)[:_MOST_THREADS]
 
 
+@dataclass
 class Inquiry:
     """One question to all ranks, and the answers so far."""
 
-    def __init__(self, number: int, ranks: int) -> None:
-        self.number, self._ranks = number, ranks
-        self.answers: dict[int, Answer] = {}
-        self._began = time.monotonic()
+    number: int
+    answers: dict[int, Answer]
+    began: float = field(default_factory=time.monotonic)
 
     @property
     def is_overdue(self) -> bool:
-        return time.monotonic() - self._began >= _TIME_TO_ANSWER
-
-    @property
-    def is_complete(self) -> bool:
-        return len(self.answers) == self._ranks
+        return time.monotonic() - self.began >= _TIME_TO_ANSWER
 
 
 # Asks all ranks, this one included. It takes the keys in question, and whether to list places.

@@ -107,8 +107,7 @@ class Monitor:
 
     def _ask(self, keys: Sequence[str], with_places: bool, of_stall: bool = False) -> Inquiry:
         own = self._inspector.answer(keys, with_places)  # before the others' time begins to run
-        inquiry = Inquiry(next(self._questions), len(self._labels))
-        inquiry.answers[self._rank] = own
+        inquiry = Inquiry(next(self._questions), {self._rank: own})
         for rank in set(range(len(self._labels))) - {self._rank}:
             self._send(rank, question=inquiry.number, keys=keys, places=with_places, stall=of_stall)
         return inquiry
@@ -160,7 +159,7 @@ class Monitor:
         stalled, inquiry = self._stall
         if stalled[0].key not in {wait.key for wait in waits}:
             self._stall = None  # it has ended after all
-        elif inquiry.is_complete or inquiry.is_overdue:
+        elif len(inquiry.answers) == len(self._labels) or inquiry.is_overdue:
             self._stall = None
             text = reports.stall_report(self._rank, stalled, inquiry.answers, self._labels)
             logger.warning("%s", text)

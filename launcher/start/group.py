@@ -15,6 +15,7 @@ from typing_extensions import Self
 from byteps_like._old_python import in_process_group
 from byteps_like.errors import UsageError
 from byteps_like.launcher.start.console import PlainOutput
+from byteps_like.launcher.start.outlet import write_all
 
 # `remote` writes this first. Before it, a login script might print anything, or consume input.
 GREETING = b"\0byteps_like awaits its order\0"
@@ -83,7 +84,7 @@ class ProcessGroup:
         _start_watchdog(self._mark).communicate()  # the first has died with its group
         # A grandchild that left the group may hold a pipe open for ever, and so may ssh.
         deadline = time.monotonic() + _LAST_OUTPUT_TIME
-        while self._pipes.get_map() and time.monotonic() < deadline:
+        while self.has_writers() and time.monotonic() < deadline:
             self._pass_on(0.1)
         if self._ssh_watchdog is not None:
             self._ssh_watchdog.communicate()
@@ -223,9 +224,7 @@ def _without_greeting(child: Child, data: bytes) -> bytes:
 
 def _write_to(process: subprocess.Popen[bytes], data: bytes) -> None:
     if process.stdin and not process.stdin.closed:
-        with contextlib.suppress(BrokenPipeError):
-            while data:
-                data = data[os.write(process.stdin.fileno(), data) :]
+        write_all(process.stdin.fileno(), data)
 
 
 def _hint(program: str) -> str:

@@ -18,10 +18,6 @@ class Outlet:
         self._changed = threading.Condition()  # guards those two
         threading.Thread(target=self._run, name="output", daemon=True).start()
 
-    @property
-    def is_full(self) -> bool:
-        return self._bytes > _MOST_WAITING_BYTES
-
     def write(self, target: int, data: bytes) -> None:
         if data:
             with self._changed:
@@ -31,7 +27,7 @@ class Outlet:
 
     def await_room(self, seconds: float) -> bool:
         with self._changed:
-            return self._changed.wait_for(lambda: not self.is_full, seconds)
+            return self._changed.wait_for(lambda: self._bytes <= _MOST_WAITING_BYTES, seconds)
 
     def flush(self) -> None:
         """Waits for the reader as long as it takes, unless the launcher has been told to stop."""

@@ -74,7 +74,7 @@ def _speed(bytes_per_second: float) -> str:
 
 def _sent(one_lane: bool = False) -> Counter[int]:
     """By peer. It also sets whether the rank uses only one lane to each from now on."""
-    engine = job.current().member.engine
+    engine = job.worker()
     engine.use_one_lane(one_lane)
     bps.barrier()  # by then the engine has obeyed, and renewed its figures
     sent = Counter[int]()
@@ -97,14 +97,13 @@ def _measure(step: Callable[[], object], steps: int) -> Load:
     seconds, host = time.perf_counter() - began, psutil.cpu_percent() / 100
     threads = _thread_milliseconds() - threads
     sent = _sent() - sent
-    lanes = job.current().member.engine.lanes()
     return Load(
         bps.rank(),
         max(threads.values(), default=0) / 1e3 / seconds,
         host,
         threads.total() / 1e3 / seconds,
         {peer: count / seconds for peer, count in sent.items()},
-        [(peer, interface) for peer, interface, _, is_up, *_ in lanes if is_up],
+        [(peer, interface) for peer, interface, _, is_up, *_ in job.worker().lanes() if is_up],
     )
 
 
@@ -121,5 +120,5 @@ def _rate_of_one_connection(sender: Load, receiver: int, most_bytes: int) -> flo
             bps.barrier()
             times.append(time.perf_counter() - began)
     finally:
-        job.current().member.engine.use_one_lane(False)
+        job.worker().use_one_lane(False)
     return size / float(bps.broadcast(min(times), sender.rank))
