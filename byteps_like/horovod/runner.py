@@ -70,10 +70,9 @@ def run(
     options = [f"{flag}={value}" for flag, value in flags.items() if value is not None]
     options += ["--verbose"] if verbose else []
     try:
-        return call_on_ranks(func, args, kwargs or {}, options, {}, executable or sys.executable)[
-            :least
-        ]
+        results = call_on_ranks(func, args, kwargs or {}, options, {}, executable or sys.executable)
     except Exception as error:
         if error.__cause__ is None or isinstance(error, RuntimeError):
             raise
         raise RuntimeError(f"a worker raised {type(error).__name__}: {error}") from error
+    return results[:least]

@@ -50,10 +50,8 @@ def DistributedOptimizer(
         raise TypeError(
             f"optimizer must be an Optax transformation, such as optax.sgd(0.1), not {optimizer!r}"
         )
-    passes, code = (
-        whole_number("backward_passes_per_step", backward_passes_per_step, 1),
-        code_of(op),
-    )
+    passes = whole_number("backward_passes_per_step", backward_passes_per_step, 1)
+    code = code_of(op)
     if code not in (AVERAGE, SUM, ADASUM):
         raise UsageError("an optimizer's op must be Average, Sum or Adasum")
     remembers = isinstance(compression, Codec) and (
@@ -74,11 +72,6 @@ def DistributedOptimizer(
 
     watcher = Watcher(name, process_set)
 
-    def reduce_and_count(gradients: Any, count: Any) -> tuple[Any, Any]:
-        tally = _tally(count, code, compression)
-        both = reduce(_count.Tallied(gradients, tally), name, code, compression=compression)
-        return both.gradients, _count.next_count(count, both.tally)
-
     def init(params: Any) -> Any:
         _refuse_asynchronous()
         _check_wrappers()
@@ -93,7 +86,9 @@ def DistributedOptimizer(
         state = _with_count(state, watcher)
         count = state.update_count if is_eager() else _count.one_for_all(state.update_count)
         watcher.before_update(count, params, updates)
-        reduced, count = reduce_and_count(updates, count)
+        tally = _tally(count, code, compression)
+        both = reduce(_count.Tallied(updates, tally), name, code, compression=compression)
+        reduced, count = both.gradients, _count.next_count(count, both.tally)
         shared = {  # sorted, since each may be an exchange
             key: reduced if key == "grad" and each is updates else _shared(key, each, reduce_extra)
             for key, each in sorted(extra.items())

@@ -22,15 +22,9 @@ def on_host(function: Callable[..., Sequence[Any]], tensors: Sequence[Tensor]) -
 
 def look_up(lookups: Lookups, anchor: Tensor, ids: Tensor, padding: int | None) -> Tensor:
     # A callback may get 64-bit numbers cut to 32 bits, so each id goes as its bytes.
-    return _rows_of(
-        lookups,
-        padding,
-        ids.dtype,
-        anchor,
-        jax.lax.bitcast_convert_type(ids[..., None], jnp.uint8).reshape(
-            *ids.shape, ids.dtype.itemsize
-        ),
-    )
+    as_bytes = jax.lax.bitcast_convert_type(ids[..., None], jnp.uint8)
+    parts = as_bytes.reshape(*ids.shape, ids.dtype.itemsize)
+    return _rows_of(lookups, padding, ids.dtype, anchor, parts)
 
 
 def _as_ids(parts: Any, dtype: Any) -> Any:
@@ -62,9 +56,8 @@ def _backward(
     def leave(own: Any, rows: Any) -> Any:
         return lookups.leave(_as_ids(own, dtype), np.asarray(rows), padding)
 
-    return io_callback(
-        leave, jax.ShapeDtypeStruct(ANCHOR_SHAPE, jnp.float32), parts, gradient
-    ), None
+    kind = jax.ShapeDtypeStruct(ANCHOR_SHAPE, jnp.float32)
+    return io_callback(leave, kind, parts, gradient), None
 
 
 _rows_of.defvjp(_forward, _backward)

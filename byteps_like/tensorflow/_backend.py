@@ -19,6 +19,7 @@ from byteps_like._keras.backend import choose
 from byteps_like._keras.dialect import Dialect
 from byteps_like._keras.internals import replaces
 from byteps_like._keras.shared_backend import SharedBackend
+from byteps_like._keras.versions import legacy_keras
 from byteps_like.tensorflow._ops import dialect as _dialect, effects, graphs, tf_internals, xla
 from byteps_like.tensorflow._ops.exchange import exchange_list, live_size
 from byteps_like.tensorflow._ops.graphs import Tensor
@@ -28,7 +29,6 @@ from byteps_like.tensorflow._ops.state import State
 from byteps_like.tensorflow._train import normalization
 from byteps_like.tensorflow._train.overwriting import broadcast_into, overwrite
 from byteps_like.tensorflow._v1.broadcast import broadcast_globals
-from byteps_like.tensorflow._v1.session import current_session, run_now
 from byteps_like.tensorflow.distribute import within_rank
 
 _SAME_AS_KERAS = (
@@ -97,7 +97,6 @@ class TensorFlowBackend(SharedBackend):
     has_strategy = staticmethod(tf.distribute.has_strategy)
     within_rank = staticmethod(within_rank)
     group = staticmethod(tf.group)
-    run_now = staticmethod(run_now)
 
     def look_up(self, lookups: Any, anchor: Tensor, ids: Tensor, padding: int | None) -> Tensor:
         return self.bags.look_up(lookups, anchor, ids, padding)
@@ -159,7 +158,7 @@ class TensorFlowBackend(SharedBackend):
             listed = list(variables)
         updates = broadcast_into(dialect, listed, root_rank, name, process_set)[1]
         if self.uses_sessions():
-            run_now(updates)
+            self.run_now(updates)
 
     def of_value(self, dialect: Dialect, collective: str, value: Any, **options: Any) -> Tensor:
         """Returns a tensor; where a v1 session would have to run it, a NumPy value."""
@@ -197,7 +196,18 @@ class TensorFlowBackend(SharedBackend):
         return not (tf.executing_eagerly() or tf.inside_function())
 
     def session(self) -> Any:
-        return None if tf.executing_eagerly() else current_session()
+        if tf.executing_eagerly():
+            return None
+        if legacy_keras() is not None:
+            return tf.compat.v1.keras.backend.get_session()
+        return tf.compat.v1.get_default_session()
+
+    def run_now(self, updates: Any) -> None:
+        if tf.executing_eagerly():
+            return
+        if (session := self.session()) is None:
+            raise RuntimeError("there is no session to run the broadcast in; make one the default")
+        session.run(tf.group(updates))
 
     def arrays_in(self, session: Any, variables: Sequence[Any]) -> Iterable[Any]:
         if session is not None:
@@ -209,7 +219,7 @@ class TensorFlowBackend(SharedBackend):
             yield array
 
     def broadcast_globals(self, dialect: Dialect, root_rank: int) -> None:
-        run_now(broadcast_globals(dialect, root_rank))
+        self.run_now(broadcast_globals(dialect, root_rank))
 
     def finish_loading(self, model: Any, filepath: Any) -> None:
         checkpoint = f"{filepath}/variables/variables"

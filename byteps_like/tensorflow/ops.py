@@ -110,7 +110,7 @@ def push_pull(
             raise UsageError("the servers only add an asynchronous tensor; drop op and the factors")
         # Here all uses of a name are of one tensor, in whatever order they run.
         key = Name(scope + name) if name else exchange_name(None, process_set, scope)
-        return add_to_servers(tensor, initial_value, key, BYTEPS, process_set)
+        return add_to_servers(tensor, initial_value, key, process_set)
     key = exchange_name(name, process_set, scope)
     with preparing(key, process_set):
         if initial_value is not None:

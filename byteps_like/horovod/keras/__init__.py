@@ -90,17 +90,4 @@ def allreduce(
 
 load_model = ModelLoader(_keras).as_horovod
 
-
-_export(
-    __name__,
-    _exports,
-    "Adasum",
-    "Compression",
-    "allgather",
-    "broadcast",
-    "broadcast_global_variables",
-    "broadcast_variables",
-    "callbacks",
-    "elastic",
-    "reducescatter",
-)
+_export(__name__, _exports, _shared, "Adasum", "callbacks", "elastic")

@@ -33,7 +33,8 @@ def parts_of(members: Members, request: Request, name: str, compression: Any) ->
     parts: dict[bool, Part] = {}
     details = set[str]()
     for place, array in enumerate(members.arrays):
-        is_compressed = compression is not NoneCompressor and _is_float(array)
+        is_float = jnp.issubdtype(array.dtype, jnp.floating)
+        is_compressed = is_float and compression is not NoneCompressor
         if is_compressed:
             own, sent, restore = compress(request, name, array, compression, _scaled)
             details.add(own.detail)
@@ -51,10 +52,6 @@ def parts_of(members: Members, request: Request, name: str, compression: Any) ->
         words = filter(None, [members.detail, *sorted(details), *share])
         part.request = part.request.replace(detail=", ".join(words))
     return list(parts.values())
-
-
-def _is_float(array: jax.Array) -> bool:
-    return bool(jnp.issubdtype(array.dtype, jnp.floating))
 
 
 def _scaled(array: jax.Array, factor: float) -> jax.Array:

@@ -6,7 +6,6 @@ from typing import Any
 import tensorflow as tf
 
 from byteps_like._keras import internals, keras3
-from byteps_like._keras.internals import COMPUTE
 from byteps_like._keras.train.subclassing import Distributed, Pairs
 from byteps_like._keras.variables import backing
 from byteps_like.tensorflow._ops.graphs import Tensor, no_autograph
@@ -19,7 +18,7 @@ class Computing:
 
     @no_autograph
     def compute_gradients(self, loss: Any, var_list: Any, tape: Any = None) -> Any:
-        return getattr(self, COMPUTE)(loss, var_list, tape=tape)
+        return getattr(self, internals.COMPUTE)(loss, var_list, tape=tape)
 
 
 class Keras2Methods(Computing, Distributed, _Base):

@@ -25,20 +25,13 @@ _Base: Any = object  # the stock class follows these in the order of lookup
 
 
 def distribute_in_place(optimizer: Any, updates: Updates) -> None:
-    if _is_scaler(optimizer):
+    is_new = isinstance(optimizer, legacy_keras().optimizers.Optimizer)
+    if isinstance(optimizer, legacy_keras().mixed_precision.LossScaleOptimizer):
         distribute_in_place(optimizer.inner_optimizer, updates)
-        mixin = _Outer if _is_new(optimizer) else _OldOuter
+        mixin = _Outer if is_new else _OldOuter
     else:
-        mixin = _New if _is_new(optimizer) else _Old
+        mixin = _New if is_new else _Old
     subclass_in_place(optimizer, [mixin], updates, distribute_in_place)
-
-
-def _is_scaler(optimizer: Any) -> bool:
-    return isinstance(optimizer, legacy_keras().mixed_precision.LossScaleOptimizer)
-
-
-def _is_new(optimizer: Any) -> bool:
-    return isinstance(optimizer, legacy_keras().optimizers.Optimizer)
 
 
 class _Outer(Distributed, _Base):

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from byteps_like._core import job as _job
 from byteps_like._core.process_sets import ProcessSet
-from byteps_like._keras.dialect import Dialect
+from byteps_like._keras.dialect import BYTEPS
 from byteps_like._native import Collective
 from byteps_like.errors import UsageError
 from byteps_like.tensorflow._ops.effects import after
@@ -13,7 +13,7 @@ from byteps_like.tensorflow._ops.graphs import Name, Tensor
 
 
 def add_to_servers(
-    change: Tensor, initial_value: Tensor, name: Name, dialect: Dialect, process_set: ProcessSet
+    change: Tensor, initial_value: Tensor, name: Name, process_set: ProcessSet
 ) -> Tensor:
     if not _job.is_asynchronous():
         raise UsageError("enable_async needs a job that was started with BYTEPS_ENABLE_ASYNC=1")
@@ -27,7 +27,7 @@ def add_to_servers(
     change, seeded = tf.convert_to_tensor(change), []
     if initial_value is not None:
         seed = tf.convert_to_tensor(initial_value, change.dtype)
-        seeded = exchange(dialect.spec(Collective.SEED, process_set), name, [seed])
+        seeded = exchange(BYTEPS.spec(Collective.SEED, process_set), name, [seed])
     with after(seeded):
-        (total,) = exchange(dialect.spec(Collective.UPDATE, process_set), name, [change])
+        (total,) = exchange(BYTEPS.spec(Collective.UPDATE, process_set), name, [change])
     return tf.stop_gradient(total)

@@ -4,8 +4,7 @@ import tensorflow as tf
 
 from byteps_like._core.process_sets import ProcessSet as ProcessSet
 from byteps_like._exporting import export as _export
-from byteps_like._keras.api.loading import ModelLoader
-from byteps_like.horovod import _exports, _keras_functions
+from byteps_like._keras.api import loading as _loading
 from byteps_like.horovod._basics import (
     add_process_set as add_process_set,
     remove_process_set as remove_process_set,
@@ -14,15 +13,6 @@ from byteps_like.horovod._exports import *
 from byteps_like.horovod._keras_functions import *
 from byteps_like.horovod.tensorflow.keras import callbacks as callbacks, elastic as elastic
 
-load_model = ModelLoader(tf.keras).as_horovod
+load_model = _loading.ModelLoader(tf.keras).as_horovod
 
-_export(
-    __name__,
-    _exports,
-    _keras_functions,
-    "ProcessSet",
-    "add_process_set",
-    "callbacks",
-    "elastic",
-    "remove_process_set",
-)
+_export(__name__, "callbacks", "elastic", with_imports=True)
