@@ -21,7 +21,7 @@ from byteps_like._core import job as _job, objects
 from byteps_like._core.arrays import decline
 from byteps_like._core.positions import Position
 from byteps_like._old_python import add_note
-from byteps_like._training.data.equal_steps import NOBODY, EvenPass, Policy, Reader
+from byteps_like._training.data.equal_steps import NOBODY, EvenPass, Opener, Policy, Reader
 from byteps_like._training.data.files import File
 from byteps_like._training.data.order_check import Fingerprints, hash_of
 from byteps_like._training.data.sharding import Cursor
@@ -145,11 +145,7 @@ class FileSharder(Cursor):
         return _naming_files(read, Split(paths, None))
 
     def _steps_of(
-        self,
-        even_pass: EvenPass,
-        reader: Reader,
-        again: Callable[[], Iterator[Any]],
-        shared: str | None,
+        self, even_pass: EvenPass, reader: Reader, again: Opener, shared: str | None
     ) -> Iterator[Any]:
         """Yields a pass's elements. The first needs no exchange, so one rank alone may take it."""
         if not reader.has_more():

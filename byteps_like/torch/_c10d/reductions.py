@@ -73,9 +73,8 @@ class Reductions:
             request = self.request(Collective.ALLREDUCE, _OF_BOOLS[op.op], detail=f"bools {detail}")
             return Plan(request, as_bytes, as_bytes)
         if op.op not in _BITWISE:
-            return Plan(
-                self.request(Collective.ALLREDUCE, detail=detail, **_how(op)), values, values
-            )
+            request = self.request(Collective.ALLREDUCE, detail=detail, **_how(op))
+            return Plan(request, values, values)
         if values.is_floating_point() or values.is_complex():
             raise UsageError(f"{op.op.name} takes only integers and bools, not {values.dtype}")
         request = self.request(Collective.ALLGATHER, detail=f"for {op.op.name} {detail}")

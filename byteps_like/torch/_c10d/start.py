@@ -115,9 +115,8 @@ def _launch_by(store: Any, rank: int, size: int) -> Launch:
     # Processes share an abstract socket's name if they share a kernel and a network namespace.
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     own = f"{boot}/{Path('/proc/self/ns/net').readlink()}"
-    identity, _, first = broadcast(None if rank else f"{secrets.token_hex(16)},{own}").partition(
-        ","
-    )
+    announcement = broadcast(None if rank else f"{secrets.token_hex(16)},{own}")
+    identity, _, first = announcement.partition(",")
     elsewhere, arrived, everyone = next(keys), next(keys), next(keys)
     store.add(elsewhere, int(own != first))
     if store.add(arrived, 1) == size:

@@ -97,8 +97,8 @@ def sparse_sum(process_set: int, tensor: Tensor, op: int, members: int, **fields
 
     def finish(joined: Tensor, _: list[int]) -> Tensor:
         count = len(joined)
-        indices = _from_bytes(joined[:, :index_bytes], torch.int64).view(count, dims).t()
-        values = _from_bytes(joined[:, index_bytes:], dtype).view(count, *row_shape)
+        indices = _bits_as(joined[:, :index_bytes], torch.int64).view(count, dims).t()
+        values = _bits_as(joined[:, index_bytes:], dtype).view(count, *row_shape)
         values = values / members if op == AVERAGE else values
         return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False)
 
@@ -106,9 +106,8 @@ def sparse_sum(process_set: int, tensor: Tensor, op: int, members: int, **fields
 
 
 def _as_bytes(tensor: Tensor, row_elements: int) -> Tensor:
-    in_order = tensor.reshape(-1).clone(memory_format=torch.contiguous_format)
-    return in_order.view(torch.uint8).view(len(tensor), row_elements * tensor.itemsize)
+    return _bits_as(tensor, torch.uint8).view(len(tensor), row_elements * tensor.itemsize)
 
 
-def _from_bytes(columns: Tensor, dtype: torch.dtype) -> Tensor:
-    return columns.reshape(-1).clone(memory_format=torch.contiguous_format).view(dtype)
+def _bits_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.reshape(-1).clone(memory_format=torch.contiguous_format).view(dtype)

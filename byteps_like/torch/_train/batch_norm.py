@@ -68,9 +68,8 @@ class _Normalize(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(input, weight, mean, scale)
         ctx.count, ctx.dialect = count, dialect
-        result = (input - _spread(mean, input)) * _spread(
-            scale if weight is None else scale * weight, input
-        )
+        gain = scale if weight is None else scale * weight
+        result = (input - _spread(mean, input)) * _spread(gain, input)
         return (result if bias is None else result + _spread(bias, input)).to(input.dtype)
 
     @staticmethod

@@ -75,18 +75,12 @@ def copy_state(
         if tensor.layout is not torch.strided:
             return tensor.cpu()
         tensors.append(tensor.detach().cpu())
-        return _Outline(
-            tuple(tensor.shape),
-            torch.empty_like(tensor, device="meta").stride(),
-            tensor.dtype,
-            tensor.is_cpu,
-        )
+        strides = torch.empty_like(tensor, device="meta").stride()
+        return _Outline(tuple(tensor.shape), strides, tensor.dtype, tensor.is_cpu)
 
-    def make(each: _Outline) -> Tensor:
-        tensors.append(
-            torch.empty_strided(each.shape, each.strides, dtype=each.dtype, device="cpu")
-        )
-        return tensors[-1]
+    def make(each: _Outline) -> None:
+        empty = torch.empty_strided(each.shape, each.strides, dtype=each.dtype, device="cpu")
+        tensors.append(empty)
 
     groups = [[list(each.shape) for each in group["params"]] for group in optimizer.param_groups]
     own = (groups, map_tensors(outline, optimizer.state_dict())) if is_root else None
@@ -96,14 +90,13 @@ def copy_state(
         )
     if not is_root:
         map_tensors(make, state, _Outline)
-    fault = f"this rank's optimizer has other parameters than rank {root_rank}'s; build it alike"
-    overwrite(
-        dialect,
-        name,
-        _refused(fault) if groups != roots_groups else tensors,
-        root_rank,
-        process_set,
-    )
+    if groups != roots_groups:
+        with declining(name, process_set):  # which fails the broadcast on every rank
+            raise UsageError(
+                f"this rank's optimizer has other parameters than rank {root_rank}'s; "
+                "build it alike"
+            )
+    overwrite(dialect, name, tensors, root_rank, process_set)
     received, device = iter(tensors), optimizer.param_groups[0]["params"][0].device
 
     def fill(each: _Outline) -> Tensor:
@@ -111,12 +104,6 @@ def copy_state(
 
     # The root loads it too, since loading may cast the state.
     optimizer.load_state_dict(map_tensors(fill, state, _Outline))
-
-
-def _refused(reason: str) -> Iterable[Any]:
-    """Raises when it is read, which fails the broadcast on every rank."""
-    yield from ()
-    raise UsageError(reason)
 
 
 def _named(given: Any) -> dict[str, Tensor]:

@@ -89,9 +89,7 @@ class Synchronous(Method):
         self._is_synchronized = self._skips = False  # by the program
         self._overlap: Overlap | None = None
         if overlaps:
-            self._overlap = Overlap(
-                optimizer, optimizer.plain_class, self._reducer, overlaps == "trusted"
-            )
+            self._overlap = Overlap(optimizer, self._reducer, overlaps == "trusted")
             self._reducer.defer = _weakly(self._overlap.defer)
             self._reducer.on_gradient = _weakly(self._overlap.on_gradient)
 

@@ -115,10 +115,8 @@ def broadcast_optimizer_state(
 
 
 def give_zero_gradients(optimizer: Any) -> None:
-    if (
-        isinstance(method := wrapper.method_of(optimizer), Synchronous)
-        and method.options.communicates()
-    ):
+    method = wrapper.method_of(optimizer)
+    if isinstance(method, Synchronous) and method.options.communicates():
         for parameter in method.reduced_parameters().values():
             trackers.give_placeholder(parameter)
 

@@ -47,12 +47,10 @@ class _Owed:
     is_dropped: bool = False
     is_zeroed: bool = False
 
-    def gradient(self) -> Tensor:
-        return result_of(self.handles, self.sparse_dims)
-
 
 class Overlap:
-    def __init__(self, optimizer: Any, plain: type, reducer: Reducer, is_trusted: bool) -> None:
+    def __init__(self, optimizer: Any, reducer: Reducer, is_trusted: bool) -> None:
+        plain = optimizer.plain_class
         self._optimizer, self._reducer = optimizer, reducer
         self._update = torch_internals.without_step_hooks(plain)
         self._lock = threading.RLock()
@@ -243,7 +241,7 @@ class Overlap:
             self._watch.reveal(due)
             groups: dict[int, dict[str, Any]] = {}
             for parameter, owed in due.items():
-                parameter.grad = laid_out_like(parameter, owed.gradient())
+                parameter.grad = laid_out_like(parameter, result_of(owed.handles, owed.sparse_dims))
                 group = groups.setdefault(id(owed.options), {**owed.options, "params": []})
                 group["params"].append(parameter)
             self._run_update(list(groups.values()))

@@ -243,12 +243,9 @@ class Reducer:
         return (s for s in self.trackers if s.owner is self and s.parameter() is not None)
 
     def _unreduced(self) -> Iterator[Tracker]:
-        waiting = (
-            tracker
-            for tracker in self._own_trackers()
-            if not (tracker.handles or tracker.is_reduced)
-        )
-        return (tracker for tracker in waiting if tracker.own_gradient() is not None)
+        for tracker in self._own_trackers():
+            if not (tracker.handles or tracker.is_reduced) and tracker.own_gradient() is not None:
+                yield tracker
 
     def summed_over(self) -> int:
         return (self.options.process_set.size() or 1) if self.options.op == SUM else 1

@@ -1,7 +1,6 @@
 """Look-ups in a table under autograd, and the pushes that go with an optimizer's steps."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -137,10 +136,3 @@ class Step:
             self._gradients.append(
                 own if own is None else own / float(1 if scale is None else scale)
             )
-
-
-@contextlib.contextmanager
-def pushing(optimizer: Any, closure: Closure | None, are_reduced: bool) -> Iterator[Closure | None]:
-    step = Step(optimizer, are_reduced)
-    yield step.before(closure)
-    step.after()

@@ -85,7 +85,7 @@ class Adasum(_OfWeights):
 
 
 class _Cell:
-    def __init__(self, value: Any = None) -> None:
+    def __init__(self, value: Any) -> None:
         self.value = value
 
     def read(self) -> Any:

@@ -40,9 +40,12 @@ class Wrapper:
         """`wait_for_finish` is there for BytePS's half-precision scripts, and does nothing."""
 
         def update(wrapped: Closure | None) -> Any:
-            with tables.pushing(self, wrapped, self._method.reduces_gradients) as evaluate:
-                given = () if evaluate is None else (evaluate,)
-                return self.plain_class.step(self, *given, **options)
+            push = tables.Step(self, self._method.reduces_gradients)
+            evaluate = push.before(wrapped)
+            given = () if evaluate is None else (evaluate,)
+            result = self.plain_class.step(self, *given, **options)
+            push.after()
+            return result
 
         for original in filter(None, (each() for each in self._originals)):
             torch_internals.note_step(original)
