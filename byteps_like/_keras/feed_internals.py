@@ -3,14 +3,13 @@
 Checked on the same versions as `internals.py`.
 """
 
-import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from byteps_like._keras import keras3
-from byteps_like._keras.backend import backend
+from byteps_like._keras.backend import Scope, backend
 from byteps_like._keras.internals import (
     build_on,
     is_before,
@@ -110,7 +109,7 @@ class Feed:
         name = "_dataset" if self._epochs is None else "_distributed_dataset"
         setattr(self._epochs or self._handler, name, dataset)
 
-    def replaced(self, dataset: Any) -> contextlib.AbstractContextManager[None]:
+    def replaced(self, dataset: Any) -> Scope:
         """A scope in which Keras goes through `dataset` to its end, a step at a time."""
         if self._epochs is not None:
             self.fetch_outside_graph()
@@ -174,7 +173,7 @@ class _PythonFeed(Feed):
     def replace(self, dataset: Any) -> None:
         self._epochs._get_iterator = dataset.__iter__
 
-    def replaced(self, dataset: Any) -> contextlib.AbstractContextManager[None]:
+    def replaced(self, dataset: Any) -> Scope:
         """It reads `dataset` between the steps, where the model's variables may be touched."""
         adapter, model = self._epochs.data_adapter, locals_of("evaluate")["self"]
 
@@ -197,11 +196,12 @@ def feed_of(known: Mapping[str, Any]) -> Feed:
 def _idle_step() -> Iterator[Any]:
     """A step that does nothing and tells no callback. On JAX `fit` needs one step's logs."""
     known = locals_of("fit")
-    model, deaf = known["self"], dict.fromkeys(("begin", "end"), lambda *_: None)
+    model = known["self"]
+    deaf = dict.fromkeys(("on_train_batch_begin", "on_train_batch_end"), lambda *_: None)
     logs = model.get_metrics_result()
     with (
         with_attributes(model, train_function=lambda state, _: (logs, state)),
-        with_attributes(known["callbacks"], **{f"on_train_batch_{k}": v for k, v in deaf.items()}),
+        with_attributes(known["callbacks"], **deaf),
     ):
         yield *[0] * _NUMBERS_OF_A_STEP, iter(())
 
@@ -215,15 +215,13 @@ def accept_as_data(kind: type) -> None:
     adapters = private_module("trainers.data_adapters")
     utilities = private_module("trainers.data_adapters.data_adapter_utils")
 
-    def weigher(class_weight: Any) -> Callable[[Any], Any]:
-        return lambda targets: utilities.class_weight_to_sample_weights(targets, class_weight)
-
     class Adapter(adapters.GeneratorDataAdapter):  # type: ignore[name-defined]
         def __init__(self, data: Any, class_weight: Any) -> None:
+            def weigh(targets: Any) -> Any:
+                return utilities.class_weight_to_sample_weights(targets, class_weight)
+
             self.own_data, self.has_built = data, False
-            self.generator = functools.partial(
-                data.for_keras, class_weight and weigher(class_weight)
-            )
+            self.generator = functools.partial(data.for_keras, class_weight and weigh)
 
         def get_torch_dataloader(self) -> Iterator[Any]:
             """Not a DataLoader, which would draw from PyTorch's generator in each epoch."""

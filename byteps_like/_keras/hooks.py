@@ -10,13 +10,13 @@ from byteps_like._keras.fit import running
 from byteps_like._keras.train import own_divisors, plain_optimizers, weight_check
 from byteps_like._keras.train.batch_norm import Moments
 from byteps_like._keras.train.subclassing import updates_of
-from byteps_like._keras.versions import with_keras_3
+from byteps_like._keras.versions import with_each_keras, with_keras_3
 
 
 def install(moments: Moments | None = None) -> None:
     moments = moments or Moments()
     with_keras_3(moments.take_over_stock_layers)
-    running.follow_fits()
+    with_each_keras(running.follow_fits)
     feed_internals.warn_only_of_missing_steps()
     plain_optimizers.follow_updates()
     own_divisors.follow_losses()

@@ -10,13 +10,14 @@ import importlib
 import inspect
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from byteps_like._keras import keras3
-from byteps_like._keras.backend import backend
+from byteps_like._keras.backend import Scope, backend
 from byteps_like._keras.versions import legacy_keras, tensorflow
 from byteps_like._supported import numbers
 
@@ -84,13 +85,11 @@ def replaces(kind: Any, name: str) -> Callable[[_Function], None]:
     return install
 
 
-def without_tracking() -> contextlib.AbstractContextManager[None]:
+def without_tracking() -> Scope:
     """Lets a copied list be filled without registering its variables a second time."""
     if not keras3.IS_INSTALLED:
         return contextlib.nullcontext()
-    scope: contextlib.AbstractContextManager[None] = private_module(
-        "utils.tracking"
-    ).DotNotTrackScope()
+    scope: Scope = private_module("utils.tracking").DotNotTrackScope()
     return scope
 
 
@@ -231,7 +230,7 @@ def counting_last(override: _Function) -> _Function:
     return apply_and_count
 
 
-def clipping_after(optimizer: Any, prepare: _Function) -> contextlib.AbstractContextManager[None]:
+def clipping_after(optimizer: Any, prepare: _Function) -> Scope:
     """A scope in which a Keras 3 optimizer passes gradients through `prepare` before clipping."""
     clip = optimizer._clip_gradients
     return with_attributes(optimizer, _clip_gradients=lambda grads: clip(prepare(grads)))
@@ -304,7 +303,7 @@ def lists_wrappers_state() -> bool:
     return backend.is_stateless and not getattr(_this_thread, "hides_state", False)
 
 
-def without_wrappers_state() -> contextlib.AbstractContextManager[None]:
+def without_wrappers_state() -> Scope:
     return with_attributes(_this_thread, hides_state=True)
 
 
@@ -345,7 +344,7 @@ def skip_ddp_if(is_distributed: Callable[[Any], bool]) -> None:
         return (base.get_metrics_result if skips(model) else stock)(model)
 
 
-def without_ddp(model: Any) -> contextlib.AbstractContextManager[None]:
+def without_ddp(model: Any) -> Scope:
     """A scope in which a model that Keras has wrapped in DDP makes no exchanges for that."""
     if backend.name != "torch":
         return contextlib.nullcontext()
@@ -461,7 +460,7 @@ def with_other_step(model: Any, name: str, replace: Callable[[_Function], _Funct
     return StandIn()
 
 
-def diverting_gradients(optimizer: Any, take: _Function) -> contextlib.AbstractContextManager[None]:
+def diverting_gradients(optimizer: Any, take: _Function) -> Scope:
     """A scope in which Keras 3's own `train_step` gives its pairs to `take` instead."""
     return with_attributes(optimizer, apply_gradients=take)
 
@@ -531,13 +530,11 @@ def last_step_of(model: Any, batch: int) -> int:
 
 def locals_of(method: str, model: Any = None) -> dict[str, Any]:
     """The local variables of Keras's innermost call of that method; empty if there is none."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         is_keras = str(frame.f_globals.get("__name__")).startswith(("keras.", "tf_keras."))
         is_the_method = is_keras and frame.f_code.co_name == method
         if is_the_method and (model is None or frame.f_locals.get("self") is model):
             return dict(frame.f_locals)
-        frame = frame.f_back
     return {}
 
 

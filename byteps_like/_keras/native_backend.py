@@ -68,6 +68,10 @@ def _nothing(*_: Any) -> None:
     return None
 
 
+def _same(value: Any) -> Any:
+    return value
+
+
 def _only_in_tensorflow(*_: Any) -> NoReturn:
     raise UsageError(
         "that is for TensorFlow's v1 graphs; use BroadcastGlobalVariablesCallback or "
@@ -91,9 +95,10 @@ class NativeBackend(SharedBackend, abc.ABC):
     clear_states = staticmethod(State.clear_all)
     reduction = staticmethod(Reduction)
     is_saving = staticmethod(internals.is_learning_shapes)
+    backing = compiled = in_current_graph = staticmethod(_same)
     after = refusals = within_rank = staticmethod(_no_scope)
     is_sparse = may_have_run = is_computed = reads_statistics_live = staticmethod(_no)
-    has_strategy = uses_sessions = staticmethod(_no)
+    has_strategy = uses_sessions = is_ragged = staticmethod(_no)
     notes_of_trace = current_graph = follow_plain_tapes = session = staticmethod(_nothing)
     group = run_now = finish_loading = staticmethod(_nothing)
     broadcast_globals = with_python_function = staticmethod(_only_in_tensorflow)
@@ -125,9 +130,6 @@ class NativeBackend(SharedBackend, abc.ABC):
 
     def dtype_of(self, value: Tensor | Variable) -> str:
         return str(keras.backend.standardize_dtype(value.dtype))
-
-    def backing(self, variable: Variable) -> Variable:
-        return variable
 
     def read(self, variable: Variable) -> Tensor:
         return keras.ops.stop_gradient(variable.value)
@@ -237,9 +239,6 @@ class NativeBackend(SharedBackend, abc.ABC):
 
         return self.untraced(call)
 
-    def compiled(self, function: F) -> F:
-        return function
-
     def cond(self, condition: Tensor, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         return then() if condition else otherwise()
 
@@ -248,12 +247,6 @@ class NativeBackend(SharedBackend, abc.ABC):
 
     def done(self, effects: Any) -> Tensor:
         return True
-
-    def in_current_graph(self, gradient: Tensor) -> Tensor:
-        return gradient
-
-    def is_ragged(self, ids: Tensor) -> bool:
-        return False
 
     def followed_by(self, result: Any, effects: Sequence[Any]) -> Any:
         return result

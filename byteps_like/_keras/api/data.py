@@ -6,7 +6,6 @@ from typing import Any
 
 from byteps_like._arguments import whole_number
 from byteps_like._keras.backend import backend
-from byteps_like._keras.dialect import BYTEPS
 from byteps_like._keras.fit import evaluation, prediction
 
 
@@ -55,7 +54,7 @@ def evaluate(model: Any, data: Any, **options: Any) -> Any:
 
     That is this rank's own: from `shard_data`, any other data set, or a tuple of arrays.
     """
-    return evaluation.evaluate(model, data, BYTEPS, options)
+    return evaluation.evaluate(model, data, options)
 
 
 def predict(model: Any, data: Any, **options: Any) -> Any:
@@ -63,4 +62,4 @@ def predict(model: Any, data: Any, **options: Any) -> Any:
 
     `data` is arrays that are the same on every rank, or what `shard_data` or `even_out` gave.
     """
-    return prediction.predict(model, data, BYTEPS, options)
+    return prediction.predict(model, data, options)

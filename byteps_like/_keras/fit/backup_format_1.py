@@ -25,10 +25,8 @@ from byteps_like._training.backups.transfer import is_root
 
 def restore(store: Store, copy: Copy, model: Any, callbacks: list[Any], dialect: Dialect) -> None:
     progress, state = copy.progress, ModelState(model)
-    figures, own = (
-        json.loads(store.share(copy, PROGRESS).getvalue())["callbacks"],
-        store.scatter(copy),
-    )
+    figures = json.loads(store.share(copy, PROGRESS).getvalue())["callbacks"]
+    own = store.scatter(copy)
     remedy = "resume with the model that wrote it"
     if progress.size != _job.size() and state.local():
         remedy += f", and for its local variables with {progress.size} workers"

@@ -45,12 +45,12 @@ class TrainedModel:
         sets = {notes_of(each).shared_among for each in weights}
         if sets != {global_process_set} or not backend.is_eager():
             return False
-        return self._final_digests in (None, weight_check.shared_digests(weights, None))
+        return self._final_digests in (None, weight_check.shared_digests(weights))
 
     def catch_up(self, last: int) -> None:
         """Broadcasts the model, if the ranks differ, from rank `last`, which saw every update."""
         model, weights = self._model(), self._weights()
-        own = weight_check.kind_of(weights), summary(weight_check.shared_digests(weights, None))
+        own = weight_check.kind_of(weights), summary(weight_check.shared_digests(weights))
         kinds, digests = zip(*objects.allgather_object(own, "join"), strict=True)
         if len(set(kinds)) == 1 and len(set(digests)) > 1:
             ModelState(model).broadcast(last, BYTEPS)

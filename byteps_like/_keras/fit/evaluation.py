@@ -15,7 +15,7 @@ from byteps_like._core.operations import Max, Min, Sum
 from byteps_like._keras import keras3
 from byteps_like._keras.backend import backend
 from byteps_like._keras.data.kinds import sources_in
-from byteps_like._keras.dialect import Dialect
+from byteps_like._keras.dialect import BYTEPS, Dialect
 from byteps_like._keras.feed_internals import feed_of
 from byteps_like._keras.fit.exact_pass import ExactPass, as_one_process, keeping
 from byteps_like._keras.internals import attach_state, in_listed_order, locals_of, without_ddp
@@ -24,17 +24,16 @@ from byteps_like._keras.versions import legacy_keras
 from byteps_like.errors import UsageError
 
 
-def evaluate(model: Any, data: Any, dialect: Dialect, options: dict[str, Any]) -> Any:
-    options = dict(options)
+def evaluate(model: Any, data: Any, options: dict[str, Any]) -> Any:
     as_dict = options.pop("return_dict", False)
     if inspect.isgenerator(data):  # Keras would refuse an empty one, on this rank alone
         first = list(itertools.islice(data, 1))
         data = (each for each in itertools.chain(first, data)) if first else ()
-    with as_one_process(model, data, dialect), contextlib.ExitStack() as running:
+    with as_one_process(model, data, BYTEPS), contextlib.ExitStack() as running:
         finishers: list[Callable[[], None]] = []
 
         def begin(*_: Any) -> None:
-            finishers.append(running.enter_context(in_step(model, dialect)))
+            finishers.append(running.enter_context(in_step(model, BYTEPS)))
 
         package = keras if isinstance(model, keras3.Model) else legacy_keras()
         given = backend.nest.flatten(options.get("callbacks") or [])
@@ -43,7 +42,7 @@ def evaluate(model: Any, data: Any, dialect: Dialect, options: dict[str, Any]) -
         if not backend.nest.flatten(data):  # not even the types are known, so it cannot stand in
             logs = {}
             model.reset_metrics()
-            finishers += [ExactPass("evaluate", iter(()), dialect).finish] * _job.has_peers()
+            finishers += [ExactPass("evaluate", iter(()), BYTEPS).finish] * _job.has_peers()
         elif (nothing := backend.data.stand_in_if_empty(data)) is not None:
             logs = model.evaluate(nothing, **options | {"batch_size": None})
         elif isinstance(data, tuple):
@@ -53,7 +52,7 @@ def evaluate(model: Any, data: Any, dialect: Dialect, options: dict[str, Any]) -
             logs = model.evaluate(data, **options)
         for finish in finishers:
             finish()
-    results = combined_metrics(model, dialect)
+    results = combined_metrics(model, BYTEPS)
     results |= {key: each for key, each in logs.items() if key not in results}
     if as_dict:
         return results

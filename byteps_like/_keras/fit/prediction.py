@@ -10,7 +10,7 @@ from byteps_like._arguments import whole_number
 from byteps_like._core import job as _job, objects
 from byteps_like._keras.backend import backend
 from byteps_like._keras.data.kinds import ENDLESS, Evened, Sharded, is_batches, samplers_in
-from byteps_like._keras.dialect import Dialect
+from byteps_like._keras.dialect import BYTEPS
 from byteps_like._keras.fit.exact_pass import ExactPass, as_one_process
 from byteps_like._keras.internals import outputs_of
 from byteps_like._training.data.sharding import exactly
@@ -19,14 +19,13 @@ from byteps_like.errors import UsageError
 _ONLY_SO = "map, batch, padded_batch, prefetch and with_options"
 
 
-def predict(model: Any, data: Any, dialect: Dialect, options: dict[str, Any]) -> Any:
-    options = dict(options)
+def predict(model: Any, data: Any, options: dict[str, Any]) -> Any:
     if options.pop("steps", None) is not None:
         raise UsageError("predict goes through all of the data; drop steps, and give it less data")
-    with dialect.errors():
+    with BYTEPS.errors():
         data = _sharded(data, options.pop("batch_size", None))
-    with as_one_process(model, data, dialect), _counting_rows(model) as rows:
-        exact = ExactPass("predict", iter(data), dialect)
+    with as_one_process(model, data, BYTEPS), _counting_rows(model) as rows:
+        exact = ExactPass("predict", iter(data), BYTEPS)
         batches = backend.data.from_iterator(exact.batches, data)
         outputs = model.predict(batches, **{"verbose": 0, **options})
         exact.finish()
@@ -34,7 +33,7 @@ def predict(model: Any, data: Any, dialect: Dialect, options: dict[str, Any]) ->
     own = np.array(rows[: exact.own_steps], np.int64).reshape(-1, len(flat)).T
     joined = []
     for output, lengths in zip(flat, own, strict=True):
-        with dialect.errors():
+        with BYTEPS.errors():
             gathered = objects.allgather_object((output[: lengths.sum()], lengths), "predict")
         parts, all_lengths = zip(*gathered, strict=True)
         joined.append(_in_order(parts, all_lengths, data))

@@ -224,9 +224,8 @@ def _velocities(optimizer: Any, model: Any) -> list[Any] | None:
 
 def _scale(variables: Sequence[Any], factor: Any) -> None:
     for variable in variables:
-        assign(
-            variable, backend.read(variable) * backend.math.cast(factor, backend.dtype_of(variable))
-        )
+        scaled = backend.read(variable) * backend.math.cast(factor, backend.dtype_of(variable))
+        assign(variable, scaled)
 
 
 def _value(variable: Any) -> Any:

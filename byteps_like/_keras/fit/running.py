@@ -1,6 +1,7 @@
 """A running `fit`, of which Keras tells its callbacks too little."""
 
 import inspect
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from byteps_like._keras.fit.epoch_length import EpochLength
 from byteps_like._keras.fit.stop_vote import FitStopVote
 from byteps_like._keras.internals import build_on, last_step_of, locals_of, replaces
 from byteps_like._keras.train.subclassing import updates_of
-from byteps_like._keras.versions import is_layer, with_each_keras
+from byteps_like._keras.versions import is_layer
 from byteps_like._training.backups.copies import Progress
 from byteps_like._training.data.sharding import exactly
 
@@ -25,13 +26,11 @@ _running: weakref.WeakKeyDictionary[Any, "Fit"] = weakref.WeakKeyDictionary()  #
 
 def list_of(callback: Any) -> Any:
     """The CallbackList that is calling this callback, or None."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         owner = frame.f_locals.get("self")
         listed = getattr(owner, "callbacks", None)
         if isinstance(listed, list) and any(each is callback for each in listed):
             return owner
-        frame = frame.f_back
     return None
 
 
@@ -223,11 +222,7 @@ class Fit:
         self._is_in_step = False
 
 
-def follow_fits() -> None:
-    with_each_keras(_follow)
-
-
-def _follow(package: Any) -> None:
+def follow_fits(package: Any) -> None:
     """Patches Keras's CallbackList to drive a `Fit`, so that no callback has to be listed."""
     callback_list = package.callbacks.CallbackList
 

@@ -50,9 +50,8 @@ class Accumulation:
             for index, each in sums.items():
                 result = each.of_own_kind(reduced[index])
                 result = divided(result, self._passes) if self._averages else result
-                results[index] = backend.followed_by(
-                    result, each.write(each.zeros_like(totals[index]))
-                )
+                cleared = each.write(each.zeros_like(totals[index]))
+                results[index] = backend.followed_by(result, cleared)
             return results
 
         def keep() -> dict[int, Tensor]:

@@ -70,15 +70,13 @@ class Switching(Mixing):
 
     def update(self, step: Step) -> Any:
         count = self.clock.read()
-        with backend.after(
-            backend.when(count < self._change_step, lambda: self._mix(step, step.known))
-        ):
+        mixed = backend.when(count < self._change_step, lambda: self._mix(step, step.known))
+        with backend.after(mixed):
             result = step.apply()
         state = [*step.known, *optimizer_state.state_of(step.optimizer, [])]
         with backend.after(result):
-            switch = backend.when(
-                backend.math.equal(count + 1, self._change_step), lambda: backend.broadcast(state)
-            )
+            is_last = backend.math.equal(count + 1, self._change_step)
+            switch = backend.when(is_last, lambda: backend.broadcast(state))
         return backend.followed_by(result, [switch])
 
 
@@ -162,10 +160,8 @@ class Pairing(_Averaging):
     def update(self, step: Step) -> Any:
         if not step.known:
             return step.apply()
-        has_met = self._has_met
-        with backend.after(
-            backend.when(backend.math.logical_not(has_met.read()), lambda: self._meet(step.known))
-        ):
+        is_first = backend.math.logical_not(self._has_met.read())
+        with backend.after(backend.when(is_first, lambda: self._meet(step.known))):
             theirs = self._exchange(Collective.FETCH, step.known)
         trained = set(map(identity_of, step.trained))
         with backend.after(step.gradients):
@@ -179,7 +175,7 @@ class Pairing(_Averaging):
         with backend.after(result):
             shown = self._exchange(Collective.PUBLISH, step.known)
         with backend.after(shown):
-            return backend.followed_by(result, [has_met.write(backend.as_tensor(True))])
+            return backend.followed_by(result, [self._has_met.write(backend.as_tensor(True))])
 
     def _meet(self, variables: Sequence[Any]) -> list[Tensor]:
         """Publishes the weights, and waits for all in a barrier that also compares the models."""

@@ -90,9 +90,8 @@ class _Updating(_Outer):
 
         # Keras clips only on the steps that apply its sums, which it has made dense. On JAX it
         # computes an update in every step, and throws most of them away.
-        with internals.clipping_after(
-            self, reduce_if_due if backend.name == "jax" else reduce_sums
-        ):
+        prepare = reduce_if_due if backend.name == "jax" else reduce_sums
+        with internals.clipping_after(self, prepare):
             updates.update(grads, variables, lambda: apply(grads, variables), known=known)
 
 
@@ -130,9 +129,8 @@ class _Dispatching(_Outer):
     ) -> Any:
         stock, trained = super().stateless_apply, trained_by(self)
         if not backend.is_stateless or len(optimizer_variables) != len(self.variables):
-            return stock(
-                optimizer_variables, grads, trainable_variables
-            )  # it may say what is wrong
+            # It may say what is wrong.
+            return stock(optimizer_variables, grads, trainable_variables)
 
         def apply(reduced: list[Tensor]) -> None:
             with internals.without_wrappers_state():

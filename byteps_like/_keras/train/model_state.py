@@ -51,11 +51,8 @@ class ModelState:
 
     def unlisted(self) -> dict[str, list[Any]]:
         """By path: the variables of other optimizers, and those that Keras 3 does not track."""
-        seen = set(
-            map(
-                identity_of, [*self.listed(), *so_far(self.model, "variables"), *self._of_metrics()]
-            )
-        )
+        known = [*self.listed(), *so_far(self.model, "variables"), *self._of_metrics()]
+        seen = set(map(identity_of, known))
 
         def new(variables: Iterable[Any]) -> list[Any]:
             found = {key: each for each in variables if (key := identity_of(each)) not in seen}
@@ -115,9 +112,6 @@ class ModelState:
             if places and variables.keys() >= set(places):
                 optimizer_state.build(optimizer, [variables[place] for place in places])
 
-    def is_built(self) -> bool:
-        return all(each.built for each in self.layers)
-
     def derive_constants(self, has_new_settings: bool = False) -> None:
         """Recomputes the constants after the weights were assigned. A v1 graph needs none of it."""
         if backend.is_eager() and (constants.derive(self.layers) or has_new_settings):
@@ -129,7 +123,8 @@ class ModelState:
         A rank that loaded its model has it built, while the others may not.
         """
         shapes = _hash_of_shapes(_without(self.own(), self.listed()))
-        flags = [int(self.is_built()), int(bool(so_far(self.model))), shapes, -shapes]
+        is_built_here = all(each.built for each in self.layers)
+        flags = [int(is_built_here), int(bool(so_far(self.model))), shapes, -shapes]
         is_built, has_some, least, most = collectives.push_pull(flags, "model built", Min)
         return bool(is_built), bool(has_some and least == -most)
 

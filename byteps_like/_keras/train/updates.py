@@ -261,7 +261,8 @@ class Updates:
         if self._has_seen_rate:
             return
         self._has_seen_rate = True
-        if _follows_steps(rate_of(self.optimizer)):
+        rate = rate_of(self.optimizer)
+        if backend.is_computed(rate) or is_schedule(rate):  # the first is a v1 graph's schedule
             warnings.warn(
                 f"With backward_passes_per_step={self.passes} the learning rate's schedule counts "
                 f"batches, not updates, so it advances by {self.passes} steps with each update. "
@@ -272,8 +273,3 @@ class Updates:
 
 def _shared(variables: Sequence[Any]) -> list[Any]:
     return [each for each in variables if not is_local(each)]
-
-
-def _follows_steps(rate: Any) -> bool:
-    """Whether the rate is a schedule. In a v1 graph that is a tensor that is computed, not fed."""
-    return backend.is_computed(rate) or is_schedule(rate)

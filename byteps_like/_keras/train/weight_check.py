@@ -108,10 +108,10 @@ def compare_now(variables: Sequence[Any], when: str, session: Any) -> list[str]:
     return weight_check.compare(_notes_among(variables), when, digest)
 
 
-def shared_digests(variables: Sequence[Any], session: Any) -> list[str]:
-    """What `compare_now` would return."""
+def shared_digests(variables: Sequence[Any]) -> list[str]:
+    """What `compare_now` would return without a session."""
     groups = weight_check.by_process_set(_notes_among(variables)).values()
-    return [digest for listed in groups for digest in _digests(listed, session)]
+    return [digest for listed in groups for digest in _digests(listed, None)]
 
 
 def kind_of(variables: Sequence[Any]) -> str:
