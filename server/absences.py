@@ -47,26 +47,31 @@ class Absences:
         is_heard &= not any(each.has_failed for each in there)
         # Without a worker nobody could go on, so there is no hurry. They may all be suspended.
         is_idle = assembly.started and not job.is_ending and all(e.is_server for e in awake)
-        losses, gone = assembly.losses(), []
-        for address, absence in self._absent.items():
-            member, has_hung_up = assembly.participants.get(address), losses.get(address)
+        losses = assembly.losses()
+
+        def is_gone(absence: _Absence, member: Participant | None, hung_up: bool | None) -> bool:
+            """`hung_up` is None if no peer has lost the process."""
             is_running = member is not None and member.is_present
             can_wait = is_running or self._settings.is_elastic
-            if has_hung_up is not None and not self._settings.is_elastic:
-                gone.append(address)
-            elif has_hung_up:  # it has exited, unless all its connections were reset at once
-                gone += [address] * (now > absence.since + RECONNECT_TIME / 2)
-            elif has_hung_up is None and is_running and is_heard:
+            if hung_up is not None and not self._settings.is_elastic:
+                return True
+            if hung_up:  # it has exited, unless all its connections were reset at once
+                return now > absence.since + RECONNECT_TIME / 2
+            if hung_up is None and is_running and is_heard:
                 absence.doubted_since = now
-            elif can_wait and (is_idle or member is None) and not self.is_orphaned:
+                return False
+            if can_wait and (is_idle or member is None) and not self.is_orphaned:
                 absence.doubted_since, absence.not_before = now, now + RECONNECT_TIME
-                if now - absence.since > self._patience(absence, member is None):
-                    gone.append(address)
-            elif has_hung_up is not None:  # it has fallen silent towards its peers too
-                gone += [address] * (now > absence.not_before)
-            elif now > absence.doubted_since + RECONNECT_TIME:
-                gone.append(address)
-        return gone
+                return now - absence.since > self._patience(absence, member is None)
+            if hung_up is not None:  # it has fallen silent towards its peers too
+                return now > absence.not_before
+            return now > absence.doubted_since + RECONNECT_TIME
+
+        return [
+            address
+            for address, absence in self._absent.items()
+            if is_gone(absence, assembly.participants.get(address), losses.get(address))
+        ]
 
     def _is_silent(self, member: Participant, now: float) -> bool:
         return now - member.heard_at > max(self._settings.heartbeat_timeout, 2) * 0.6

@@ -12,7 +12,7 @@ from byteps_like.errors import PeerLostError, SettingsError
 from byteps_like.server import admission, planning, subnets
 from byteps_like.server.agreement import Agreement
 from byteps_like.server.participant import Participant, index_order
-from byteps_like.server.survey import Survey
+from byteps_like.server.survey import Survey, tcp_networks
 
 _NEIGHBOURS_TRIED = 8
 
@@ -141,11 +141,9 @@ class Assembly:
 
     def _begin_survey(self) -> None:
         """The engines would find a dead path, but not one that drops only full packets."""
-        registers = [each.register for each in self.participants.values()]
-        uses_tcp = not planning.uses_rdma(self.participants.values(), self._agreement.texts())
-        networks = subnets.networks(registers) if uses_tcp else {}
+        networks = tcp_networks(self.participants.values(), self._agreement.texts())
         first = dict(list(networks.items())[:1]) if self.generation == 1 else {}
-        hosts = list(set(map(subnets.host_of, registers)))
+        hosts = list({subnets.host_of(each.register) for each in self.participants.values()})
         places = {host: place for place, host in enumerate(hosts)}
 
         def neighbours(host: subnets.Host) -> list[subnets.Host]:

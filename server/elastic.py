@@ -4,7 +4,6 @@ A generation ends when its engines do. Each process that is left then registers 
 generation forms as soon as every member of the last has either registered or gone.
 """
 
-import dataclasses
 import functools
 import secrets
 import time
@@ -161,7 +160,7 @@ class Memberships:
     def _resume(self, sender: bytes, resume: Resume) -> None:
         """For a process that this scheduler does not know, or no longer."""
         if resume.job and not self._name:
-            self._name, self._takeover = resume.job, Takeover(time.monotonic())
+            self._name, self._takeover = resume.job, Takeover()
             self.state.waiting_since = time.monotonic()
         if resume.job not in ("", self._name):
             self.outbox.append((sender, admission.EARLIER_JOB))
@@ -177,26 +176,14 @@ class Memberships:
             self._takeover.on_resume(sender, resume)
 
     def _take_over(self, takeover: Takeover, latest: messages.Seat) -> None:
-        """Sets up the latest generation as the old scheduler had it."""
         state, self._takeover = self.state, None
-        state.generation, state.has_started = latest.generation, True
+        takeover.restore(state, latest, self._settings)
         self.current = Assembly(self._settings, self.outbox, state.generation, state.agreement)
         self.current.is_complete, self.current.participants = True, state.latest
-        for index, address in enumerate(takeover.members()):
-            if address is None:
-                address, member = b"\0%d" % index, _stand_in(index, latest, self._settings)
-            else:
-                process, seat = state.processes[address], takeover.seats.get(address)
-                member = Participant(process.register, process.settings, index, ready=True)
-                if seat is not None:
-                    member.report, member.is_leaving = seat.report, seat.is_leaving
-                member.done = takeover.last_word(address)
-                process.was_member, process.holds_rows = True, member.must_hand_over
-                process.is_waiting = address not in takeover.running
-                self.ever_members.add(process.name)
-            state.latest[address] = member
-            self.current.seats.append(address)
-        self._reach.trust(each for each in state.processes.values() if each.was_member)
+        self.current.seats = list(state.latest)
+        members = [each for each in state.processes.values() if each.was_member]
+        self.ever_members.update(each.name for each in members)
+        self._reach.trust(members)
         self._say(f"the scheduler has taken over the job, in its membership {state.generation}")
         seated = {a for a in takeover.running if takeover.seats[a].generation == state.generation}
         if outdated := list(takeover.running & self.connected - seated):
@@ -224,7 +211,7 @@ class Memberships:
 
     def _advance(self) -> None:
         state, now, takeover = self.state, time.monotonic(), self._takeover
-        if takeover and takeover.latest and takeover.is_due(now):
+        if takeover and takeover.latest and takeover.is_due(now - (state.waiting_since or now)):
             self._take_over(takeover, takeover.latest)
         if self.failure or self._takeover or (state.generation == 0 and now < self._not_before):
             return
@@ -295,10 +282,3 @@ class Memberships:
         self.current.form(state.latest, self._name, set(self._reach.dead))
         self._next_notice, self._has_weighed_failure = 0.0, False
         self._tell_those_waiting()
-
-
-def _stand_in(index: int, seat: messages.Seat, job: Settings) -> Participant:
-    """For a member that had exited before this scheduler began."""
-    role = "worker" if index < seat.workers else "server"
-    register = Register("", "an unknown host", 0, "", {}, f"unknown {index}", 1, 0)
-    return Participant(register, dataclasses.replace(job, role=role), index, ready=True, lost=True)

@@ -1,13 +1,13 @@
 """What the scheduler tells a job that has come together. Participants are given by index."""
 
 import secrets
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from byteps_like._config.environment import read_settings
 from byteps_like._control.messages import Plan, Roster
 from byteps_like._control.shares import fill_in_speeds, group_nodes, shard_weights
 from byteps_like.server import subnets
-from byteps_like.server.participant import Participant, Process
+from byteps_like.server.participant import Participant
 
 
 def rosters(
@@ -56,7 +56,7 @@ def plan(everyone: Sequence[Participant], agreed: dict[str, str], dead: Collecti
         machines,
         init_digests=[report.init_digest for report in reports[: len(workers)]],
         claimed_ranks=[each.rank if each.global_rank is None else each.global_rank for each in own],
-        rdma=uses_rdma(everyone, agreed),
+        rdma=not _rdma_obstacle(everyone, agreed),
         networks=len(subnets.directions([each.register for each in everyone], dead)[0]),
         gpu_views=[report.gpu_view for report in reports[: len(workers)]],
     )
@@ -69,11 +69,6 @@ def _machines(workers: Sequence[Participant]) -> list[int]:
         return [0] * len(workers)
     numbers: dict[object, int] = {}
     return [numbers.setdefault(subnets.host_of(each.register), len(numbers)) for each in workers]
-
-
-def uses_rdma(everyone: Iterable[Process], agreed: dict[str, str]) -> bool:
-    is_able = not any(each.register.rdma_obstacle for each in everyone)
-    return is_able and read_settings(agreed).rdma is not False
 
 
 def _rdma_obstacle(everyone: Sequence[Participant], agreed: dict[str, str]) -> str:

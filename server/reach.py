@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from byteps_like._control.messages import Message
-from byteps_like.server import planning, subnets
+from byteps_like.server import subnets
 from byteps_like.server.membership import Candidate, State
 from byteps_like.server.subnets import Host
-from byteps_like.server.survey import BadPath, Survey, name_of
+from byteps_like.server.survey import BadPath, Survey, name_of, tcp_networks
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 5.0, 600.0
 
@@ -99,11 +99,9 @@ class Reach:
             each.fault = self._bans[hosts[address]].reason if hosts[address] in self._bans else ""
 
     def _begin(self, state: State, processes: Mapping[bytes, Candidate], now: float) -> None:
-        registers = [each.register for each in processes.values()]
-        hosts = list(set(map(subnets.host_of, registers)))
+        hosts = list({subnets.host_of(each.register) for each in processes.values()})
         if new := [each for each in hosts if each not in self._sound]:
-            uses_tcp = not planning.uses_rdma(processes.values(), state.agreement.texts())
-            networks = subnets.networks(registers) if uses_tcp else {}
+            networks = tcp_networks(processes.values(), state.agreement.texts())
             if not self._sound:
                 self.dead = set()
             alive = {name: own for name, own in networks.items() if name not in self.dead}

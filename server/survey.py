@@ -1,9 +1,10 @@
 """One trial of the paths between hosts. A process on each listens, and then tries the others."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from byteps_like._config.environment import read_settings
 from byteps_like._control import messages
 from byteps_like._control.messages import Message
 from byteps_like.server import subnets
@@ -36,6 +37,14 @@ class BadPath(NamedTuple):
 
 def name_of(host: Host) -> str:
     return printable(host[0])
+
+
+def tcp_networks(everyone: Iterable[Process], agreed: dict[str, str]) -> dict[str, dict[Host, str]]:
+    """The networks whose paths can be tried. A job that uses RDMA has none."""
+    registers = [each.register for each in everyone]
+    is_able = not any(each.rdma_obstacle for each in registers)
+    uses_rdma = is_able and read_settings(agreed).rdma is not False
+    return {} if uses_rdma else subnets.networks(registers)
 
 
 class Survey:
