@@ -63,16 +63,14 @@ class Lookups:
         padding: int | None,
         weights: tuple[float, float] | None = None,
     ) -> NDArray[np.float32]:
-        """Keeps a copy of the gradients, and returns the anchor's.
+        """Keeps the gradients, which the caller must not change afterwards. Returns the anchor's.
 
         That is NaN if they are not finite, so that a loss scaler skips the step. Its second number
         differs between look-ups, and shows whether the optimizer was given all that are here,
         and nothing else. A caller that knows that by other means gives both `weights` itself.
         """
         ids, rows = ids.reshape(-1), rows.reshape(-1, self.table.dim)
-        if padding is None:
-            rows = rows.copy()
-        else:
+        if padding is not None:
             ids, rows = ids[ids != padding], rows.compress(ids != padding, axis=0)
         entry = _Entry(ids.astype(np.int64), rows, np.zeros(2, np.float32))
         with self._lock:
@@ -148,23 +146,32 @@ def push(
 
     def rows_of(numbers: list[int]) -> pushing.Rows:
         table = layers[numbers[0]].table
-        ids, rows = [np.empty(0, np.int64)], [np.empty((0, table.dim), np.float32)]
+        parts = []
         for number in filter(taken.__getitem__, numbers):
             if layers[number].table._shared() is not table._shared():
                 raise UsageError(f"two different tables are called {table.name!r}; rename one")
             expected = totals[number] if are_reduced else marks[number]
             factor = _factor(table, gradients[number], expected)
             factor /= _job.size() if is_together and not are_reduced else 1
-            for entry in taken[number] if math.isfinite(factor) else ():
-                entry.rows *= np.float32(factor / (entry.scale or 1))
-                ids.append(entry.ids)
-                rows.append(entry.rows)
-        if len(ids) == 2:
-            return pushing.Rows(table._shared(), ids[1], rows[1], table.rate)
-        return pushing.Rows(table._shared(), np.concatenate(ids), np.concatenate(rows), table.rate)
+            if math.isfinite(factor):
+                parts += [(each, factor / (each.scale or 1)) for each in taken[number]]
+        return _joined(table, parts)
 
     if by_table:
         pushing.push(lambda: list(map(rows_of, by_table.values())), divisor=1)
+
+
+def _joined(table: Table, parts: Sequence[tuple[_Entry, float]]) -> pushing.Rows:
+    """Each entry comes with its factor. The rows of a single one are not copied."""
+    if len(parts) == 1:
+        ((entry, factor),) = parts
+        return pushing.Rows(table._shared(), entry.ids, entry.rows, table.rate, factor)
+    ids = np.concatenate([np.empty(0, np.int64), *(entry.ids for entry, _ in parts)])
+    rows, end = np.empty((len(ids), table.dim), np.float32), 0
+    for entry, factor in parts:
+        start, end = end, end + len(entry.ids)
+        np.multiply(entry.rows, np.float32(factor), rows[start:end])
+    return pushing.Rows(table._shared(), ids, rows, table.rate)
 
 
 def _factor(

@@ -54,7 +54,7 @@ def _backward(
     lookups: Lookups, padding: int | None, dtype: Any, parts: Tensor, gradient: Tensor
 ) -> Any:
     def leave(own: Any, rows: Any) -> Any:
-        return lookups.leave(_as_ids(own, dtype), np.asarray(rows), padding)
+        return lookups.leave(_as_ids(own, dtype), np.array(rows), padding)
 
     kind = jax.ShapeDtypeStruct(ANCHOR_SHAPE, jnp.float32)
     return io_callback(leave, kind, parts, gradient), None

@@ -155,7 +155,7 @@ void add_pull(BoundCall& self, const TableDefinition& table, const Ids& ids,
 }
 
 std::size_t add_rows(BoundCall& self, const TableRequest& stage, const Ids& ids,
-                     const HostArray<const float>& rows, const Replicas& replicas) {
+                     const HostArray<const float>& rows, float factor, const Replicas& replicas) {
   if (rows.size() != ids.size() * stage.definition.dim) {
     throw Error(Code::kInvalid, "each id needs one row");
   }
@@ -165,7 +165,7 @@ std::size_t add_rows(BoundCall& self, const TableRequest& stage, const Ids& ids,
   for (std::size_t replica = 0; replica < replicas.shape(0); ++replica) {
     shards.emplace_back(replicas.data() + replica * kBuckets, kBuckets);
   }
-  return self.call.add_rows(stage, {ids.data(), ids.size()}, rows.data(), shards);
+  return self.call.add_rows(stage, {ids.data(), ids.size()}, rows.data(), factor, shards);
 }
 
 void write_pulled(BoundCall& self, const HostArray<float>& rows) {

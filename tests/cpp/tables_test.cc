@@ -37,7 +37,7 @@ class TableUser {
                          .position = rank_};
     TableCall stage(worker_, "counters");
     const std::vector<float> gradients(kTableIds * kCounters.dim, -amount);
-    stage.add_rows(request, ids_, gradients.data(), std::array{TableCall::Shards(shards_)});
+    stage.add_rows(request, ids_, gradients.data(), 1, std::array{TableCall::Shards(shards_)});
     finish(worker_, stage);
     if (!stage.ended().status().ok()) return stage.ended().status();
 

@@ -37,6 +37,7 @@ class Rows(NamedTuple):
     ids: ArrayLike
     rows: ArrayLike
     rate: Rate | None
+    factor: float = 1.0  # for each row
 
 
 def checked_ids(ids: ArrayLike, table: str) -> NDArray[np.int64]:
@@ -136,7 +137,7 @@ def _with_todays_rate(change: Rows) -> Rows:
 def _stage(changes: Sequence[Rows], version: Version) -> int:
     """Returns a measure of the work that they are."""
     calls, floats = [], 0
-    for table, given, rows, rate in changes:
+    for table, given, rows, rate, factor in changes:
         table.check_that_it_can_change()
         ids, values = checked_ids(given, table.name), as_array(rows)
         what, shape = "values" if rate is None else "gradients", (*ids.shape, table.definition.dim)
@@ -154,7 +155,7 @@ def _stage(changes: Sequence[Rows], version: Version) -> int:
             TableAction.STAGE, version=version, position=_job.current().index
         )
         rows = values.astype(np.float32, copy=False)
-        distinct = call.add_rows(stage, ids.reshape(-1), rows, table.placement())
+        distinct = call.add_rows(stage, ids.reshape(-1), rows, factor, table.placement())
         if rate is None and distinct < ids.size:
             raise UsageError(f"the ids that fill table {table.name!r} have repeats; give each once")
         floats += distinct * (table.definition.dim + _FLOATS_FOR_AN_ID)
@@ -175,7 +176,7 @@ def _describe(changes: Sequence[Rows], divisor: float) -> str:
     parts = [
         f"{'a fill of' if rate is None else f'a push at rate {rate} to'} table {table.name!r} with "
         f"{table.definition}, replicas {table.replicas}"
-        for table, _, _, rate in changes
+        for table, _, _, rate, _ in changes
     ]
     text = ascii(f"{'; '.join(parts)}; divided by {divisor:g}")
     if len(text) <= 1000:
@@ -186,7 +187,7 @@ def _describe(changes: Sequence[Rows], divisor: float) -> str:
 def _apply(changes: Sequence[Rows], floats: int, version: Version, **fields: Any) -> None:
     waves, index, calls = 1 + floats // _FLOATS_FOR_A_WAVE, _job.current().index, []
     for wave in range(waves):
-        for table, _, _, rate in changes:
+        for table, _, _, rate, _ in changes:
             request = table.client.request(
                 TableAction.APPLY,
                 version=version,

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import math
 import secrets
 import threading
 import weakref
@@ -23,6 +24,7 @@ from byteps_like._native import TableAction, TableCall
 from byteps_like.errors import JobError, UsageError
 
 WAVES = 32  # of work that may touch every row
+_ALIGNMENT = 64  # TensorFlow and JAX would copy an array that has less
 
 
 class Generation:
@@ -97,6 +99,11 @@ def _warn_of_idle_servers(table: str) -> None:
             "out. Set BYTEPS_FORCE_DISTRIBUTED=1 for all processes to put it on the servers.",
             table,
         )
+
+
+def _aligned_floats(shape: tuple[int, ...]) -> NDArray[np.float32]:
+    room = np.empty(4 * math.prod(shape) + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, np.float32, room, -room.ctypes.data % _ALIGNMENT)
 
 
 class SharedTable:
@@ -175,7 +182,7 @@ class SharedTable:
 
         def rows() -> NDArray[np.float32]:
             self.client.finish(call)
-            call.write_pulled(result := np.empty(shape, np.float32))
+            call.write_pulled(result := _aligned_floats(shape))
             return result
 
         return Handle(call, None, rows)

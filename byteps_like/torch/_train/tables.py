@@ -39,7 +39,7 @@ class LookUp(torch.autograd.Function):
     @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         ids, lookups, padding = ctx.given
-        mark = lookups.leave(ids, on_host(gradient), padding)
+        mark = lookups.leave(ids, on_host(gradient).copy(), padding)
         return torch.from_numpy(mark).to(gradient), None, None, None
 
 

@@ -21,6 +21,9 @@ unsigned chunk_shift_for(const RowSet::Shape& shape) {
   return static_cast<unsigned>(std::bit_width(std::max<std::size_t>(rows, 1))) - 1;
 }
 
+// Only as far as the second cache, which can await more lines at once than the first.
+void fetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
 }  // namespace
 
 RowSet::RowSet(Shape shape, float turn)
@@ -53,8 +56,8 @@ void RowSet::prefetch(std::span<const std::int64_t> ids, std::size_t floats) con
     const auto found = index_.find(Likely{{id}});
     if (found == index_.end()) continue;
     const std::byte* const row = at(found->first.row());
-    for (std::size_t offset = 0; offset < bytes; offset += 64) __builtin_prefetch(row + offset);
-    __builtin_prefetch(row + bytes - 1);
+    for (std::size_t offset = 0; offset < bytes; offset += 64) fetch(row + offset);
+    fetch(row + bytes - 1);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "sum/kernels/float_mode.h"
 
@@ -81,23 +82,26 @@ void TableCall::add_pull(const TableDefinition& table, std::span<const std::int6
 }
 
 std::size_t TableCall::add_rows(const TableRequest& stage, std::span<const std::int64_t> ids,
-                                const float* rows, std::span<const Shards> replicas) {
+                                const float* rows, float factor, std::span<const Shards> replicas) {
   const DefaultFloatMode mode;
   const DistinctIds distinct(ids);
   const std::size_t dim = stage.definition.dim;
+  std::vector<float*> sums(distinct.size());
   const auto add_message = [&](PeerId shard, auto numbers) {
     std::byte* const body = begin(shard, stage, numbers.size() * (8 + 4 * dim), 0);
     auto* sum = reinterpret_cast<float*>(write_ids(distinct, numbers, body));
-    for (const std::uint32_t number : numbers) {
-      const auto places = distinct.places_of(number);
-      std::copy_n(rows + places.front() * dim, dim, sum);
-      for (const std::size_t place : places.subspan(1)) {
-        for (std::size_t at = 0; at < dim; ++at) sum[at] += rows[place * dim + at];
-      }
-      sum += dim;
-    }
+    std::fill_n(sum, numbers.size() * dim,
+                -0.0F);  // unlike +0, it changes no number it is added to
+    for (const std::uint32_t number : numbers) sums[number] = std::exchange(sum, sum + dim);
   };
-  for (const Shards shards : replicas) deal_to_messages(distinct, shards, dim, add_message);
+  for (const Shards shards : replicas) {
+    deal_to_messages(distinct, shards, dim, add_message);
+    for (const float* row = rows; const std::uint32_t number : distinct.numbers()) {
+      float* const sum = sums[number];
+      for (std::size_t at = 0; at < dim; ++at) sum[at] += row[at] * factor;
+      row += dim;
+    }
+  }
   return distinct.size();
 }
 
@@ -129,14 +133,15 @@ TableAnswer TableCall::Part::answer() const {
 
 void TableCall::write_pulled(float* rows) const {
   if (!pulled_) return;
+  std::vector<const float*> pulled(pulled_->size());
   for (const Part& part : parts_) {
     const auto* values = reinterpret_cast<const float*>(part.body().data);
     for (const std::uint32_t number : part.numbers) {
-      for (const std::size_t place : pulled_->places_of(number)) {
-        std::copy_n(values, dim_, rows + place * dim_);
-      }
-      values += dim_;
+      pulled[number] = std::exchange(values, values + dim_);
     }
+  }
+  for (const std::uint32_t number : pulled_->numbers()) {
+    rows = std::copy_n(pulled[number], dim_, rows);
   }
 }
 

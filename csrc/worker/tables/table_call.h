@@ -22,10 +22,10 @@ class TableCall {
            std::size_t answer_bytes);
   // Asks for each distinct id's values once. Only one pull can be added.
   void add_pull(const TableDefinition& table, std::span<const std::int64_t> ids, Shards shards);
-  // Sends each distinct id once to each of its replicas, with the sum of its rows. Returns how many
-  // ids that is.
+  // Sends each distinct id once to each of its replicas, with the sum of its rows, each times
+  // `factor`. Returns how many ids that is.
   std::size_t add_rows(const TableRequest& stage, std::span<const std::int64_t> ids,
-                       const float* rows, std::span<const Shards> replicas);
+                       const float* rows, float factor, std::span<const Shards> replicas);
 
   // Throws as Worker::submit() does.
   void submit(bool wake_engine);
