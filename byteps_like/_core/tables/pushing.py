@@ -6,14 +6,14 @@ changes nothing, and a rank that is late, stuck or gone is reported like in any 
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from byteps_like._core import job as _job
-from byteps_like._core.arrays import as_array, begin, decline
+from byteps_like._core.arrays import as_array, begin, declining
 from byteps_like._core.operations import MAX
 from byteps_like._core.tables.client import Buckets
 from byteps_like._core.tables.definitions import Rate, checked_number
@@ -63,23 +63,14 @@ def push(make: Callable[[], Sequence[Rows]], divisor: float | None = None) -> No
 
 def change_together(make: Callable[[], Sequence[Rows]], divisor: float = 1) -> None:
     with generation().lock:
-        with _declining():
+        with declining(VOTE):
             changes = [_with_todays_rate(each) for each in make()]
         while True:  # twice, if the ranks have counted their pushes differently
             version = generation().next_version()
-            with _declining():
+            with declining(VOTE):
                 floats = _stage(changes, version)
             if (most_floats := _vote(changes, version, floats, divisor)) is not None:
                 return _apply(changes, most_floats * _job.size(), version=version, divisor=divisor)
-
-
-@contextlib.contextmanager
-def _declining() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        decline(VOTE, None, error)
-        raise
 
 
 def _vote(changes: Sequence[Rows], version: Version, floats: int, divisor: float) -> int | None:

@@ -109,7 +109,7 @@ def write_part(save: Save, number: int, buckets: Iterable[Contents]) -> None:
             for kind, array in ("rows", rows), ("counts", counts):
                 if len(array) > 0:
                     write(f"{kind}_{bucket:04}", array)
-        listed = [f"{name.removesuffix('.npy')}" for name in archive.namelist()]
+        listed = [name.removesuffix(".npy") for name in archive.namelist()]
         write("progress", np.array(progress, _PROGRESS))
         write("names", np.array([save.manifest.id, save.part(number).name, *listed]))
 
