@@ -116,6 +116,11 @@ class EmulatedCluster:
     def limit_switch_port(self, host: int, mtu: int, nic: int = 0) -> None:
         _run(f"ip -n {self._namespace('switch')} link set port{host}n{nic} mtu {mtu}")
 
+    def plug(self, host: int, nic: int, is_in: bool) -> None:
+        """The host sees its card's carrier come or go."""
+        state = "up" if is_in else "down"
+        _run(f"ip -n {self._namespace('switch')} link set port{host}n{nic} {state}")
+
     def _feed_nft(self, host: int, rules: str) -> None:
         command = ["ip", "netns", "exec", self._namespace(host), "nft", "-f", "-"]
         subprocess.run(command, input=f"{rules}\n", check=True, text=True)

@@ -1,12 +1,15 @@
 """Runs a job on a Ray cluster, with the interface of Horovod's `RayExecutor`."""
 
+import contextlib
 import os
 import secrets
 import socket
 import subprocess
 import sys
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,8 +57,10 @@ class _Process:
             return [first, ports.for_torch_store(among)]
 
     def become_worker(self, variables: Mapping[str, str], make: Callable[[], Any] | None) -> None:
+        """Without `make` it keeps its executable."""
         os.environ.update(variables)
-        self._executable = make and make()
+        if make is not None:
+            self._executable = make()
 
     def become_server(self, variables: Mapping[str, str]) -> None:
         command = [sys.executable, *RUN_MODULE, "byteps_like.server"]
@@ -63,9 +68,6 @@ class _Process:
 
     def call(self, function: Callable[[Any], Any]) -> Any:
         return function(self._executable)
-
-    def leave_job(self) -> None:
-        lifecycle.shutdown()
 
     def finish(self) -> None:
         lifecycle.suspend()
@@ -134,6 +136,8 @@ class RayExecutor:
         self.workers: list[Any] = []  # the actors, by rank
         self._servers: list[Any] = []
         self._own_group: Any = None
+        self._extra: Mapping[str, str] = {}
+        self._watcher: threading.Thread | None = None  # of the latest call
 
     def start(
         self,
@@ -151,12 +155,13 @@ class RayExecutor:
                 *executable_args or (), **executable_kwargs or {}
             )
 
+        self._extra = extra_env_vars or {}
         try:
             places = self._place_workers()
-            job = self._job(places[0][1], extra_env_vars or {})
-            self._start_servers({node for node, _, _ in places}, job)
+            self._place_servers({node for node, _, _ in places})
+            job = self._begin_job()
             pairs = zip(self.workers, _variables_by_rank(places), strict=True)
-            self._results([worker.become_worker.remote(own | job, make) for worker, own in pairs])
+            ray.get([worker.become_worker.remote(own | job, make) for worker, own in pairs])
         except BaseException:
             self.shutdown()
             raise
@@ -168,7 +173,7 @@ class RayExecutor:
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
         """Calls `fn` on every worker, and returns the results by rank."""
-        return self._results(self.run_remote(fn, args, kwargs))
+        return self.execute(lambda _: fn(*args or (), **kwargs or {}))
 
     def run_remote(
         self,
@@ -176,21 +181,20 @@ class RayExecutor:
         args: Sequence[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
-        """Begins `run`, and returns Ray's references to the results."""
-        return [
-            each.call.remote(lambda _: fn(*args or (), **kwargs or {})) for each in self._started()
-        ]
+        """Begins `run` once the last call has ended. Returns Ray's references to the results."""
+        return self._call_all(lambda _: fn(*args or (), **kwargs or {}))[0]
 
     def execute(self, fn: Callable[[Any], Any]) -> list[Any]:
         """Calls `fn` with each worker's `executable_cls`."""
-        return self._results([each.call.remote(fn) for each in self._started()])
+        return self._call_all(fn)[1].result()
 
     def execute_single(self, fn: Callable[[Any], Any]) -> Any:
         """The same on rank 0 alone."""
-        return ray.get(self._started()[0].call.remote(fn))
+        return ray.get(self._idle_workers()[0].call.remote(fn))
 
     def shutdown(self) -> None:
         """Ends the processes, and gives their resources back."""
+        self._wait_for_last_call(_TIME_TO_LEAVE)  # after a failure, servers may be starting
         for actors in self.workers, self._servers:
             if leaving := [each.finish.remote() for each in actors]:
                 ray.wait(leaving, num_returns=len(leaving), timeout=_TIME_TO_LEAVE)
@@ -198,25 +202,47 @@ class RayExecutor:
                 ray.kill(each)
         if self._own_group is not None:
             ray.util.remove_placement_group(self._own_group)
-        self.workers, self._servers, self._own_group = [], [], None
+        self._wait_for_last_call(_TIME_TO_LEAVE)
+        self.workers, self._servers, self._own_group, self._watcher = [], [], None, None
 
-    def _started(self) -> list[Any]:
+    def _idle_workers(self) -> list[Any]:
+        """Waits for the last call, or one worker's next call could pair with another's last."""
         if not self.workers:
             raise UsageError("this executor has no workers; call start() first")
+        self._wait_for_last_call(None)
         return self.workers
 
-    def _results(self, calls: list[Any]) -> list[Any]:
-        """Raises the first failure. All workers then leave their job, so that none waits on."""
-        pending = calls
+    def _wait_for_last_call(self, seconds: float | None) -> None:
+        if self._watcher is not None:
+            self._watcher.join(seconds)
+
+    def _call_all(self, function: Callable[[Any], Any]) -> tuple[list[Any], Future[list[Any]]]:
+        """Returns the calls, and their results or their first failure."""
+        calls = [each.call.remote(function) for each in self._idle_workers()]
+        results = Future[list[Any]]()
+        self._watcher = threading.Thread(target=self._watch, args=[calls, results], daemon=True)
+        self._watcher.start()
+        return calls, results
+
+    def _watch(self, calls: list[Any], results: Future[list[Any]]) -> None:
         try:
+            pending, values = calls, {}
             while pending:
-                ended, pending = ray.wait(pending)
-                ray.get(ended)
-        except ray.exceptions.RayError:
-            for each in self.workers:
-                each.leave_job.remote()
-            raise
-        return list(ray.get(calls))
+                (ended,), pending = ray.wait(pending)
+                values[ended] = ray.get(ended)
+            results.set_result([values[each] for each in calls])
+        except Exception as error:
+            results.set_exception(error)
+            with contextlib.suppress(ray.exceptions.RayError):  # the next call raises it too
+                self._renew_job()
+
+    def _renew_job(self) -> None:
+        """Ends the job, so that no worker waits on, and prepares another for the next `init`."""
+        for actors in self.workers, self._servers:
+            if leaving := [each.finish.remote() for each in actors]:
+                ray.wait(leaving, num_returns=len(leaving))
+        job = self._begin_job()
+        ray.get([each.become_worker.remote(job, None) for each in self.workers])
 
     def _place_workers(self) -> list[tuple[str, str, list[str]]]:
         """Orders them by node, and returns each one's node, address and GPUs."""
@@ -236,26 +262,7 @@ class RayExecutor:
         self.workers = [self.workers[number] for number in order]
         return [places[number] for number in order]
 
-    def _job(self, first_address: str, extra: Mapping[str, str]) -> dict[str, str]:
-        job = {"BYTEPS_SECRET": secrets.token_hex(16)}
-        job |= {"DMLC_INTERFACE": ",".join(self.settings.nics)} if self.settings.nics else {}
-        job |= (
-            {"BYTEPS_START_TIMEOUT": str(self.settings.timeout_s)}
-            if self.settings.timeout_s
-            else {}
-        )
-        job |= {name: str(value) for name, value in extra.items()}
-        own_port, torch_port = map(str, ray.get(self.workers[0].free_ports.remote(job)))
-        return {
-            "DMLC_PS_ROOT_URI": first_address,
-            "DMLC_PS_ROOT_PORT": own_port,
-            "DMLC_NUM_SERVER": str(len(self._server_needs)),
-            "MASTER_ADDR": first_address,
-            "MASTER_PORT": torch_port,
-            **job,
-        }
-
-    def _start_servers(self, taken: set[str], job: Mapping[str, str]) -> None:
+    def _place_servers(self, taken: set[str]) -> None:
         alive = [each for each in ray.nodes() if each["Alive"] and each["Resources"].get("CPU")]
         spare = [each["NodeID"] for each in alive if each["NodeID"] not in taken]
         for number, cpus in enumerate(self._server_needs):
@@ -263,15 +270,34 @@ class RayExecutor:
             if spare:
                 where = NodeAffinitySchedulingStrategy(spare[number % len(spare)], soft=True)
             self._servers.append(_start_actor(cpus, 0, where))
+        self._in_time([each.describe.remote() for each in self._servers], "the servers")
+
+    def _begin_job(self) -> dict[str, str]:
+        """Starts the servers. Returns the variables that all workers have alike."""
+        given = {"BYTEPS_SECRET": secrets.token_hex(16)}
+        if self.settings.nics:
+            given["DMLC_INTERFACE"] = ",".join(self.settings.nics)
+        if self.settings.timeout_s:
+            given["BYTEPS_START_TIMEOUT"] = str(self.settings.timeout_s)
+        given |= {name: str(value) for name, value in self._extra.items()}
+        _, address, _ = ray.get(self.workers[0].describe.remote())
+        own_port, torch_port = map(str, ray.get(self.workers[0].free_ports.remote(given)))
+        job = {
+            "DMLC_PS_ROOT_URI": address,
+            "DMLC_PS_ROOT_PORT": own_port,
+            "DMLC_NUM_SERVER": str(len(self._servers)),
+            "MASTER_ADDR": address,
+            "MASTER_PORT": torch_port,
+            **given,
+        }
         # The scheduler starts only when the workers call init(), which may be much later.
         own = {
             "DMLC_ROLE": "server",
             "BYTEPS_SIZE": str(self.num_workers),
             "BYTEPS_START_TIMEOUT": "8760h",
         }
-        self._in_time(
-            [each.become_server.remote({**job, **own}) for each in self._servers], "the servers"
-        )
+        ray.get([each.become_server.remote(job | own) for each in self._servers])
+        return job
 
     def _in_time(self, calls: list[Any], what: str) -> list[Any]:
         seconds = self.settings.placement_group_timeout_s

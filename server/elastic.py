@@ -18,6 +18,7 @@ from byteps_like.server.agreement import Agreement
 from byteps_like.server.assembly import Assembly
 from byteps_like.server.participant import Participant
 from byteps_like.server.reach import Reach
+from byteps_like.server.status import Status, status_of
 from byteps_like.server.takeover import Takeover
 
 _NOTICE_INTERVAL = 60.0
@@ -130,6 +131,14 @@ class Memberships:
         if self._takeover is None:
             return membership.missing(self.state, self._settings)
         return f"{self._takeover.missing()} to join the new scheduler"
+
+    def status(self, now: float) -> Status:
+        """Between two generations the job is starting, although the last one has ended."""
+        status = status_of(self.current, now)
+        status["left_out"] = sorted({p.fault for p in self.state.processes.values() if p.fault})
+        if self._takeover is not None or self.state.is_changing():
+            status |= {"state": "starting", "missing": self._missing()}
+        return status
 
     def dismiss(self) -> None:
         refusal = self.failure or membership.FINISHED

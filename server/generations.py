@@ -10,6 +10,7 @@ from byteps_like.errors import PeerLostError
 from byteps_like.server import admission
 from byteps_like.server.assembly import Assembly
 from byteps_like.server.participant import Participant
+from byteps_like.server.status import Status, status_of
 
 
 class Generations:
@@ -75,6 +76,9 @@ class Generations:
 
     def remind(self) -> None:
         self.latest.remind()
+
+    def status(self, now: float) -> Status:
+        return status_of(self.current, now)
 
     def dismiss(self) -> None:
         """Tells the processes that may call `init` again why no generation will follow."""

@@ -82,7 +82,7 @@ def admit(state: State, register: Register) -> Settings | Refusal:
         settings = state.agreement.read(register)
         state.agreement.check(settings, {})
         if register.process in state.evicted:
-            raise SettingsError("the job has gone on without this process; start it anew")
+            return Refusal.of(JobError, "the job has gone on without this process; start it anew")
         if not 1 <= register.threads <= MOST_THREADS or len(state.processes) >= MAX_PROCESSES:
             raise SettingsError("the job has no room for this process")
     except SettingsError as error:

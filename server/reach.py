@@ -17,6 +17,7 @@ class Worth(NamedTuple):
     workers: int
     processes: int
     commit: int  # the newest that it has; 0 for none
+    is_unplugged: bool = False
 
 
 class _Ban(NamedTuple):
@@ -47,10 +48,13 @@ def best_group(
     return max((around([each]) for each in list(foes)), key=lambda each: merit(worths, each))
 
 
-def merit(worths: Mapping[Host, Worth], group: Collection[Host]) -> tuple[bool, int, int, int]:
+def merit(worths: Mapping[Host, Worth], group: Collection[Host]) -> tuple[int, ...]:
+    """Nobody could join a host that is alone since it has no link, so it is the last choice."""
     own = [worths[each] for each in group]
     newest = max((each.commit for each in own), default=0)
-    return newest > 0, sum(e.workers for e in own), sum(e.processes for e in own), newest
+    is_open = len(own) > 1 or not any(each.is_unplugged for each in own)
+    workers, processes = sum(e.workers for e in own), sum(e.processes for e in own)
+    return newest > 0, is_open, workers, len(own), processes, newest
 
 
 class Reach:
@@ -115,11 +119,14 @@ class Reach:
             )
 
     def _conclude(self, survey: Survey, state: State, now: float) -> None:
-        worths = dict.fromkeys(survey.hosts, Worth(0, 0, 0))
+        worths = {host: Worth(0, 0, 0, host in survey.unplugged) for host in survey.hosts}
         for each in state.processes.values():
             if own := worths.get(host := subnets.host_of(each.register)):
-                commit = max(own.commit, each.register.commit)
-                worths[host] = Worth(own.workers + (not each.is_server), own.processes + 1, commit)
+                worths[host] = own._replace(
+                    workers=own.workers + (not each.is_server),
+                    processes=own.processes + 1,
+                    commit=max(own.commit, each.register.commit),
+                )
         groups = [
             best_group(worths, [e for e in survey.faults if e.network == name], self._sound)
             for name in survey.networks

@@ -18,7 +18,7 @@ from byteps_like.server.elastic import Memberships
 from byteps_like.server.generations import Generations
 from byteps_like.server.local_status import LocalStatus
 from byteps_like.server.metrics import serving_metrics
-from byteps_like.server.status import Status, status_of
+from byteps_like.server.status import Status
 from byteps_like.server.switchboard import Switchboard
 
 _POLL_MS = 100
@@ -114,7 +114,7 @@ class Scheduler(Generic[_J]):
 
     def _status(self) -> Status:
         with self._lock:
-            return status_of(self._job.current, time.monotonic())
+            return self._job.status(time.monotonic())
 
     def _receive(self) -> None:
         for sender, message in self._board.receive(self._job.connected):

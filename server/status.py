@@ -56,6 +56,7 @@ def status_of(assembly: Assembly, now: float) -> Status:
     return {
         "state": "starting" if starting else "ended" if assembly.finished else "running",
         "missing": assembly.missing() if starting else "",
+        "left_out": [],
         "straggler": _straggler([each for each in processes if each["role"] == "worker"]),
         "processes": processes,
         "tables": _tables([own[0] for own in threads.values() if own[0].is_present]),

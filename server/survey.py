@@ -60,6 +60,7 @@ class Survey:
     ) -> None:
         self.networks = networks
         self.faults: list[BadPath] = []
+        self.unplugged = set[Host]()  # those that see the fault in their own interface
         self._number, self._outbox, self._targets_of = next(_numbers), outbox, targets_of
         hosts = {address: subnets.host_of(each.register) for address, each in processes.items()}
         speakers = {host: address for address, host in hosts.items()}
@@ -84,6 +85,8 @@ class Survey:
                 self._pending = {address: self._ask(address) for address in self.speakers}
         elif isinstance(message, messages.PathsTried) and message.survey == self._number:
             paths = self._pending.pop(sender, []) if self._pending else []
+            if message.is_unplugged:
+                self.unplugged.add(self.speakers[sender])
             self.faults += [
                 paths[position]._replace(own_mtu=own, passing_mtu=passing)
                 for position, own, passing in message.faults

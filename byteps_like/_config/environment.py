@@ -47,9 +47,12 @@ def _missing(settings: Settings) -> list[str]:
         if settings.distributed or settings.servers or not is_worker:
             needed += ["DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT"]
     missing = [name for name in needed if name not in settings.given]
-    return (
-        [f"a {settings.role or 'worker'} needs {', '.join(missing)} to be set"] if missing else []
-    )
+    if not missing:
+        return []
+    problem = f"a {settings.role or 'worker'} needs {', '.join(missing)} to be set"
+    if settings.is_elastic and "DMLC_PS_ROOT_URI" in missing:
+        problem += "; start an elastic job with `bpslaunch --min-np`, or unset BYTEPS_MIN_WORKERS"
+    return [problem]
 
 
 def _needed_by_machines(settings: Settings, is_worker: bool) -> list[str]:

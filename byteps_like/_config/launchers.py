@@ -14,6 +14,7 @@ from byteps_like.errors import SettingsError
 
 # With any of these, bpslaunch or the user has placed this worker.
 _OWN = ("DMLC_NUM_WORKER", "DMLC_WORKER_ID", "BYTEPS_LOCAL_RANK", "BYTEPS_RANK")
+_SIZES = ("WORLD_SIZE", "PET_NNODES", "HOROVOD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch script and interactive shell
 _CLAIM = "_BYTEPS_RANK_TAKEN_BY"
 ALONE = "set DMLC_NUM_WORKER=1"
@@ -64,6 +65,21 @@ def current(environment: Mapping[str, str] = os.environ) -> Launch | None:
         ):
             return stated
     return launch
+
+
+def sign_of_others(environment: Mapping[str, str] = os.environ) -> str:
+    """For a process that runs alone: what says that it is one of several, unless it is meant to."""
+    if environment.get("DMLC_NUM_WORKER", "").strip():
+        return ""
+    for name in _SIZES:
+        if (size := environment.get(name, "").strip()).isdecimal() and int(size) > 1:
+            return f"{name} is {size}"
+    with contextlib.suppress(KeyError, msgspec.DecodeError):
+        config = msgspec.json.decode(environment["TF_CONFIG"], type=_TfConfig, strict=False)
+        tasks = sum(len(own) for kind, own in config.cluster.items() if kind != "evaluator")
+        if tasks > 1 and config.task.type != "evaluator":
+            return f"TF_CONFIG has {tasks} tasks, and calls this one {config.task.type!r}"
+    return ""
 
 
 def claim(launch: Launch) -> None:

@@ -6,6 +6,7 @@ import sys
 from typing import NoReturn
 
 from byteps_like._config import launchers
+from byteps_like._config.environment import read_settings
 from byteps_like._config.launchers import ALONE, Launch
 from byteps_like._control.scheduler_lookup import variables_under
 from byteps_like._log import logger
@@ -18,6 +19,7 @@ def take_place() -> Launch | None:
     """The launch whose rank this process takes, if any. A `ps` task becomes a server instead."""
     launch = launchers.current()
     if launch is None:
+        _warn_if_alone()
         return None
     if launch.source and launchers.is_inherited(launch):
         _say_once(f"this process runs alone, since its parent has the rank in {launch.source}")
@@ -37,6 +39,14 @@ def become_server(launch: Launch) -> NoReturn:
     sys.stdout.flush()
     command = [sys.executable, *RUN_MODULE, "byteps_like.server"]
     os.execve(sys.executable, command, os.environ | variables_under(launch))
+
+
+def _warn_if_alone() -> None:
+    if (sign := launchers.sign_of_others()) and read_settings().size == 1:
+        _say_once(
+            f"this process runs alone, although {sign}. Give it its rank there, and unset any "
+            f"BYTEPS_LOCAL_RANK; or to run alone, {ALONE}"
+        )
 
 
 def _warn_if_bound() -> None:

@@ -216,6 +216,7 @@ class PathsTried(_Message, frozen=True):
 
     survey: _Int
     faults: list[tuple[_Int, _Int, _Int]]
+    is_unplugged: bool = False  # its own interface towards the first fault has no link
 
 
 class Watch(_Message, frozen=True):

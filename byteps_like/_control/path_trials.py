@@ -42,7 +42,10 @@ class PathTrials:
 
         def run() -> None:
             faults = try_paths(request.places)[:_MOST_FAULTS]
-            self._results.put(PathsTried(request.survey, [*faults]))
+            with ucx.environment_lock:
+                first = request.places[faults[0].position][0] if faults else None
+                is_unplugged = first is not None and not interfaces.has_link_towards(first)
+            self._results.put(PathsTried(request.survey, [*faults], is_unplugged))
 
         thread = threading.Thread(target=run, name="bps-paths", daemon=True)
         thread.start()

@@ -50,12 +50,22 @@ def _is_running(interface: str) -> bool:
 
 
 def networks(among: Collection[str] = ()) -> list[tuple[str, float]]:
-    """The address/prefix and speed of each interface that may lead to another host."""
-    return [
-        (str(own), nominal_speed(name))
-        for name, own in interfaces().items()
-        if (name in among or not among) and not own.is_loopback and _is_running(name)
-    ][:_MOST_NETWORKS]
+    """The address/prefix and speed of each interface that may lead to another host.
+
+    If none of those `among` has a link, they count anyway, so that their paths are tried and fail.
+    """
+    found = {name: own for name, own in interfaces().items() if not own.is_loopback}
+    named = [name for name in found if name in among]
+    chosen = list(filter(_is_running, named if among else found)) or named
+    return [(str(found[name]), nominal_speed(name)) for name in chosen[:_MOST_NETWORKS]]
+
+
+def has_link_towards(address: str) -> bool:
+    """False without a route, or if its interface has no carrier."""
+    try:
+        return _is_running(interface_towards(address))
+    except SettingsError:
+        return False
 
 
 def own_addresses() -> list[str]:

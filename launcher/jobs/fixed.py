@@ -77,7 +77,7 @@ def whole_job(shape: Shape, hosts: Sequence[str]) -> _Environment:
         "BYTEPS_LOCAL_RANK": "0",
         "BYTEPS_LOCAL_SIZE": str(shape.workers),
         "BYTEPS_FORCE_DISTRIBUTED": "1",
-        "BYTEPS_SECRET": secrets.token_hex(16),
+        "BYTEPS_SECRET": os.environ.get("BYTEPS_SECRET", "").strip() or secrets.token_hex(16),
     }
     if job["DMLC_PS_ROOT_URI"] == "127.0.0.1":
         job.pop("DMLC_INTERFACE", None)

@@ -53,6 +53,7 @@ def describe(status: Status, with_lanes: bool = False) -> str:
     else:
         lag = _duration(straggler["seconds"])
         lines.append(f"Rank {straggler['rank']} is the straggler, by {lag}.")
+    lines += [f"The {reason}." for reason in status.get("left_out", ())]
     if tables := status.get("tables"):  # an older job's scheduler has none
         lines += ["", *_table([_TABLE_COLUMNS, *map(_table_row, tables)])]
     if with_lanes:

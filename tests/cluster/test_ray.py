@@ -56,6 +56,17 @@ assert nodes[0] == nodes[1] != nodes[2] == nodes[3]
 assert ray.get(executor._servers[0].describe.remote())[0] not in nodes
 with pytest.raises(KeyError, match="its own"): executor.run(work, [1], {"fails": 2})
 assert ray.get(executor.run_remote(work, [1]))[3][0] == (3, 4, 6, 1)
+first, second = (executor.run_remote(work, [1], {"fails": 1}), executor.run_remote(work, [100]))
+assert [each[0][2] for each in ray.get(second)] == [600] * 4
+with pytest.raises(bps.PeerLostError): ray.get(first[0])
+
+def crash_the_job():
+    bps.init()
+    if bps.rank() == 2: bps._core.job.worker().abort("on purpose")
+    bps.barrier()
+
+with pytest.raises(bps.JobError): executor.run(crash_the_job)  # its server exits
+assert executor.run(work, [1])[0][0] == (0, 4, 6, 1)
 assert executor.execute(lambda own: bps.push_pull(own["a"], op=bps.Sum)) == [20] * 4
 assert executor.execute_single(lambda _: bps.rank()) == 0
 executor.shutdown()

@@ -71,6 +71,17 @@ def test_of_two_hosts_a_third_tells_which_is_bad():
         assert cluster.members() == [good, "c"]
 
 
+def test_a_job_that_waits_for_a_working_network_has_not_ended():
+    cluster = Cluster(2, 2)
+    cluster.register("a", "b")
+    assert cluster.job.status(0)["state"] == "running"
+    cluster.bad = {"b"}
+    cluster.fail("a", "b", commit=1)
+    status = cluster.job.status(0)
+    assert (status["state"], len(status["left_out"])) == ("starting", 1)
+    assert status["missing"].startswith("1 more of the 2 workers")
+
+
 def test_the_commit_of_a_host_that_was_left_out_is_no_state():
     cluster = Cluster(3, 1)
     cluster.register("a", "b", "c")

@@ -148,6 +148,8 @@ def test_an_open_scheduler_warns_and_a_launched_job_has_a_secret(sandbox):
             assert scheduler.expect(1).count("set BYTEPS_SECRET") == warnings
     script = "import os, byteps_like as bps; del os.environ['BYTEPS_SECRET']; bps.init()"
     assert "BYTEPS_SECRET is unset" in sandbox.launch("-np", 2, *python(script)).expect(1)
+    script = "import os; assert os.environ['BYTEPS_SECRET'] == 'mine'"
+    sandbox.launch("-np", 2, *python(script), env={"BYTEPS_SECRET": "mine"}).expect(0)
 
 
 def test_a_worker_that_never_starts_is_named_and_every_role_fails(sandbox):

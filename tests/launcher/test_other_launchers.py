@@ -93,6 +93,26 @@ def test_a_rank_without_an_address_gets_an_error_whose_remedy_works(sandbox, pre
     )
 
 
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"WORLD_SIZE": 2, "MASTER_ADDR": "localhost"},
+        slow(of_pytorch(1, 29500) | {"BYTEPS_LOCAL_RANK": 0}),
+        slow(of_tensorflow({"worker": ["a:1", "b:1"]}, "Worker")),
+        slow(of_tensorflow({"worker": ["a:1"], "ps": ["b:1"]}, "ps") | {"DMLC_NUM_SERVER": 0}),
+    ],
+)
+def test_one_of_several_never_runs_alone_in_silence(sandbox, variables):
+    notice, size = sandbox.start(python(SIZE), variables).expect(0).splitlines()
+    assert ("this process runs alone, although" in notice, size) == (True, "size 1")
+    assert sandbox.start(python(SIZE), variables | {"DMLC_NUM_WORKER": 1}).expect(0) == "size 1\n"
+
+
+def test_an_elastic_setting_under_such_a_launcher_is_named(sandbox):
+    refused = sandbox.start(python(SIZE), of_pytorch(1, 29500) | {"BYTEPS_MIN_WORKERS": 1})
+    assert "or unset BYTEPS_MIN_WORKERS" in refused.expect(1)
+
+
 def test_bpslaunch_refuses_to_start_a_job_in_each_task(sandbox):
     refused = sandbox.launch("-np", 2, "true", env=of_pytorch(1, 29500))
     assert "this is task 1 of 2 of another launcher" in refused.expect(2)

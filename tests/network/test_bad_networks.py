@@ -59,9 +59,9 @@ class Job:
         return re.findall(r"host (\S+) is left out", self.scheduler.output)
 
 
-def elastic(sandbox, cluster, workers):
+def elastic(sandbox, cluster, workers, **more):
     limits = {"BYTEPS_MIN_WORKERS": 1, "BYTEPS_HEARTBEAT_TIMEOUT": 5}
-    return Job(sandbox, cluster, TRAINING, workers, **limits)
+    return Job(sandbox, cluster, TRAINING, workers, **limits, **more)
 
 
 @contextlib.contextmanager
@@ -122,6 +122,21 @@ def test_a_member_whose_card_fails_is_left_out_and_comes_back(sandbox, host):
         job.workers[host].wait_for_output("of 3 is", 2)
         job.finish()
         assert len({re.search(r"result .*", each.output)[0] for each in job.workers}) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("host", [0, 1])
+def test_of_two_hosts_the_one_without_a_link_is_left_out_and_status_says_so(sandbox, host):
+    with hosts(2, nics=2) as cluster:
+        job = elastic(sandbox, cluster, 2, DMLC_INTERFACE="eth1").wait_until_training()
+        cluster.plug(host, 1, is_in=False)
+        job.workers[1 - host].wait_for_output("rank 0 of 1 is")
+        assert job.hosts_left_out() == [cluster.address(host)]
+        status = sandbox.start(cluster.on(0, [BPSCTL, "status"])).expect(0)
+        assert f"host {cluster.address(host)} is left out" in status
+        cluster.plug(host, 1, is_in=True)
+        job.workers[host].wait_for_output("of 2 is", 2)
+        job.finish()
 
 
 @pytest.mark.slow
