@@ -1,7 +1,7 @@
 """One generation at the scheduler, from the first registration to the last member's end."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
@@ -26,15 +26,16 @@ class Assembly:
         outbox: list[tuple[bytes, Message]],
         generation: int,
         agreement: Agreement | None = None,
+        dead_networks: Collection[str] = (),
     ) -> None:
         self.outbox, self.generation = outbox, generation
         self.participants: dict[bytes, Participant] = {}
         self.refusal: Refusal | None = None  # why the job will never start
         self.is_complete = False  # all members are known, and have been sent their rosters
         self.seats: list[bytes] = []  # then their addresses, by index
+        self.dead_networks = set(dead_networks)
         self._settings = settings
         self._survey: Survey | None = None
-        self._dead_networks: Collection[str] = ()
         self._agreement = agreement or Agreement(settings)
         self._is_planned = False
         self._exited = ""  # the first process that exited before the generation was complete
@@ -141,39 +142,47 @@ class Assembly:
 
     def _begin_survey(self) -> None:
         """The engines would find a dead path, but not one that drops only full packets."""
-        networks = tcp_networks(self.participants.values(), self._agreement.texts())
-        first = dict(list(networks.items())[:1]) if self.generation == 1 else {}
-        hosts = list({subnets.host_of(each.register) for each in self.participants.values()})
+        everyone, agreed = self.participants.values(), self._agreement.texts()
+        networks = tcp_networks(everyone, agreed) if self.generation == 1 else {}
+        hosts = list({subnets.host_of(each.register) for each in everyone})
         places = {host: place for place, host in enumerate(hosts)}
 
         def neighbours(host: subnets.Host) -> list[subnets.Host]:
             steps = range(1, min(len(hosts), _NEIGHBOURS_TRIED + 1))
             return [hosts[(places[host] + step) % len(hosts)] for step in steps]
 
-        self._survey = Survey(self.participants, first, neighbours, self.outbox, time.monotonic())
+        now = time.monotonic()
+        self._survey = Survey(self.participants, networks, neighbours, self.outbox, now)
         self._form_if_surveyed()
 
     def _form_if_surveyed(self) -> None:
         if self._survey is None or not self._survey.is_over(time.monotonic()):
             return
-        faults, self._survey = sorted(e for e in self._survey.faults if e.passing_mtu), None
-        self.fail(Refusal.of(SettingsError, str(faults[0])) if faults else None)
+        survey, self._survey = self._survey, None
+        first, warnings = next(iter(survey.networks), None), []
+        for fault in sorted(survey.faults):
+            if fault.network == first:
+                self.fail(Refusal.of(SettingsError, str(fault)) if fault.passing_mtu else None)
+            elif fault.network not in self.dead_networks:
+                self.dead_networks.add(fault.network)
+                warnings.append(fault.as_loss_of_network())
         if self.refusal is None:
-            self.form(self.participants)
+            self.form(self.participants, warnings=warnings)
 
     def form(
-        self, members: dict[bytes, Participant], job: str = "", dead_networks: Collection[str] = ()
+        self, members: dict[bytes, Participant], job: str = "", warnings: Sequence[str] = ()
     ) -> None:
         """Fixes the membership, and sends each member its roster."""
-        self.participants, self.is_complete, self._dead_networks = members, True, dead_networks
+        self.participants, self.is_complete = members, True
         self.seats = sorted(members, key=lambda address: index_order(members[address]))
         agreed, digests = self._agreement.texts(), b"".join(map(messages.digest_of, self.seats))
-        rosters = planning.rosters(self.everyone(), self.generation, agreed, dead_networks)
+        rosters = planning.rosters(self.everyone(), self.generation, agreed, self.dead_networks)
+        rosters[0] = replace(rosters[0], warnings=list(warnings))
         for address, roster in zip(self.seats, rosters, strict=True):
             self.outbox.append((address, replace(roster, job=job, members=digests)))
 
     def _send_plan_if_complete(self) -> None:
         if all(each.report is not None for each in self.participants.values()):
             self._is_planned = True
-            plan = planning.plan(self.everyone(), self._agreement.texts(), self._dead_networks)
+            plan = planning.plan(self.everyone(), self._agreement.texts(), self.dead_networks)
             self._tell_those_waiting(plan)

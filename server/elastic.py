@@ -286,8 +286,10 @@ class Memberships:
             )
         for each in state.processes.values():
             each.was_member = not each.is_waiting
-        self.current = Assembly(self._settings, self.outbox, state.generation, state.agreement)
+        self.current = Assembly(
+            self._settings, self.outbox, state.generation, state.agreement, self._reach.dead
+        )
         self._name = self._name or secrets.token_hex(8)
-        self.current.form(state.latest, self._name, set(self._reach.dead))
+        self.current.form(state.latest, self._name)
         self._next_notice, self._has_weighed_failure = 0.0, False
         self._tell_those_waiting()

@@ -106,8 +106,8 @@ class Generations:
             self.outbox.append((sender, refusal))
             return
         if register.generation > self.latest.generation:
-            self._previous = self.latest
-            self.latest = Assembly(self._settings, self.outbox, register.generation)
+            self._previous, dead = self.latest, self.latest.dead_networks
+            self.latest = Assembly(self._settings, self.outbox, register.generation, None, dead)
         self.latest.admit(sender, register)
         if sender in self.latest.participants:
             self.connected.add(sender)

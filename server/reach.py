@@ -136,7 +136,7 @@ class Reach:
         for fault in survey.faults:
             if {fault.source, fault.target} <= group and fault.network not in self.dead:
                 self.dead.add(fault.network)
-                self._say(f"the job does without the network {fault.network}: {fault}")
+                self._say(fault.as_loss_of_network())
         for host in survey.hosts:
             earlier = self._bans.pop(host, None)
             if host not in group:

@@ -34,6 +34,9 @@ class BadPath(NamedTuple):
             "pass; give the hosts and the switch ports one MTU"
         )
 
+    def as_loss_of_network(self) -> str:
+        return f"the job does without the network {self.network}: {self}"
+
 
 def name_of(host: Host) -> str:
     return printable(host[0])

@@ -82,6 +82,7 @@ class Roster(_Message, frozen=True):
     leaving: list[_Int] = []  # those that are members only to hand their state or their rows over
     job: str = ""  # as in Waiting
     members: bytes = b""  # the digests of their addresses, joined
+    warnings: list[str] = []  # for rank 0 to print
 
 
 class Report(_Message, frozen=True):

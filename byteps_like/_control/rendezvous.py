@@ -112,6 +112,8 @@ def join(
             identity = __version__, *place, given, _PROCESS, threads
             register = Register(*identity, control.generation, commit, *links.offer)
             roster = control.ask(register, Roster)
+            for each in roster.warnings:
+                logger.warning("%s", each)
             agreed = read_settings(given | roster.agreed)
             agreed.check_asynchronous(roster.workers, len(roster.labels) - roster.workers)
             plan = control.ask(_open_links(links, control, roster, agreed, init_digest), Plan)

@@ -113,4 +113,12 @@ def test_the_example_uses_spare_nodes_as_servers(site, tmp_path):
 
 def test_the_example_ends_when_the_program_fails_to_start(slurm, tmp_path):
     example = ROOT / "examples/slurm_with_servers.sbatch"
-    slurm.start("sbatch", "-W", example, *python("exit(3)"), cwd=tmp_path).expect(3)
+    # Slurm would report the signal of a task that it ends before that has failed by itself.
+    script = """
+import glob, os, signal, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+open(f"ready-{os.environ['SLURM_PROCID']}", "w").close()
+while len(glob.glob("ready-*")) < 4: time.sleep(0.05)
+exit(3)
+"""
+    slurm.start("sbatch", "-W", example, *python(script), cwd=tmp_path).expect(3)

@@ -85,8 +85,24 @@ def test_settings_limit_the_lanes(sandbox, cluster, settings, expected):
 
 
 @pytest.mark.slow
-def test_a_network_that_carries_nothing_is_left_out_with_a_warning(sandbox, cluster):
-    cluster.cut_off(1, nic=1)
+@pytest.mark.parametrize("fault", ["carries nothing", "drops packets of 9000 bytes"])
+def test_a_bad_further_network_is_left_out_with_one_warning(sandbox, cluster, fault):
+    if "9000" in fault:
+        cluster.limit_switch_port(1, 1500, nic=1)
+    else:
+        cluster.cut_off(1, nic=1)
+    command = python(f"{PRELUDE}bps.shutdown(); bps.init()\n{COUNT_LANES}")
+    workers = start(sandbox, cluster, command, BYTEPS_WORKER_ENGINE_THREAD=1)
+    outputs = [worker.expect(0) for worker in workers]
+    assert all(f"lanes: {[('eth0', 0)] * 6}" in each and "UCX" not in each for each in outputs)
+    assert [each.count("does without the network 10.77.1.0/24") for each in outputs] == [1, 0]
+    assert fault in outputs[0]
+
+
+@pytest.mark.slow
+def test_lanes_that_do_not_come_up_are_left_out_with_a_warning(sandbox, cluster):
+    """The trial of the paths passes, since its packets are full."""
+    cluster.drop(1, "in", "iifname eth1 tcp flags & psh == psh ip length < 1000")
     command = python(PRELUDE + COUNT_LANES)
     for rank, worker in enumerate(start(sandbox, cluster, command, BYTEPS_WORKER_ENGINE_THREAD=1)):
         output = worker.expect(0)
