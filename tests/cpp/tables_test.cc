@@ -1,8 +1,10 @@
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <thread>
 
 #include "cluster.h"
+#include "sum/tables/chunk_pool.h"
 #include "sum/tables/host_memory.h"
 #include "worker/tables/table_call.h"
 
@@ -149,6 +151,38 @@ TEST_CASE("a host's memory is the least that Linux and any control group allow")
   write("/sys/fs/cgroup/memory/memory.usage_in_bytes", "950\n");
   CHECK((read() == Bytes(900, 0)));
   std::filesystem::remove_all(root);
+}
+
+TEST_CASE("threads get chunks that do not overlap, and a free chunk is used again") {
+  ChunkPool pool;
+  std::byte* const kept = pool.take(8);
+  std::byte* const freed = pool.take(24);
+  pool.give_back(freed, 24);
+  CHECK(pool.take(24) == freed);
+  std::array<bool, 3> are_whole{};
+  const auto use = [&](std::size_t thread) {
+    const std::size_t bytes = thread == 0 ? 24 : 4000;
+    const auto mark = static_cast<std::byte>(thread + 1);
+    std::vector<std::span<std::byte>> own;
+    for (std::size_t count = 1; count <= 1500; ++count) {  // beyond the first slab
+      std::ranges::fill(own.emplace_back(pool.take(bytes), bytes), mark);
+      if (count % 3 != 0) continue;
+      pool.give_back(own.back().data(), bytes);
+      own.pop_back();
+    }
+    are_whole[thread] = std::ranges::all_of(own, [&](std::span<std::byte> chunk) {
+      return std::ranges::count(chunk, mark) == std::ssize(chunk);
+    });
+    for (const auto chunk : own) pool.give_back(chunk.data(), bytes);
+  };
+  {
+    const std::jthread one(use, 1), other(use, 2);
+    use(0);
+  }
+  CHECK((are_whole == std::array{true, true, true}));
+  pool.give_back(freed, 24);
+  pool.give_back(kept, 8);
+  std::fill_n(pool.take(64 << 20), 64, std::byte{1});  // after all has gone back, and beyond a slab
 }
 
 }  // namespace

@@ -51,11 +51,12 @@ std::uint64_t Bucket::least_max_bytes(const TableDefinition& table) {
   return kBuckets * kPartsOfCapForOneOfCounts * part;
 }
 
-Bucket::Bucket(const TableDefinition& table, std::uint32_t number)
+Bucket::Bucket(const TableDefinition& table, std::uint32_t number, ChunkPool& pool)
     : table_(table),
       number_(number),
-      rows_(shape_of_rows(table), turn_of(number)),
-      counts_(shape_of_counts(table), turn_of(number)) {}
+      pool_(pool),
+      rows_(shape_of_rows(table), turn_of(number), pool),
+      counts_(shape_of_counts(table), turn_of(number), pool) {}
 
 void Bucket::read(std::span<const std::int64_t> ids, float* values) const {
   rows_.find_each(ids, table_.dim, [&](std::size_t place, RowSet::Row row) {
@@ -90,7 +91,7 @@ BucketState Bucket::state() const {
 }
 
 std::unique_ptr<Bucket> Bucket::emptied() {
-  auto next = std::make_unique<Bucket>(table_, number_);
+  auto next = std::make_unique<Bucket>(table_, number_, pool_);
   next->applied_ = applied_;
   next->staged_ = std::move(staged_);
   return next;

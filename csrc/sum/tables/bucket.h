@@ -20,7 +20,7 @@ class Bucket {
   // The smallest `max_bytes` that gives each bucket room for a row.
   static std::uint64_t least_max_bytes(const TableDefinition& table);
 
-  Bucket(const TableDefinition& table, std::uint32_t number);
+  Bucket(const TableDefinition& table, std::uint32_t number, ChunkPool& pool);
 
   void read(std::span<const std::int64_t> ids, float* values) const;
   // By how much it would grow if it took these ids.
@@ -62,6 +62,7 @@ class Bucket {
 
   const TableDefinition table_;
   const std::uint32_t number_;
+  ChunkPool& pool_;
   RowSet rows_;
   RowSet counts_;  // of the pushes of ids that have no row yet; one integer each
   BucketProgress now_;

@@ -21,21 +21,23 @@ unsigned chunk_shift_for(const RowSet::Shape& shape) {
   return static_cast<unsigned>(std::bit_width(std::max<std::size_t>(rows, 1))) - 1;
 }
 
-// Only as far as the second cache, which can await more lines at once than the first.
-void fetch(const void* address) { __builtin_prefetch(address, 0, 2); }
-
 }  // namespace
 
-RowSet::RowSet(Shape shape, float turn)
+RowSet::RowSet(Shape shape, float turn, ChunkPool& pool)
     : shape_(shape),
       stride_(shape.stride()),
       chunk_shift_(chunk_shift_for(shape)),
+      pool_(pool),
       index_(0, HashById{this}, EqualById{this}, IndexAllocator(&index_address_)) {
   index_.max_load_factor(kLeastLoad + turn * (kMostLoad - kLeastLoad));
 }
 
+RowSet::~RowSet() {
+  for (std::byte* chunk : chunks_) pool_.give_back(chunk, chunk_bytes());
+}
+
 std::size_t RowSet::bytes() const {
-  return chunks_.size() * (stride_ << chunk_shift_) + chunks_.capacity() * sizeof(chunks_[0]) +
+  return chunks_.size() * chunk_bytes() + chunks_.capacity() * sizeof(chunks_[0]) +
          index_.bucket_count() * kPlaceBytes + log_.capacity();
 }
 
@@ -51,13 +53,19 @@ void RowSet::prefetch(std::span<const std::int64_t> ids, std::size_t floats) con
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     __builtin_prefetch(reinterpret_cast<const void*>(index_address_ + place * kPlaceBytes));
   }
-  const std::size_t bytes = std::min(sizeof(Head) + floats * sizeof(float), kMostPrefetchedBytes);
+  std::array<Row, kFetchedAtOnce> rows{};
+  std::size_t count = 0;
   for (const std::int64_t id : ids) {
     const auto found = index_.find(Likely{{id}});
     if (found == index_.end()) continue;
-    const std::byte* const row = at(found->first.row());
-    for (std::size_t offset = 0; offset < bytes; offset += 64) fetch(row + offset);
-    fetch(row + bytes - 1);
+    rows[count] = found->first.row();
+    __builtin_prefetch(static_cast<const void*>(&chunks_[rows[count++] >> chunk_shift_]));
+  }
+  const std::size_t bytes = std::min(sizeof(Head) + floats * sizeof(float), kMostPrefetchedBytes);
+  for (const Row row : std::span(rows).first(count)) {
+    const std::byte* const start = at(row);
+    for (std::size_t offset = 0; offset < bytes; offset += 64) __builtin_prefetch(start + offset);
+    __builtin_prefetch(start + bytes - 1);
   }
 }
 
@@ -71,7 +79,8 @@ RowSet::Row RowSet::insert(Head head) {
                   "a table has 2**36 rows, and can have no more; set its max_bytes");
     }
     if (end_ >> chunk_shift_ == chunks_.size()) {
-      chunks_.push_back(std::make_unique_for_overwrite<std::byte[]>(stride_ << chunk_shift_));
+      if (chunks_.size() == chunks_.capacity()) chunks_.reserve(2 * chunks_.size() + 1);
+      chunks_.push_back(pool_.take(chunk_bytes()));  // it has room, so it cannot lose the chunk
     }
     row = end_++;
   }

@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "sum/tables/chunk_pool.h"
 #include "wire/tables.h"
 
 namespace bps {
@@ -35,8 +36,9 @@ class RowSet {
   static constexpr std::size_t kMostIndexBytes = 23;
 
   // `turn`, from 0 to 1, sets when its index grows, so that a table's buckets do not all at once.
-  RowSet(Shape shape, float turn);
+  RowSet(Shape shape, float turn, ChunkPool& pool);
   RowSet(const RowSet&) = delete;
+  ~RowSet();
 
   const Shape& shape() const { return shape_; }
   std::size_t size() const { return index_.size(); }
@@ -142,8 +144,9 @@ class RowSet {
   };
 
   std::byte* at(Row row) const {
-    return chunks_[row >> chunk_shift_].get() + (row & ((1U << chunk_shift_) - 1)) * stride_;
+    return chunks_[row >> chunk_shift_] + (row & ((1U << chunk_shift_) - 1)) * stride_;
   }
+  std::size_t chunk_bytes() const { return stride_ << chunk_shift_; }
   Head& own_head(Row row) { return *reinterpret_cast<Head*>(at(row)); }
   Links& links(Row row) { return *reinterpret_cast<Links*>(at(row) + stride_ - sizeof(Links)); }
   void prefetch(std::span<const std::int64_t> ids, std::size_t floats) const;
@@ -156,7 +159,8 @@ class RowSet {
   const Shape shape_;
   const std::size_t stride_;
   const unsigned chunk_shift_;
-  std::vector<std::unique_ptr<std::byte[]>> chunks_;
+  ChunkPool& pool_;
+  std::vector<std::byte*> chunks_;
   Row end_ = 0;        // of the rows that have ever been used
   Row free_ = kNoRow;  // a free row has step 0, and the next free row as its id
   Row oldest_ = kNoRow;

@@ -50,7 +50,7 @@ class TableStore::Table {
   void change(std::uint32_t number, const Work& work) {
     Place& place = places_[number];
     const std::scoped_lock lock(place.mutex);
-    if (!place.bucket) place.bucket = std::make_unique<Bucket>(definition, number);
+    if (!place.bucket) place.bucket = std::make_unique<Bucket>(definition, number, pool_);
     work(*place.bucket);
     count(place);
   }
@@ -109,6 +109,7 @@ class TableStore::Table {
     place.counted = parts;
   }
 
+  ChunkPool pool_;
   std::array<Place, kBuckets> places_;
   std::atomic<std::uint64_t> buckets_in_use_ = 0, rows_ = 0, bytes_ = 0, evicted_ = 0;
 };

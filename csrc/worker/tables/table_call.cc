@@ -39,6 +39,24 @@ std::byte* write_ids(const DistinctIds& ids, std::span<const std::uint32_t> numb
   return to + numbers.size() * sizeof(std::int64_t);
 }
 
+// Calls `visit(place, row)` with the distinct row of each id that was given. Those rows lie in no
+// order, so it has the processor fetch them ahead.
+template <typename Float, typename Visit>
+void visit_rows(const DistinctIds& ids, const std::vector<Float*>& rows, std::size_t dim,
+                const Visit& visit) {
+  constexpr std::size_t kAhead = 8, kFloatsOfLine = 16, kMostFetchedFloats = 128;
+  const std::span numbers = ids.numbers();
+  for (std::size_t place = 0; place < numbers.size(); ++place) {
+    if (place + kAhead < numbers.size()) {
+      const float* const later = rows[numbers[place + kAhead]];
+      const std::size_t floats = std::min(dim, kMostFetchedFloats);
+      for (std::size_t at = 0; at < floats; at += kFloatsOfLine) __builtin_prefetch(later + at);
+      __builtin_prefetch(later + floats - 1);
+    }
+    visit(place, rows[numbers[place]]);
+  }
+}
+
 }  // namespace
 
 std::byte* TableCall::begin(PeerId shard, const TableRequest& request, std::size_t body_bytes,
@@ -96,11 +114,9 @@ std::size_t TableCall::add_rows(const TableRequest& stage, std::span<const std::
   };
   for (const Shards shards : replicas) {
     deal_to_messages(distinct, shards, dim, add_message);
-    for (const float* row = rows; const std::uint32_t number : distinct.numbers()) {
-      float* const sum = sums[number];
-      for (std::size_t at = 0; at < dim; ++at) sum[at] += row[at] * factor;
-      row += dim;
-    }
+    visit_rows(distinct, sums, dim, [rows, dim, factor](std::size_t place, float* sum) {
+      for (std::size_t at = 0; at < dim; ++at) sum[at] += rows[place * dim + at] * factor;
+    });
   }
   return distinct.size();
 }
@@ -140,9 +156,9 @@ void TableCall::write_pulled(float* rows) const {
       pulled[number] = std::exchange(values, values + dim_);
     }
   }
-  for (const std::uint32_t number : pulled_->numbers()) {
-    rows = std::copy_n(pulled[number], dim_, rows);
-  }
+  visit_rows(*pulled_, pulled, dim_, [&](std::size_t place, const float* values) {
+    std::copy_n(values, dim_, rows + place * dim_);
+  });
 }
 
 }  // namespace bps
