@@ -1,6 +1,5 @@
 """Runs a job on a Ray cluster, with the interface of Horovod's `RayExecutor`."""
 
-import contextlib
 import os
 import secrets
 import socket
@@ -24,7 +23,7 @@ from byteps_like._config.environment import read_settings
 from byteps_like._core import lifecycle
 from byteps_like._network import ports
 from byteps_like._old_python import RUN_MODULE
-from byteps_like.errors import DeadlineError, UsageError
+from byteps_like.errors import DeadlineError, JobError, UsageError
 
 __all__ = ["RayExecutor"]
 
@@ -66,8 +65,10 @@ class _Process:
         command = [sys.executable, *RUN_MODULE, "byteps_like.server"]
         self._server = subprocess.Popen(command, env=os.environ | variables)
 
-    def call(self, function: Callable[[Any], Any]) -> Any:
-        return function(self._executable)
+    @ray.method(num_returns=2)
+    def call(self, function: Callable[[Any], Any]) -> tuple[None, Any]:
+        """The first value shows whether it has failed, without a fetch of the result."""
+        return None, function(self._executable)
 
     def finish(self) -> None:
         lifecycle.suspend()
@@ -138,6 +139,9 @@ class RayExecutor:
         self._own_group: Any = None
         self._extra: Mapping[str, str] = {}
         self._watcher: threading.Thread | None = None  # of the latest call
+        self._renewing = threading.Lock()
+        self._is_closing = False
+        self._failed_renewal: Exception | None = None
 
     def start(
         self,
@@ -155,7 +159,7 @@ class RayExecutor:
                 *executable_args or (), **executable_kwargs or {}
             )
 
-        self._extra = extra_env_vars or {}
+        self._extra, self._is_closing, self._failed_renewal = extra_env_vars or {}, False, None
         try:
             places = self._place_workers()
             self._place_servers({node for node, _, _ in places})
@@ -186,15 +190,18 @@ class RayExecutor:
 
     def execute(self, fn: Callable[[Any], Any]) -> list[Any]:
         """Calls `fn` with each worker's `executable_cls`."""
-        return self._call_all(fn)[1].result()
+        results, end = self._call_all(fn)
+        end.result()
+        return list(ray.get(results))
 
     def execute_single(self, fn: Callable[[Any], Any]) -> Any:
         """The same on rank 0 alone."""
-        return ray.get(self._idle_workers()[0].call.remote(fn))
+        return ray.get(self._idle_workers()[0].call.remote(fn)[1])
 
     def shutdown(self) -> None:
         """Ends the processes, and gives their resources back."""
-        self._wait_for_last_call(_TIME_TO_LEAVE)  # after a failure, servers may be starting
+        with self._renewing:
+            self._is_closing = True
         for actors in self.workers, self._servers:
             if leaving := [each.finish.remote() for each in actors]:
                 ray.wait(leaving, num_returns=len(leaving), timeout=_TIME_TO_LEAVE)
@@ -202,47 +209,57 @@ class RayExecutor:
                 ray.kill(each)
         if self._own_group is not None:
             ray.util.remove_placement_group(self._own_group)
-        self._wait_for_last_call(_TIME_TO_LEAVE)
+        if self._watcher is not None:
+            self._watcher.join(_TIME_TO_LEAVE)
         self.workers, self._servers, self._own_group, self._watcher = [], [], None, None
 
     def _idle_workers(self) -> list[Any]:
         """Waits for the last call, or one worker's next call could pair with another's last."""
         if not self.workers:
             raise UsageError("this executor has no workers; call start() first")
-        self._wait_for_last_call(None)
+        if self._watcher is not None:
+            self._watcher.join()
+        if self._failed_renewal is not None:
+            raise JobError(
+                "this executor has lost a worker or a server; call shutdown() and start()"
+            ) from self._failed_renewal
         return self.workers
 
-    def _wait_for_last_call(self, seconds: float | None) -> None:
-        if self._watcher is not None:
-            self._watcher.join(seconds)
-
-    def _call_all(self, function: Callable[[Any], Any]) -> tuple[list[Any], Future[list[Any]]]:
-        """Returns the calls, and their results or their first failure."""
+    def _call_all(self, function: Callable[[Any], Any]) -> tuple[list[Any], Future[None]]:
+        """Returns the references to the results, and the calls' end or their first failure."""
         calls = [each.call.remote(function) for each in self._idle_workers()]
-        results = Future[list[Any]]()
-        self._watcher = threading.Thread(target=self._watch, args=[calls, results], daemon=True)
+        ends, end = [each for each, _ in calls], Future[None]()
+        self._watcher = threading.Thread(target=self._watch, args=[ends, end], daemon=True)
         self._watcher.start()
-        return calls, results
+        return [result for _, result in calls], end
 
-    def _watch(self, calls: list[Any], results: Future[list[Any]]) -> None:
+    def _watch(self, pending: list[Any], end: Future[None]) -> None:
         try:
-            pending, values = calls, {}
             while pending:
-                (ended,), pending = ray.wait(pending)
-                values[ended] = ray.get(ended)
-            results.set_result([values[each] for each in calls])
+                ended, pending = ray.wait(pending)
+                ray.get(ended)
+            end.set_result(None)
         except Exception as error:
-            results.set_exception(error)
-            with contextlib.suppress(ray.exceptions.RayError):  # the next call raises it too
+            end.set_exception(error)
+            try:
                 self._renew_job()
+            except Exception as failure:
+                self._failed_renewal = failure
 
     def _renew_job(self) -> None:
         """Ends the job, so that no worker waits on, and prepares another for the next `init`."""
+
+        def is_wanted() -> bool:
+            """After `ray.shutdown`, a call would start another Ray."""
+            return ray.is_initialized() and not self._is_closing
+
         for actors in self.workers, self._servers:
-            if leaving := [each.finish.remote() for each in actors]:
+            if is_wanted() and (leaving := [each.finish.remote() for each in actors]):
                 ray.wait(leaving, num_returns=len(leaving))
-        job = self._begin_job()
-        ray.get([each.become_worker.remote(job, None) for each in self.workers])
+        with self._renewing:  # so that no server starts after `shutdown` has ended them
+            if is_wanted():
+                job = self._begin_job()
+                ray.get([each.become_worker.remote(job, None) for each in self.workers])
 
     def _place_workers(self) -> list[tuple[str, str, list[str]]]:
         """Orders them by node, and returns each one's node, address and GPUs."""

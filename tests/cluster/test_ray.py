@@ -69,6 +69,9 @@ with pytest.raises(bps.JobError): executor.run(crash_the_job)  # its server exit
 assert executor.run(work, [1])[0][0] == (0, 4, 6, 1)
 assert executor.execute(lambda own: bps.push_pull(own["a"], op=bps.Sum)) == [20] * 4
 assert executor.execute_single(lambda _: bps.rank()) == 0
+ray.kill(executor._servers[0])
+with pytest.raises(KeyError): executor.execute(lambda own: own["b"])
+with pytest.raises(bps.JobError, match="call shutdown.. and start"): executor.run(work, [1])
 executor.shutdown()
 
 executor = RayExecutor(settings, num_workers=2, cpus_per_worker=2)  # the resources are free again
