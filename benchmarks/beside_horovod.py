@@ -31,7 +31,9 @@ def collectives_on_network(report: Report) -> None:
 
 def collective_traffic(report: Report) -> None:
     """All that the first node's interface sent. It holds the broadcast's root."""
-    place, size, steps = Place(3, per_node=2), 6 * MIB, 6
+    # With a fixed size of pieces, the job sends nothing to measure its network at the start.
+    place = Place(3, per_node=2, environment={"BYTEPS_PARTITION_BYTES": "32KiB"})
+    size, steps = 6 * MIB, 6
     # In tensors: its own once; the others' to share them out; what the other nodes take.
     least = {"broadcast": 1, "allgather": 4, "sparse": 4, "alltoall": 4 / 3, "reducescatter": 2 / 3}
     for name, tensors in least.items():
