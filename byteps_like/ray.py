@@ -65,7 +65,6 @@ class _Process:
         command = [sys.executable, *RUN_MODULE, "byteps_like.server"]
         self._server = subprocess.Popen(command, env=os.environ | variables)
 
-    @ray.method(num_returns=2)
     def call(self, function: Callable[[Any], Any]) -> tuple[None, Any]:
         """The first value shows whether it has failed, without a fetch of the result."""
         return None, function(self._executable)
@@ -196,7 +195,7 @@ class RayExecutor:
 
     def execute_single(self, fn: Callable[[Any], Any]) -> Any:
         """The same on rank 0 alone."""
-        return ray.get(self._idle_workers()[0].call.remote(fn)[1])
+        return ray.get(self._idle_workers()[0].call.options(num_returns=2).remote(fn)[1])
 
     def shutdown(self) -> None:
         """Ends the processes, and gives their resources back."""
@@ -227,7 +226,7 @@ class RayExecutor:
 
     def _call_all(self, function: Callable[[Any], Any]) -> tuple[list[Any], Future[None]]:
         """Returns the references to the results, and the calls' end or their first failure."""
-        calls = [each.call.remote(function) for each in self._idle_workers()]
+        calls = [each.call.options(num_returns=2).remote(function) for each in self._idle_workers()]
         ends, end = [each for each, _ in calls], Future[None]()
         self._watcher = threading.Thread(target=self._watch, args=[ends, end], daemon=True)
         self._watcher.start()
