@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Collection, Sequence
 
 from byteps_like._config.environment import read_settings
-from byteps_like._control.messages import Plan, Roster
+from byteps_like._control.messages import Plan, Register, Roster
 from byteps_like._control.shares import fill_in_speeds, group_nodes, shard_weights
 from byteps_like.server import subnets
 from byteps_like.server.participant import Participant
@@ -71,8 +71,15 @@ def _machines(workers: Sequence[Participant]) -> list[int]:
     return [numbers.setdefault(subnets.host_of(each.register), len(numbers)) for each in workers]
 
 
+def uses_rdma(registers: Sequence[Register], agreed: dict[str, str]) -> bool:
+    is_able = not any(each.rdma_obstacle for each in registers)
+    return is_able and read_settings(agreed).rdma is not False
+
+
 def _rdma_obstacle(everyone: Sequence[Participant], agreed: dict[str, str]) -> str:
+    if uses_rdma([each.register for each in everyone], agreed):
+        return ""
     if read_settings(agreed).rdma is False:
         return "DMLC_ENABLE_RDMA is off"
-    unable = next((each for each in everyone if each.register.rdma_obstacle), None)
-    return f"{unable.label} cannot use it: {unable.register.rdma_obstacle[:500]}" if unable else ""
+    unable = next(each for each in everyone if each.register.rdma_obstacle)
+    return f"{unable.label} cannot use it: {unable.register.rdma_obstacle[:500]}"

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from byteps_like._config.environment import read_settings
 from byteps_like._control import messages
 from byteps_like._control.messages import Message
 from byteps_like.server import subnets
 from byteps_like.server.participant import Process, printable
+from byteps_like.server.planning import uses_rdma
 from byteps_like.server.subnets import Host
 
 # For the answers. Whatever has not been found faulty by then counts as sound.
@@ -45,9 +45,7 @@ def name_of(host: Host) -> str:
 def tcp_networks(everyone: Iterable[Process], agreed: dict[str, str]) -> dict[str, dict[Host, str]]:
     """The networks whose paths can be tried. A job that uses RDMA has none."""
     registers = [each.register for each in everyone]
-    is_able = not any(each.rdma_obstacle for each in registers)
-    uses_rdma = is_able and read_settings(agreed).rdma is not False
-    return {} if uses_rdma else subnets.networks(registers)
+    return {} if uses_rdma(registers, agreed) else subnets.networks(registers)
 
 
 class Survey:

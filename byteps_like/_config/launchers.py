@@ -14,7 +14,14 @@ from byteps_like.errors import SettingsError
 
 # With any of these, bpslaunch or the user has placed this worker.
 _OWN = ("DMLC_NUM_WORKER", "DMLC_WORKER_ID", "BYTEPS_LOCAL_RANK", "BYTEPS_RANK")
-_SIZES = ("WORLD_SIZE", "PET_NNODES", "HOROVOD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
+# The names of a rank, the size, the local size, the first host, and what tells jobs apart.
+_VARIABLES = (
+    ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
+    ("PET_NODE_RANK", "PET_NNODES", "", "PET_MASTER_ADDR", "PET_MASTER_PORT"),  # Kubeflow's
+    ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE", "", "HOROVOD_GLOO_RENDEZVOUS_PORT"),
+    ("PMI_RANK", "PMI_SIZE", "PMI_LOCAL_SIZE", "", "PMI_JOBID"),
+)
+_SIZES = *(names[1] for names in _VARIABLES), "OMPI_COMM_WORLD_SIZE"
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch script and interactive shell
 _CLAIM = "_BYTEPS_RANK_TAKEN_BY"
 ALONE = "set DMLC_NUM_WORKER=1"
@@ -74,8 +81,8 @@ def sign_of_others(environment: Mapping[str, str] = os.environ) -> str:
     for name in _SIZES:
         if (size := environment.get(name, "").strip()).isdecimal() and int(size) > 1:
             return f"{name} is {size}"
-    with contextlib.suppress(KeyError, msgspec.DecodeError):
-        config = msgspec.json.decode(environment["TF_CONFIG"], type=_TfConfig, strict=False)
+    with contextlib.suppress(KeyError, SettingsError):
+        config = _decoded_tf_config(environment)
         tasks = sum(len(own) for kind, own in config.cluster.items() if kind != "evaluator")
         if tasks > 1 and config.task.type != "evaluator":
             return f"TF_CONFIG has {tasks} tasks, and calls this one {config.task.type!r}"
@@ -115,12 +122,7 @@ def _by_variables(environment: Mapping[str, str]) -> Launch | None:
     given = {name: text.strip() for name, text in environment.items() if text.strip()}
     if "TF_CONFIG" in given and (launch := _tf_config(given)):
         return launch
-    for rank, size, local_size, host, port in (
-        ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
-        ("PET_NODE_RANK", "PET_NNODES", "", "PET_MASTER_ADDR", "PET_MASTER_PORT"),  # Kubeflow's
-        ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE", "", "HOROVOD_GLOO_RENDEZVOUS_PORT"),
-        ("PMI_RANK", "PMI_SIZE", "PMI_LOCAL_SIZE", "", "PMI_JOBID"),
-    ):
+    for rank, size, local_size, host, port in _VARIABLES:
         if not host and size not in given and given.get(rank, "0") != "0":
             raise SettingsError(
                 f"{rank} is {given[rank]}, but {size} is not set; set it, or {ALONE}"
@@ -158,12 +160,16 @@ class _TfConfig(msgspec.Struct):
     task: _Task = msgspec.field(default_factory=_Task)
 
 
-def _tf_config(given: Mapping[str, str]) -> Launch | None:
-    """The chief and the workers are the ranks. An evaluator, or any other task, stays alone."""
+def _decoded_tf_config(given: Mapping[str, str]) -> _TfConfig:
     try:
-        config = msgspec.json.decode(given["TF_CONFIG"], type=_TfConfig, strict=False)
+        return msgspec.json.decode(given["TF_CONFIG"], type=_TfConfig, strict=False)
     except msgspec.DecodeError as error:
         raise SettingsError(f"TF_CONFIG cannot be read ({error}); correct it, or {ALONE}") from None
+
+
+def _tf_config(given: Mapping[str, str]) -> Launch | None:
+    """The chief and the workers are the ranks. An evaluator, or any other task, stays alone."""
+    config = _decoded_tf_config(given)
     addresses = {
         (kind, index): address
         for kind in ("chief", "master", "worker", "ps")
