@@ -56,6 +56,7 @@ def _full_table(system: System) -> Any:
 
 def _in_keras(system: System, ids: Any, is_stock: bool) -> Train:
     import keras
+    import tensorflow as tf
 
     import byteps_like.keras as bps
 
@@ -66,11 +67,14 @@ def _in_keras(system: System, ids: Any, is_stock: bool) -> Train:
     model = keras.Sequential([keras.Input((FEATURES,), dtype="int64"), rows, *top])
     model.compile(bps.DistributedOptimizer(keras.optimizers.Adagrad(RATE)), "mse")
 
+    # A tuned pipeline may sleep at its end, for as long again as it has run.
+    untuned = tf.data.Options()
+    untuned.autotune.enabled = False
+
     def train(numbers: range) -> float:
-        own = ids[numbers.start : numbers.stop].reshape(-1, FEATURES)
-        return float(
-            model.fit(own, _labels(own), BATCH, verbose=0, shuffle=False).history["loss"][0]
-        )
+        own = ids[numbers.start : numbers.stop]
+        data = tf.data.Dataset.from_tensor_slices((own, _labels(own))).with_options(untuned)
+        return float(model.fit(data, verbose=0, shuffle=False).history["loss"][0])
 
     return train
 
