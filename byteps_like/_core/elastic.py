@@ -187,8 +187,9 @@ def run(func: Callable[Concatenate[_S, _P], _T]) -> Callable[Concatenate[_S, _P]
 
 
 def _save(state: State) -> None:
+    marks = tables.keep()  # first, since it may fail; also if the class is the program's own
     state.save()
-    state._table_marks = tables.keep()  # also if the class is the program's own
+    state._table_marks = marks
 
 
 def _restore(state: State) -> None:
