@@ -133,7 +133,7 @@ class Table:
     ) -> None:
         """Writes the table to `folder`, or with `since` only what has changed since that save.
 
-        One rank may call it, or any number of them at the same step, which then share the work.
+        One rank may call it, or any number of them at the same step.
         """
         saving.save(self._shared(), Path(folder), None if since is None else Path(since))
 

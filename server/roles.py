@@ -15,6 +15,7 @@ from byteps_like._config.other_variables import unknown_variable_warnings
 from byteps_like._config.settings import Settings
 from byteps_like._control import rendezvous
 from byteps_like._control.client import ControlClient, Dismissal
+from byteps_like._core.tables import shard_saving
 from byteps_like._log import logger, set_level
 from byteps_like._network import addresses, ports
 from byteps_like._observe.reporter import report_status
@@ -79,6 +80,7 @@ def _run_server(settings: Settings) -> None:
     # Ctrl-C kills the process, since KeyboardInterrupt would reach only the main thread.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
+    shard_saving.start_writer()
     serving = set[int]()
     defer_termination(settings.grace_period, lambda: bool(serving))
 

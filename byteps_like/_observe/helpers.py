@@ -10,7 +10,7 @@ from typing import Any
 
 from byteps_like._observe.stacks import Stack, is_public, module_of
 
-_OWN_THREADS = ("bps-monitor", "bps-reporter", "bps-timeline", "bps-scheduler")
+_OWN_THREADS = ("bps-monitor", "bps-reporter", "bps-saves", "bps-timeline", "bps-scheduler")
 # The threads of these quiet libraries only show progress, write logs or serve a notebook.
 _QUIET_MODULES = (
     "IPython.core.history.",

@@ -158,7 +158,7 @@ def push(
         return _joined(table, parts)
 
     if by_table:
-        pushing.push(lambda: list(map(rows_of, by_table.values())), divisor=1)
+        pushing.push(lambda: list(map(rows_of, by_table.values())), divisor=1, overlaps=True)
 
 
 def _joined(table: Table, parts: Sequence[tuple[_Entry, float]]) -> pushing.Rows:

@@ -30,10 +30,15 @@ struct Stores {
   Token generation{};
   std::weak_ptr<TableStore> latest;
   std::shared_ptr<TableStore> kept;
+  std::map<pid_t, std::shared_ptr<SaveOrders>> orders;  // a forked child needs a writer of its own
 };
 Stores& stores() {
   static auto* const instance = new Stores;
   return *instance;
+}
+
+std::shared_ptr<SaveOrders> orders_of_this_process() {
+  return stores().orders.try_emplace(getpid(), std::make_shared<SaveOrders>()).first->second;
 }
 
 TableVersion as_version(const Version& given) {
@@ -99,6 +104,7 @@ void bind_table_request(nb::module_& module) {
       .value("DISCARD", TableAction::kDiscard)
       .value("DROP", TableAction::kDrop)
       .value("SNAPSHOT", TableAction::kSnapshot)
+      .value("SAVE", TableAction::kSave)
       .value("READ", TableAction::kRead)
       .value("WRITE", TableAction::kWrite)
       .value("INSTALL", TableAction::kInstall);
@@ -224,6 +230,28 @@ void bind_table_call(nb::module_& module) {
       .def("write_bodies", write_bodies, nb::arg().noconvert());
 }
 
+// All of these keep the GIL, since a daemon thread calls them.
+void bind_save_orders(nb::module_& module) {
+  nb::class_<SaveOrder>(module, "SaveOrder", "See csrc/sum/tables/save_orders.h.")
+      .def_prop_ro(
+          "text",
+          [](const SaveOrder& self) { return nb::bytes(self.text.data(), self.text.size()); })
+      .def("snapshot", [](const SaveOrder& self, std::size_t bucket, std::int64_t since) {
+        auto copy = std::make_unique<Buffer>(self.snapshot(bucket, since));
+        const nb::capsule owner(copy.get(),
+                                [](void* held) noexcept { delete static_cast<Buffer*>(held); });
+        const Buffer& bytes = *copy.release();
+        return HostArray<std::uint8_t>(bytes.data, {bytes.size}, owner);
+      });
+  nb::class_<SaveOrders>(module, "SaveOrders")
+      .def_static(
+          "of_this_process", [] { return orders_of_this_process().get(); },
+          nb::rv_policy::reference)
+      .def("open", &SaveOrders::open)
+      .def("first", &SaveOrders::first)
+      .def("remove_first", &SaveOrders::remove_first);
+}
+
 }  // namespace
 
 std::shared_ptr<TableStore> table_store_for(const Membership& membership) {
@@ -234,7 +262,7 @@ std::shared_ptr<TableStore> table_store_for(const Membership& membership) {
   std::shared_ptr<TableStore> store = membership.keeps_tables                   ? own.kept
                                       : is_known && membership.peers.size() > 1 ? own.latest.lock()
                                                                                 : nullptr;
-  if (!store) store = std::make_shared<TableStore>();
+  if (!store) store = std::make_shared<TableStore>(orders_of_this_process());
   own.latest = store;
   own.kept = membership.keeps_tables ? store : nullptr;
   return store;
@@ -244,6 +272,7 @@ void bind_tables(nb::module_& module) {
   bind_table_definition(module);
   bind_table_request(module);
   bind_table_call(module);
+  bind_save_orders(module);
   module.def("holds_rows", [] { return stores().kept && !stores().kept->figures().empty(); });
   module.def("forget_tables", [] { stores().kept.reset(); });
 }

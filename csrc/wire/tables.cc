@@ -39,6 +39,7 @@ bool has_fitting_sizes(TableMessage& message, std::size_t answer_body) {
     case TableAction::kSnapshot:
     case TableAction::kInstall: return read_buckets(message) == 1 && answer_body == 0;
     case TableAction::kRead: return body == 0;
+    case TableAction::kSave:
     case TableAction::kWrite: return answer_body == 0;
   }
   return false;

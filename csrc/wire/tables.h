@@ -39,6 +39,7 @@ enum class TableAction : std::uint32_t {
   kWrite,     // the bytes from `offset` on of a copy, which has `size` bytes
   kInstall,   // one bucket number. It becomes the copy that has been written.
   kDiscard,   // bucket numbers. Each forgets what this rank has staged.
+  kSave,      // a SaveOrder's text, or nothing. The answer's `number` counts the pending orders.
 };
 
 enum class TableOutcome : std::uint32_t {

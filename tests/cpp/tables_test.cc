@@ -1,4 +1,7 @@
+#include <sys/eventfd.h>
+
 #include <algorithm>
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <thread>
@@ -6,6 +9,7 @@
 #include "cluster.h"
 #include "sum/tables/chunk_pool.h"
 #include "sum/tables/host_memory.h"
+#include "sum/tables/table_store.h"
 #include "worker/tables/table_call.h"
 
 namespace bps::testing {
@@ -123,6 +127,38 @@ TEST_CASE("a call of a table ends in an error if a holder fails meanwhile") {
     failing.join();
     CHECK_MESSAGE(status.message.ends_with("process 2 gave up"), status.message);
   }
+}
+
+TEST_CASE("a writer gets each order once, and copies buckets while they are pushed to") {
+  const auto orders = std::make_shared<SaveOrders>();
+  auto store = std::make_shared<TableStore>(orders);
+  const SaveOrder order{store, "counters", kCounters, "text"};
+  orders->add(order);
+  CHECK(orders->size() == 0);  // it has no writer yet
+  const int semaphore = orders->open();
+  constexpr std::uint64_t kPushes = 200;
+  std::jthread engine([&] {
+    Buffer unused;
+    for (std::uint64_t count = 1; count <= kPushes; ++count) {
+      const TableRequest apply{.definition = kCounters,
+                               .version = {.job = 1, .count = count},
+                               .action = TableAction::kApply};
+      store->serve({apply, "counters", {}, {7}}, nullptr, unused);
+      orders->add(order);
+    }
+  });
+  for (std::uint64_t count = 1; count <= kPushes; ++count) {
+    eventfd_t one = 0;
+    REQUIRE(eventfd_read(semaphore, &one) == 0);
+    BucketState state;
+    std::memcpy(&state, orders->first().value_or(SaveOrder{}).snapshot(7, 0).data, sizeof state);
+    CHECK(state.now.version.count >= count);
+    orders->remove_first();
+  }
+  engine.join();
+  CHECK(orders->size() == 0);
+  store.reset();
+  CHECK_THROWS_AS(order.snapshot(7, 0), Error);
 }
 
 TEST_CASE("a host's memory is the least that Linux and any control group allow") {

@@ -17,6 +17,12 @@ constexpr PeerId kWorkers = 3;
 constexpr std::size_t kLargestPiece = 1 << 16;  // larger ones find nothing more, and are slow
 constexpr std::size_t kLongestInput = 12000;    // as `make fuzz` says
 
+std::shared_ptr<SaveOrders> open_orders() {
+  auto orders = std::make_shared<SaveOrders>();
+  orders->open();
+  return orders;
+}
+
 class Script final : public Transport {
  public:
   explicit Script(std::span<std::byte> bytes) : rest_(bytes) {}
@@ -89,8 +95,8 @@ class Subject final : Mesh::Handler {
 
   Mesh mesh_;
   // A small host, so that it refuses a large copy.
-  Service service_{mesh_,
-                   std::make_shared<TableStore>([] { return HostMemory{1 << 24, 1 << 24}; })};
+  Service service_{mesh_, std::make_shared<TableStore>(
+                              open_orders(), [] { return HostMemory{1 << 24, 1 << 24}; })};
 };
 
 template <typename Value>
@@ -137,6 +143,7 @@ void talk_of_a_table(const Say& say) {
   ask(TableAction::kInstall, bucket);
   request.version = request.kept;
   ask(TableAction::kRollBack, bucket);
+  ask(TableAction::kSave, "an order");
   ask(TableAction::kDiscard, bucket);
   ask(TableAction::kDrop, bucket);
 }

@@ -1,16 +1,24 @@
 """Saving and loading, also into jobs of other shapes."""
 
 import json
+import os
 import re
+import resource
 import shutil
+import tarfile
+import threading
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import byteps_like as bps
+from benchmarks import testnet
 from byteps_like import tables
-from support.processes import python
+from byteps_like._core.tables import save_format
+from support.jobs import require, running_job
+from support.processes import python, wait_until
 from support.training import said
 from tables.dictionary import bucket_of, new_table
 
@@ -59,7 +67,7 @@ def trained(folder, **options):
 def test_numpy_alone_reads_a_save(pair, tmp_path):
     ids, values = pair.run(lambda: trained(tmp_path).to_arrays())[0]
     manifest = json.loads((tmp_path / "table.json").read_text())
-    assert (manifest["format"], manifest["definition"]["dim"], manifest["base"]) == (1, 2, None)
+    assert (manifest["format"], manifest["definition"]["dim"], manifest["base"]) == (2, 2, None)
     parts = [np.load(path) for path in sorted((tmp_path / manifest["id"]).iterdir())]
     buckets = {name: part[name] for part in parts for name in part if name.startswith("rows_")}
     for part in parts:
@@ -138,29 +146,109 @@ def test_a_damaged_save_is_named_on_every_rank_and_changes_nothing(pair, tmp_pat
     pair.run(body)
 
 
+def servers():
+    siblings = psutil.Process(os.getppid()).children()
+    found = [each for each in siblings if "byteps_like.server" in each.cmdline()]
+    assert len(found) == 2
+    return found
+
+
 def test_a_save_that_fails_leaves_the_last_one(pair, tmp_path):
     def body():
-        import resource
-        import signal
-
         table = trained(tmp_path)
         saved = table.pull(np.arange(3000))
         table.push(np.arange(200_000), np.ones((200_000, 2)))
-        limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.SIG_IGN
-        table.save(tmp_path / "warm")  # the pool has grown, which the limit would also stop
-        handler = signal.signal(signal.SIGXFSZ, handler)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+        table.to_arrays()  # the pool has grown, which the limit would also stop
+        bps.barrier()
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        writers = [psutil.Process(), servers()[bps.rank()]]
+        for each in writers:
+            each.rlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
         try:
+            bps.barrier()
             with pytest.raises(OSError, match="too large"):
                 table.save(tmp_path)
+            bps.barrier()
         finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-            signal.signal(signal.SIGXFSZ, handler)
+            for each in writers:
+                each.rlimit(resource.RLIMIT_FSIZE, limits)
         table.load(tmp_path)
         assert len(table) == 3000
         np.testing.assert_array_equal(table.pull(np.arange(3000)), saved)
 
     pair.run(body)
+
+
+def test_each_server_writes_its_own_buckets_once(pair, tmp_path):
+    folder = tmp_path / os.fsdecode(b"not \xff text")
+
+    def body():
+        table = new_table(8)
+        table.push(np.arange(100_000), np.ones((100_000, 8)))
+        writers = [psutil.Process(), *servers()]
+        before = [each.io_counters().write_chars for each in writers]
+        bps.barrier()
+        table.save(folder)
+        bps.barrier()
+        return np.array([each.io_counters().write_chars for each in writers]) - before
+
+    for own, *of_servers in pair.run(body):
+        size = sum(path.stat().st_size for path in folder.glob("*/*"))
+        assert own < size / 20
+        assert all(0.45 * size < each < 0.6 * size for each in of_servers)
+
+
+def test_a_worker_writes_the_buckets_of_servers_with_another_file_system(sandbox):
+    require(testnet.obstacle() is None, testnet.obstacle())
+    (sandbox.folder / "save").mkdir()
+    hiding = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none save && "$@"', "sh"]
+    program = TRAINING + "table.push([1], np.ones((1, 5))); table.load('save')\n"
+    program += "np.testing.assert_equal(table.to_arrays(), (ids, rows))"
+    output = sandbox.launch("-np", 1, "--servers", 2, *hiding, *python(program), 0, 4).expect(0)
+    assert "cannot write" not in output
+    assert not list((sandbox.folder / "save").iterdir())
+
+
+@pytest.mark.slow
+def test_a_shard_whose_disk_hangs_is_named_and_cannot_change_the_save_later(tmp_path):
+    def body():
+        table, resumed, write = new_table(2), threading.Event(), save_format.write_part
+        table.push(np.arange(3000), np.ones((3000, 2)))
+        if bps.rank() == 1:
+            save_format.write_part = lambda *given: resumed.wait(60) and write(*given)
+        bps.barrier()
+        if bps.rank() == 0:
+            table.save(tmp_path / "save")
+            (tmp_path / "saved").touch()
+        wait_until((tmp_path / "saved").exists)  # a barrier would time out too
+        files = {path: path.stat().st_ino for path in tmp_path.glob("save/*/*")}
+        resumed.set()
+        table.save(tmp_path / "after it")
+        assert files == {path: path.stat().st_ino for path in tmp_path.glob("save/*/*")}
+        (other := new_table(2)).load(tmp_path / "save")
+        np.testing.assert_equal(other.to_arrays(), table.to_arrays())
+
+    with running_job("host", tmp_path, {"BYTEPS_TIMEOUT": 8}) as job:
+        job.run(body)
+        assert re.search(r"rank 1 \(.*\) has written no part of the save", job.sandbox.logs())
+
+
+def test_saves_in_format_1_load_and_can_be_built_on(pair, tmp_path):
+    with tarfile.open(Path(__file__).with_name("saves-in-format-1.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+
+    def body():
+        table, other = (new_table(1, tables.SGD(1), "zeros", min_count=2) for _ in range(2))
+        table.load(tmp_path / "changes")
+        table.push([0, 19], [[-7], [-7]])  # the save has counted one push of the second
+        table.save(tmp_path / "later", since=tmp_path / "changes")
+        other.load(tmp_path / "later")
+        return other.to_arrays()
+
+    ids, values = pair.run(body)[0]
+    assert ids.tolist() == [*range(15), 19]
+    assert values[:, 0].tolist() == [7, 1, 2, 3, 4, 6, 7, 8, 9, 10, 1, 1, 1, 1, 1, 7]
+    assert json.loads((tmp_path / "later" / "table.json").read_text())["base"]
 
 
 def test_only_rank_0_need_see_the_folder(pair, tmp_path):

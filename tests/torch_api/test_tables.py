@@ -54,6 +54,36 @@ def test_an_optimizer_matches_its_sparse_counterpart(ours, stock):
     np.testing.assert_allclose(table.pull(np.arange(30)), module.weight.detach(), atol=1e-6, rtol=0)
 
 
+@on_trio
+def test_whatever_follows_a_step_sees_its_whole_push(tmp_path):
+    """The step returns while the shards are still at work. Push number n adds n to every row."""
+    table = new_table(8, tables.SGD(lambda pushes: pushes + 1), "zeros")
+    layer, ids, state = bpt.Embedding(table), torch.arange(60_000), bps.elastic.ObjectState()
+    bpt.push_tables_with(optimizer := torch.optim.SGD(layer.parameters(), 1))
+
+    def step():
+        optimizer.zero_grad()
+        (-layer(ids).sum()).backward()
+        optimizer.step()
+
+    step()
+    assert len(table) == len(ids)
+    step()
+    assert (table.pull_async(ids).wait() == 1 + 2).all()
+    step()
+    table.push(ids, -np.ones((len(ids), 8)))
+    step()
+    table.save(tmp_path)
+    step()
+    state.save()
+    step()
+    state.restore()
+    assert (table.to_arrays()[1] == sum(range(7))).all()
+    step()
+    table.load(tmp_path)
+    assert (table.pull(ids) == sum(range(6))).all()
+
+
 class Model(nn.Module):
     """Two features share one table. Without a table it is the oracle, with stock modules."""
 

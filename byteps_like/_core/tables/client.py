@@ -49,12 +49,17 @@ class Client:
     def request(self, action: TableAction, **fields: Any) -> TableRequest:
         return TableRequest(self.native, action, **fields)
 
-    def begin(self, request: TableRequest, buckets: Iterable[tuple[int, Buckets]]) -> TableCall:
-        """Sends the request to each of those shards, with its buckets."""
+    def begin(
+        self,
+        request: TableRequest,
+        bodies: Iterable[tuple[int, NDArray[Any]]],
+        blocking: bool = True,
+    ) -> TableCall:
+        """Sends the request to each of those shards, with its body. Most bodies list buckets."""
         call = self.new_call()
-        for shard, own in buckets:
-            call.add(shard, request, own.view(np.uint8), 0)
-        call.submit(True)
+        for shard, body in bodies:
+            call.add(shard, request, body.view(np.uint8), 0)
+        call.submit(blocking)
         return call
 
     def finish(self, call: TableCall) -> int:

@@ -19,7 +19,7 @@ from byteps_like._core.tables.client import Buckets
 from byteps_like._core.tables.definitions import Rate, checked_number
 from byteps_like._core.tables.records import Version
 from byteps_like._core.tables.shared import SharedTable, generation
-from byteps_like._native import Collective, Request, TableAction
+from byteps_like._native import Collective, Request, TableAction, TableCall
 from byteps_like.errors import JobError, MismatchError, UsageError
 
 VOTE = "tables"
@@ -53,15 +53,24 @@ def checked_ids(ids: ArrayLike, table: str) -> NDArray[np.int64]:
     return array.astype(np.int64, copy=False)
 
 
-def push(make: Callable[[], Sequence[Rows]], divisor: float | None = None) -> None:
-    """Updates several tables in one step. If `make` raises, the push fails on every rank."""
+def push(
+    make: Callable[[], Sequence[Rows]], divisor: float | None = None, overlaps: bool = False
+) -> None:
+    """Updates several tables in one step. If `make` raises, the push fails on every rank.
+
+    If it `overlaps`, it may return while the shards are still applying the push. In an elastic job
+    it does not, since the state must not get ahead of a push that can still fail.
+    """
     if _job.is_asynchronous():
         _push_alone(make())
     else:
-        change_together(make, _job.size() if divisor is None else divisor)
+        waits = _job.is_elastic() or not overlaps
+        change_together(make, _job.size() if divisor is None else divisor, waits)
 
 
-def change_together(make: Callable[[], Sequence[Rows]], divisor: float = 1) -> None:
+def change_together(
+    make: Callable[[], Sequence[Rows]], divisor: float = 1, waits: bool = True
+) -> None:
     with generation().lock:
         with declining(VOTE):
             changes = [_with_todays_rate(each) for each in make()]
@@ -70,7 +79,7 @@ def change_together(make: Callable[[], Sequence[Rows]], divisor: float = 1) -> N
             with declining(VOTE):
                 floats = _stage(changes, version)
             if (most_floats := _vote(changes, version, floats, divisor)) is not None:
-                return _apply(changes, most_floats * _job.size(), version=version, divisor=divisor)
+                return _apply(changes, most_floats * _job.size(), version, waits, divisor=divisor)
 
 
 def _vote(changes: Sequence[Rows], version: Version, floats: int, divisor: float) -> int | None:
@@ -114,7 +123,7 @@ def _push_alone(given: Sequence[Rows]) -> None:
                 # The servers hold this update back for as long as the rank is too far ahead.
                 counter = f"pushes to table {each.table.name}"
                 begin(Request(Collective.UPDATE), counter, np.ones(1, np.int64)).wait()
-        _apply(changes, floats, version=version, alone=True)
+        _apply(changes, floats, version, waits=True, alone=True)
 
 
 def _with_todays_rate(change: Rows) -> Rows:
@@ -175,9 +184,14 @@ def _describe(changes: Sequence[Rows], divisor: float) -> str:
     return f"{text[1:900]}... #{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
 
 
-def _apply(changes: Sequence[Rows], floats: int, version: Version, **fields: Any) -> None:
-    waves, index, calls = 1 + floats // _FLOATS_FOR_A_WAVE, _job.current().index, []
+def _apply(
+    changes: Sequence[Rows], floats: int, version: Version, waits: bool, **fields: Any
+) -> None:
+    waves, index = 1 + floats // _FLOATS_FOR_A_WAVE, _job.current().index
+    calls: list[TableCall] = []
     for wave in range(waves):
+        for each in changes if wave else ():
+            each.table.client.finish(calls.pop(0))
         for table, _, _, rate, _ in changes:
             request = table.client.request(
                 TableAction.APPLY,
@@ -196,10 +210,9 @@ def _apply(changes: Sequence[Rows], floats: int, version: Version, **fields: Any
                 for shard, own in by_shard.items()
                 for part in _parts(own[wave::waves], count, index)
             ]
-            calls.append(table.client.begin(request, messages))
-        updates = [each.table.client.finish(calls.pop(0)) for each in changes]
-    for each, count in zip(changes, updates, strict=True):
-        each.table.advance(version, count)
+            calls.append(table.client.begin(request, messages, blocking=waits))
+    for each, call in zip(changes, calls, strict=True):
+        each.table.advance_by(call, version, waits)
 
 
 def _parts(buckets: Buckets, count: int, index: int) -> list[Buckets]:

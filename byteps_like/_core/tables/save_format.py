@@ -1,10 +1,11 @@
 """The files of a saved table. docs/tables.md describes them."""
 
 import contextlib
+import itertools
 import os
 import secrets
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Annotated, Any, NamedTuple
 
@@ -14,20 +15,32 @@ from numpy.typing import NDArray
 
 from byteps_like._core.tables import records
 from byteps_like._core.tables.definitions import Definition
-from byteps_like._core.tables.records import Contents
+from byteps_like._core.tables.records import Contents, Version
+from byteps_like._files import sync_folder
 from byteps_like._native import BUCKETS
 from byteps_like.errors import UsageError
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "table.json"
-PARTS = 64
 ID_PATTERN = r"[0-9a-f]{24}"
 
-_BUCKETS_OF_A_PART = BUCKETS // PARTS
+_BUCKETS_OF_A_PART = 16
 _PROGRESS = np.dtype(
     [(name, "<i8") for name in ("step", "updates", "evicted", "oldest_step", "oldest_id")]
 )
 _Id = Annotated[str, msgspec.Meta(pattern=f"^{ID_PATTERN}$")]
+
+
+Layout = tuple[tuple[int, ...], ...]  # the buckets of each part
+
+
+def in_parts(buckets: Sequence[int]) -> Layout:
+    starts = range(0, len(buckets), _BUCKETS_OF_A_PART)
+    return tuple(tuple(buckets[start : start + _BUCKETS_OF_A_PART]) for start in starts)
+
+
+def part_name(number: int) -> str:
+    return f"part-{number:02}.npz"
 
 
 class Base(msgspec.Struct, frozen=True):
@@ -41,10 +54,14 @@ class Manifest(msgspec.Struct, frozen=True):
     name: str
     definition: Definition
     base: Base | None = None
+    parts: Layout = in_parts(range(BUCKETS))  # format 1 always has these
+
+    def __post_init__(self) -> None:
+        if sorted(itertools.chain(*self.parts)) != list(range(BUCKETS)):
+            raise ValueError("its parts do not have each bucket once")
 
     @property
-    def parts(self) -> str:
-        """The name of the folder that has them."""
+    def folder_of_parts(self) -> str:
         return self.id if self.base is None else f"{self.id}-since-{self.base.id}"
 
 
@@ -53,11 +70,21 @@ class Save(NamedTuple):
     manifest: Manifest
 
     def part(self, number: int) -> Path:
-        return self.folder / self.manifest.parts / f"part-{number:02}.npz"
+        return self.folder / self.manifest.folder_of_parts / part_name(number)
 
 
-def buckets_of(part: int) -> range:
-    return range(part * _BUCKETS_OF_A_PART, (part + 1) * _BUCKETS_OF_A_PART)
+class Part(NamedTuple):
+    """A file that is to be written."""
+
+    save: str  # its id
+    number: int
+    buckets: tuple[int, ...]
+    since: tuple[int, ...]  # for each bucket: only the rows that were pushed after this step
+    version: Version | None  # that every bucket must have
+
+    @property
+    def name(self) -> str:
+        return part_name(self.number)
 
 
 def open_save(folder: Path) -> Save:
@@ -89,48 +116,56 @@ def open_chain(folder: Path) -> list[Save]:
 
 
 def write_manifest(save: Save) -> None:
-    _sync_folder(save.part(0).parent)
+    sync_folder(save.part(0).parent)
     with _replacing(save.folder / MANIFEST) as file:
         file.write(msgspec.json.format(msgspec.json.encode(save.manifest)) + b"\n")
-    _sync_folder(save.folder)
+    sync_folder(save.folder)
 
 
-def write_part(save: Save, number: int, buckets: Iterable[Contents]) -> None:
-    """It holds one bucket in memory at a time."""
-    with _replacing(save.part(number)) as file, zipfile.ZipFile(file, "w") as archive:
+def write_part(
+    part: Part, table: str, buckets: Iterable[Contents], folder: Path, staging: Path | None = None
+) -> None:
+    """It holds one bucket in memory at a time. Until the file is whole, it lies in `staging`."""
+    with _replacing(folder / part.name, staging) as file, zipfile.ZipFile(file, "w") as archive:
 
         def write(name: str, array: NDArray[Any]) -> None:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                 np.save(entry, array, allow_pickle=False)
 
         progress = []
-        for bucket, (state, rows, counts) in zip(buckets_of(number), buckets, strict=True):
+        for bucket, (state, rows, counts) in zip(part.buckets, buckets, strict=True):
+            if part.version not in (None, state["now"]["version"].item()):
+                raise UsageError(
+                    f"table {table!r} has changed while it was saved; save it between two pushes, "
+                    "and not on a rank that has joined"
+                )
             progress.append((*state["now"].item()[1:], *state["oldest"].tolist()))
             for kind, array in ("rows", rows), ("counts", counts):
                 if len(array) > 0:
                     write(f"{kind}_{bucket:04}", array)
         listed = [name.removesuffix(".npy") for name in archive.namelist()]
         write("progress", np.array(progress, _PROGRESS))
-        write("names", np.array([save.manifest.id, save.part(number).name, *listed]))
+        write("names", np.array([part.save, part.name, *listed]))
 
 
-def steps_in(save: Save, number: int) -> list[int]:
-    with _open_part(save, number) as part:
-        return list(part["progress"]["step"].tolist())
+def steps_in(save: Save) -> dict[int, int]:
+    """By bucket."""
+    steps: dict[int, int] = {}
+    for number, buckets in enumerate(save.manifest.parts):
+        with _open_part(save, number) as part:
+            steps.update(zip(buckets, part["progress"]["step"].tolist(), strict=True))
+    return steps
 
 
-def read_part(chain: list[Save], number: int) -> Iterator[Contents]:
+def read_part(chain: list[Save], number: int) -> Iterator[tuple[int, Contents]]:
     """Its buckets, as they were at the chain's first save. Reading checks every checksum."""
-    row = records.row_dtype(chain[0].manifest.definition)
-    with contextlib.ExitStack() as stack:
-        parts = [
-            (save.part(number), stack.enter_context(_open_part(save, number))) for save in chain
-        ]
-        progress = parts[0][1]["progress"].tolist()
+    buckets = chain[0].manifest.parts[number]
+    with _open_part(chain[0], number) as part, contextlib.ExitStack() as stack:
+        readers = [stack.enter_context(contextlib.closing(_rows(each, buckets))) for each in chain]
         for bucket, (*now, oldest_step, oldest_id) in zip(
-            buckets_of(number), progress, strict=True
+            buckets, part["progress"].tolist(), strict=True
         ):
-            rows, *earlier = (_entry(*each, f"rows_{bucket:04}", row) for each in parts)
+            rows, *earlier = map(next, readers)
             if earlier:
                 rows = np.concatenate([rows, *earlier])
                 rows = rows[np.unique(rows["id"], return_index=True)[1]]  # the newest of each
@@ -138,7 +173,18 @@ def read_part(chain: list[Save], number: int) -> Iterator[Contents]:
                 rows = rows[(rows["step"] > oldest_step) | is_as_old]
             state = np.zeros((), records.STATE)
             state["now"] = records.EMPTY, *now
-            yield Contents(state, rows, _entry(*parts[0], f"counts_{bucket:04}", records.COUNT))
+            counts = _entry(chain[0].part(number), part, f"counts_{bucket:04}", records.COUNT)
+            yield bucket, Contents(state, rows, counts)
+
+
+def _rows(save: Save, buckets: Sequence[int]) -> Generator[NDArray[Any], None, None]:
+    """Those of each bucket in turn, from whichever parts have them in this save."""
+    row = records.row_dtype(save.manifest.definition)
+    numbers = {each: number for number, own in enumerate(save.manifest.parts) for each in own}
+    for number, own in itertools.groupby(buckets, numbers.__getitem__):
+        with _open_part(save, number) as part:
+            for bucket in own:
+                yield _entry(save.part(number), part, f"rows_{bucket:04}", row)
 
 
 @contextlib.contextmanager
@@ -152,7 +198,7 @@ def _open_part(save: Save, number: int) -> Iterator[Any]:
             if _checked(part, "names").tolist() != expected:
                 raise ValueError("it is not that part of this save, or lacks some of its arrays")
             progress = _checked(part, "progress")
-            if (progress.dtype, progress.shape) != (_PROGRESS, (_BUCKETS_OF_A_PART,)):
+            if (progress.dtype, progress.shape) != (_PROGRESS, (len(save.manifest.parts[number]),)):
                 raise ValueError("its progress has another type")
         yield part
 
@@ -187,8 +233,8 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(8)}")
+def _replacing(path: Path, staging: Path | None = None) -> Iterator[IO[bytes]]:
+    temporary = (staging or path.parent) / f".{path.name}.{secrets.token_hex(8)}"
     try:
         with temporary.open("wb") as file:
             yield file
@@ -197,11 +243,3 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

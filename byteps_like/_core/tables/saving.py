@@ -1,4 +1,4 @@
-"""Saves a table, and loads it. Only the workers touch the files."""
+"""Saves a table, and loads it."""
 
 import contextlib
 import hashlib
@@ -11,10 +11,19 @@ from pathlib import Path
 from typing import TypeVar
 
 from byteps_like._core import job as _job, objects
-from byteps_like._core.tables import pushing, save_format
+from byteps_like._core.tables import pushing, save_format, shard_saving
+from byteps_like._core.tables.client import buckets_by_shard
 from byteps_like._core.tables.definitions import Definition
 from byteps_like._core.tables.records import EMPTY, Contents, Version
-from byteps_like._core.tables.save_format import PARTS, Base, Manifest, Save
+from byteps_like._core.tables.save_format import (
+    FORMAT,
+    Base,
+    Layout,
+    Manifest,
+    Part,
+    Save,
+    in_parts,
+)
 from byteps_like._core.tables.shared import SharedTable, generation
 from byteps_like._log import logger
 from byteps_like.errors import JobError, MismatchError, UsageError
@@ -23,37 +32,43 @@ _T = TypeVar("_T")
 
 
 def save(table: SharedTable, folder: Path, since: Path | None) -> None:
-    """Ranks that call this at the same step share the work, though none waits for another.
+    """The shards write their own parts if they can, and this rank writes the others.
 
-    Each begins with a part of its own, and then writes those that are still missing. A part's name
-    says which version it is of, so any rank's file will do.
+    Ranks that call this at the same step share those, though none waits for another. Each begins
+    at another part. A part's folder says which version it is of, so any rank's file will do.
     """
     with generation().lock:
-        table.placement()
+        by_shard = buckets_by_shard(table.placement()[:1])
+        held = [(shard, own) for shard in by_shard for own in in_parts(by_shard[shard].tolist())]
+        shards, layout = zip(*held, strict=True)
         version = None if _job.is_asynchronous() else table.current_version()
         _refuse_to_replace_another(table, folder)
-        earlier = _earlier_save(table, folder, since)
-        manifest = Manifest(
-            save_format.FORMAT, _id_of(table, version), table.name, table.definition
-        )
+        earlier, base, steps = _earlier_save(table, folder, since), None, {}
         if earlier is not None:
             path = os.path.relpath(earlier.folder.resolve(), folder.resolve())
-            base = Base(path, earlier.manifest.id)
-            manifest = Manifest(manifest.format, manifest.id, table.name, table.definition, base)
-        new = Save(folder, manifest)
-        new.part(0).parent.mkdir(parents=True, exist_ok=True)
-        first = PARTS * _job.current().index // _job.size()
-        for number in (*range(first, PARTS), *range(first)):
-            if not new.part(number).exists():
-                save_format.write_part(new, number, _buckets(table, number, earlier, version))
+            base, steps = Base(path, earlier.manifest.id), save_format.steps_in(earlier)
+        own_id = _id_of(table, version, layout)
+        new = Save(folder, Manifest(FORMAT, own_id, table.name, table.definition, base, layout))
+        parts = [
+            Part(own_id, number, buckets, tuple(steps.get(each, 0) for each in buckets), version)
+            for number, buckets in enumerate(layout)
+        ]
+        (inner := new.part(0).parent).mkdir(parents=True, exist_ok=True)
+        shard_saving.ask_to_write(table.client, inner, list(zip(shards, parts, strict=True)))
+        first = len(parts) * _job.current().index // _job.size()
+        for part in parts[first:] + parts[:first]:
+            if not (inner / part.name).exists():
+                fetched = map(table.contents, part.buckets, part.since)
+                save_format.write_part(part, table.name, fetched, inner)
         _make_current(new, is_only_one=version is not None)
-        table.saves, table.last_folder = table.saves | {manifest.id}, os.fspath(folder.absolute())
+        table.saves, table.last_folder = table.saves | {own_id}, os.fspath(folder.absolute())
 
 
 def load(table: SharedTable, folder: Path) -> None:
     """Every rank calls this. Those that can see rank 0's save share the work."""
     with generation().lock:
         (*_, count), index = generation().next_version(), _job.current().index
+        table.finish_push()
         table.finish_pulls()
         chain, failure = _attempt(lambda: _open_for(table, folder))
         own = table.name, table.definition, table.replicas
@@ -70,12 +85,12 @@ def load(table: SharedTable, folder: Path) -> None:
         if seen[0][2] is not None:
             raise failure if index == 0 and failure else seen[0][2]
         readers = [rank for rank, each in enumerate(seen) if each[1] == seen[0][1]]
-        parts = range(readers.index(index), PARTS, len(readers)) if index in readers else ()
+        numbers = range(len(seen[0][1].parts))
+        parts = numbers[readers.index(index) :: len(readers)] if index in readers else ()
 
         def buckets() -> Iterator[tuple[int, Contents]]:
             for number in parts:
-                contents = save_format.read_part(chain or [], number)
-                yield from zip(save_format.buckets_of(number), contents, strict=True)
+                yield from save_format.read_part(chain or [], number)
 
         def install() -> None:
             for bucket, contents in buckets():
@@ -95,11 +110,11 @@ def load(table: SharedTable, folder: Path) -> None:
         table.saves, table.last_folder = frozenset([seen[0][1].id]), os.fspath(folder.absolute())
 
 
-def _id_of(table: SharedTable, version: Version | None) -> str:
+def _id_of(table: SharedTable, version: Version | None, layout: Layout) -> str:
     if version is None:
         return secrets.token_hex(12)
     source = table.name, table.definition, generation().identity if version == EMPTY else version
-    return hashlib.blake2b(ascii(source).encode(), digest_size=12).hexdigest()
+    return hashlib.blake2b(ascii((source, layout)).encode(), digest_size=12).hexdigest()
 
 
 def _refuse_to_replace_another(table: SharedTable, folder: Path) -> None:
@@ -128,21 +143,6 @@ def _earlier_save(table: SharedTable, folder: Path, since: Path | None) -> Save 
     return None
 
 
-def _buckets(
-    table: SharedTable, number: int, earlier: Save | None, version: Version | None
-) -> Iterator[Contents]:
-    buckets = save_format.buckets_of(number)
-    steps = [0] * len(buckets) if earlier is None else save_format.steps_in(earlier, number)
-    for bucket, step in zip(buckets, steps, strict=True):
-        contents = table.contents(bucket, step)
-        if version not in (None, contents.state["now"]["version"].item()):
-            raise UsageError(
-                f"table {table.name!r} has changed while it was saved; save it between two pushes, "
-                "and not on a rank that has joined"
-            )
-        yield contents
-
-
 def _make_current(new: Save, is_only_one: bool) -> None:
     """Removes the parts of other saves only once the manifest no longer names them.
 
@@ -150,7 +150,7 @@ def _make_current(new: Save, is_only_one: bool) -> None:
     """
     replaced = None
     with contextlib.suppress(OSError, UsageError):
-        replaced = save_format.open_save(new.folder).manifest.parts
+        replaced = save_format.open_save(new.folder).manifest.folder_of_parts
     save_format.write_manifest(new)
     pattern = f"{save_format.ID_PATTERN}(-since-{save_format.ID_PATTERN})?"
     for path in new.folder.iterdir():

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from byteps_like._core import job as _job
 from byteps_like._core.handles import Handle
-from byteps_like._core.tables import placement as _placement
+from byteps_like._core.tables import placement as _placement, shard_saving
 from byteps_like._core.tables.client import ALL_BUCKETS, Buckets, Client, buckets_by_shard
 from byteps_like._core.tables.definitions import Definition
 from byteps_like._core.tables.placement import Placement, Shard
@@ -114,6 +114,7 @@ class SharedTable:
                 "orders; leave replicas at 1, or train synchronously"
             )
         _warn_of_idle_servers(name)
+        shard_saving.start_writer()
         self.name, self.definition, self.replicas = name, definition, replicas
         self.client = Client(name, definition, _job.current())
         self.kept = EMPTY  # the version at the last commit
@@ -127,10 +128,12 @@ class SharedTable:
         self._placement: Placement = np.empty(0, np.uint32)
         self._buckets: dict[int, Buckets] = {}
         self._pulls: list[TableCall] = []
+        self._applying: TableCall | None = None  # the end of the latest push
 
     def placement(self) -> Placement:
-        """Also carries out a roll-back that is due, so every use of the table calls it first."""
+        """Also ends a push or a roll-back that is due, so every use of the table calls it first."""
         now = generation()
+        self.finish_push()
         if self._generation is not now or (self._must_roll_back and self._is_settled):
             with now.lock:
                 if self._generation is not now:
@@ -156,8 +159,26 @@ class SharedTable:
     def advance(self, version: Version, updates: int | None) -> None:
         self.version, self._updates, self._joins = version, updates, _job.worker().uneven_joins()
 
+    def advance_by(self, applying: TableCall, version: Version, waits: bool) -> None:
+        """Unless it `waits` for the shards, the table's next use does. The caller has the lock."""
+        if waits:
+            return self.advance(version, self.client.finish(applying))
+        self._applying = applying
+        return self.advance(version, None)
+
+    def finish_push(self) -> None:
+        if self._applying is None:
+            return
+        with generation().lock:
+            if self._applying is not None:  # unless another thread has finished it meanwhile
+                try:
+                    self._updates = self.client.finish(self._applying)
+                finally:
+                    self._applying = None
+
     def current_version(self) -> Version:
         """The same on every rank. A rank that has joined asks what it has missed."""
+        self.finish_push()
         is_placed = _job.running is not None and self._generation is generation()
         if is_placed and not self._must_roll_back and self._joins != _job.worker().uneven_joins():
             self._ask_for_progress()
@@ -177,6 +198,7 @@ class SharedTable:
         call, shape = self.client.new_call(), (*ids.shape, self.definition.dim)
         call.add_pull(self.client.native, ids.reshape(-1), self.placement())
         with generation().lock:
+            self.finish_push()  # another thread may have pushed meanwhile
             call.submit(blocking)
             self._pulls = [*(each for each in self._pulls if not each.done()), call]
 

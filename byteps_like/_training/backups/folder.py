@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from byteps_like._files import sync_folder
 from byteps_like._training.backups.copies import (
     NAME_IN_FORMAT_1,
     BackupError,
@@ -94,11 +95,11 @@ class BackupFolder:
             named = self._named()
         with creating(draft.path / _LATEST) as file:  # now, since the disk may be full
             file.write(f"{path.name}\n".encode())
-        _flush(draft.path)
+        sync_folder(draft.path)
         draft.path.rename(path)
-        _flush(self.path)
+        sync_folder(self.path)
         (path / _LATEST).replace(self._latest)
-        _flush(self.path)
+        sync_folder(self.path)
         earlier = [each for each in self._copies() if each != path]
         self._prune(sorted(earlier, key=lambda each: _age_of(each, named)), _COPIES_KEPT - 1)
 
@@ -178,11 +179,3 @@ def _age_of(path: Path, named: Path | None = None) -> tuple[float, ...]:
 
 def _is_set_aside(path: Path) -> bool:
     return os.path.exists(path / _SET_ASIDE)  # noqa: PTH110 (it never raises)
-
-
-def _flush(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

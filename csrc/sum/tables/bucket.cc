@@ -4,6 +4,7 @@
 #include <cstring>
 #include <tuple>
 
+#include "common/prefetch.h"
 #include "sum/tables/row_math.h"
 
 namespace bps {
@@ -145,7 +146,7 @@ std::vector<Bucket::Gradient> Bucket::gradients_of(const TableRequest& push) con
     if (push.has(TableRequest::kAlone) && each.position != push.position) continue;
     rows_.find_each(each.ids, rows_.shape().width, [&](std::size_t place, RowSet::Row row) {
       const float* const values = each.rows + place * table_.dim;
-      __builtin_prefetch(values);
+      prefetch_bytes(values, table_.dim * sizeof(float));
       gradients.push_back({each.ids[place], each.position, values, row});
     });
   }
@@ -177,7 +178,9 @@ void Bucket::update_rows(const TableRequest& push, std::span<const Gradient> gra
       std::copy_n(first.values, sum.size(), rows_.floats(row));
       write_first_slots(table_, rows_.floats(row));
     } else {
-      for (float& value : sum) value /= divisor;
+      if (divisor != 1) {
+        for (float& value : sum) value /= divisor;
+      }
       update(rows_.floats(row), sum);
     }
   }

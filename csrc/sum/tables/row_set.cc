@@ -4,6 +4,7 @@
 #include <cstring>
 #include <tuple>
 
+#include "common/prefetch.h"
 #include "common/status.h"
 
 namespace bps {
@@ -11,7 +12,6 @@ namespace {
 
 constexpr std::size_t kChunkBytes = 4096;
 constexpr std::size_t kPlaceBytes = 8;  // in the index
-constexpr std::size_t kMostPrefetchedBytes = 512;
 constexpr float kLeastLoad = 0.72F;
 constexpr float kMostLoad = 0.9F;
 
@@ -61,11 +61,8 @@ void RowSet::prefetch(std::span<const std::int64_t> ids, std::size_t floats) con
     rows[count] = found->first.row();
     __builtin_prefetch(static_cast<const void*>(&chunks_[rows[count++] >> chunk_shift_]));
   }
-  const std::size_t bytes = std::min(sizeof(Head) + floats * sizeof(float), kMostPrefetchedBytes);
   for (const Row row : std::span(rows).first(count)) {
-    const std::byte* const start = at(row);
-    for (std::size_t offset = 0; offset < bytes; offset += 64) __builtin_prefetch(start + offset);
-    __builtin_prefetch(start + bytes - 1);
+    prefetch_bytes(at(row), sizeof(Head) + floats * sizeof(float));
   }
 }
 

@@ -30,6 +30,8 @@ void TableService::on_push(PeerId from, Message&& message) {
     read(from, asked.request, body);
   } else if (asked.request.action == TableAction::kWrite) {
     answer = write(from, asked);
+  } else if (asked.request.action == TableAction::kSave) {
+    answer.number = order_save(asked);
   } else {
     const bool is_brief = asked.request.action <= TableAction::kStage;
     answer = serve(from, asked, body, is_brief ? asked.body.size() + body.size : SIZE_MAX);
@@ -91,6 +93,14 @@ TableAnswer TableService::write(PeerId from, const TableMessage& message) {
   copy.done += message.body.copy(reinterpret_cast<char*>(copy.bytes.data + request.offset),
                                  message.body.size());
   return answer;
+}
+
+std::size_t TableService::order_save(const TableMessage& message) {
+  if (!message.body.empty()) {
+    store_->orders().add(
+        {store_, std::string(message.name), message.request.definition, std::string(message.body)});
+  }
+  return store_->orders().size();
 }
 
 void TableService::on_departure(PeerId peer) {

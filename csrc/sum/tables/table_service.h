@@ -29,6 +29,7 @@ class TableService {
   TableAnswer serve(PeerId from, const TableMessage& message, const Buffer& body, std::size_t work);
   void read(PeerId from, const TableRequest& request, const Buffer& body);
   TableAnswer write(PeerId from, const TableMessage& message);
+  std::size_t order_save(const TableMessage& message);
 
   Mesh& mesh_;
   std::shared_ptr<TableStore> store_;

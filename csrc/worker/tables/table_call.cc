@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "common/prefetch.h"
 #include "sum/kernels/float_mode.h"
 
 namespace bps {
@@ -44,14 +45,11 @@ std::byte* write_ids(const DistinctIds& ids, std::span<const std::uint32_t> numb
 template <typename Float, typename Visit>
 void visit_rows(const DistinctIds& ids, const std::vector<Float*>& rows, std::size_t dim,
                 const Visit& visit) {
-  constexpr std::size_t kAhead = 8, kFloatsOfLine = 16, kMostFetchedFloats = 128;
+  constexpr std::size_t kAhead = 8;
   const std::span numbers = ids.numbers();
   for (std::size_t place = 0; place < numbers.size(); ++place) {
     if (place + kAhead < numbers.size()) {
-      const float* const later = rows[numbers[place + kAhead]];
-      const std::size_t floats = std::min(dim, kMostFetchedFloats);
-      for (std::size_t at = 0; at < floats; at += kFloatsOfLine) __builtin_prefetch(later + at);
-      __builtin_prefetch(later + floats - 1);
+      prefetch_bytes(rows[numbers[place + kAhead]], dim * sizeof(float));
     }
     visit(place, rows[numbers[place]]);
   }
@@ -108,8 +106,8 @@ std::size_t TableCall::add_rows(const TableRequest& stage, std::span<const std::
   const auto add_message = [&](PeerId shard, auto numbers) {
     std::byte* const body = begin(shard, stage, numbers.size() * (8 + 4 * dim), 0);
     auto* sum = reinterpret_cast<float*>(write_ids(distinct, numbers, body));
-    std::fill_n(sum, numbers.size() * dim,
-                -0.0F);  // unlike +0, it changes no number it is added to
+    // Unlike +0, this changes no number that it is added to.
+    std::fill_n(sum, numbers.size() * dim, -0.0F);
     for (const std::uint32_t number : numbers) sums[number] = std::exchange(sum, sum + dim);
   };
   for (const Shards shards : replicas) {
