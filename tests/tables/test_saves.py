@@ -18,7 +18,7 @@ from benchmarks import testnet
 from byteps_like import tables
 from byteps_like._core.tables import save_format
 from support.jobs import require, running_job
-from support.processes import python, wait_until
+from support.processes import python
 from support.training import said
 from tables.dictionary import bucket_of, new_table
 
@@ -146,6 +146,20 @@ def test_a_damaged_save_is_named_on_every_rank_and_changes_nothing(pair, tmp_pat
     pair.run(body)
 
 
+def test_a_manifest_with_the_wrong_buckets_is_refused(pair, tmp_path):
+    pair.run(lambda: bool(trained(tmp_path)))
+    manifest = json.loads((tmp_path / "table.json").read_text())
+    parts = manifest.pop("parts")
+    for wrong in {}, {"parts": parts[::-1]}, {"parts": parts[1:]}:
+        (tmp_path / "table.json").write_text(json.dumps(manifest | wrong))
+
+        def body():
+            with pytest.raises(bps.UsageError, match=r"is damaged .*(other buckets|bucket once)"):
+                new_table(2, tables.Adagrad(1)).load(tmp_path)
+
+        pair.run(body)
+
+
 def servers():
     siblings = psutil.Process(os.getppid()).children()
     found = [each for each in siblings if "byteps_like.server" in each.cmdline()]
@@ -219,8 +233,7 @@ def test_a_shard_whose_disk_hangs_is_named_and_cannot_change_the_save_later(tmp_
         bps.barrier()
         if bps.rank() == 0:
             table.save(tmp_path / "save")
-            (tmp_path / "saved").touch()
-        wait_until((tmp_path / "saved").exists)  # a barrier would time out too
+        bps.barrier()  # the save gives up on the shard before this would on rank 0
         files = {path: path.stat().st_ino for path in tmp_path.glob("save/*/*")}
         resumed.set()
         table.save(tmp_path / "after it")
@@ -228,7 +241,7 @@ def test_a_shard_whose_disk_hangs_is_named_and_cannot_change_the_save_later(tmp_
         (other := new_table(2)).load(tmp_path / "save")
         np.testing.assert_equal(other.to_arrays(), table.to_arrays())
 
-    with running_job("host", tmp_path, {"BYTEPS_TIMEOUT": 8}) as job:
+    with running_job("host", tmp_path, {"BYTEPS_TIMEOUT": 20}) as job:
         job.run(body)
         assert re.search(r"rank 1 \(.*\) has written no part of the save", job.sandbox.logs())
 

@@ -57,13 +57,14 @@ def test_an_optimizer_matches_its_sparse_counterpart(ours, stock):
 @on_trio
 def test_whatever_follows_a_step_sees_its_whole_push(tmp_path):
     """The step returns while the shards are still at work. Push number n adds n to every row."""
-    table = new_table(8, tables.SGD(lambda pushes: pushes + 1), "zeros")
-    layer, ids, state = bpt.Embedding(table), torch.arange(60_000), bps.elastic.ObjectState()
-    bpt.push_tables_with(optimizer := torch.optim.SGD(layer.parameters(), 1))
+    first, table = (new_table(8, tables.SGD(lambda pushes: pushes + 1), "zeros") for _ in range(2))
+    layers = nn.ModuleList(map(bpt.Embedding, (first, table)))
+    ids, state = torch.arange(60_000), bps.elastic.ObjectState()
+    bpt.push_tables_with(optimizer := torch.optim.SGD(layers.parameters(), 1))
 
     def step():
         optimizer.zero_grad()
-        (-layer(ids).sum()).backward()
+        (-sum(layer(ids).sum() for layer in layers)).backward()
         optimizer.step()
 
     step()
@@ -78,7 +79,8 @@ def test_whatever_follows_a_step_sees_its_whole_push(tmp_path):
     state.save()
     step()
     state.restore()
-    assert (table.to_arrays()[1] == sum(range(7))).all()
+    step()
+    assert (table.to_arrays()[1] == sum(range(8))).all()
     step()
     table.load(tmp_path)
     assert (table.pull(ids) == sum(range(6))).all()

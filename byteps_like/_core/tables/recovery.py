@@ -49,7 +49,8 @@ def go_back(marks: Marks) -> None:
     if _is_recovering or _job.running is None or _job.is_asynchronous():
         return
     tables = _job.running.tables
-    if any(each.current_version() != marks.get(key, _UNMARKED)[0] for key, each in tables.items()):
+    versions = {key: each.current_version() for key, each in tables.items()}  # it ends their pushes
+    if any(version != marks.get(key, _UNMARKED)[0] for key, version in versions.items()):
         _mark(marks)
         with contextlib.suppress(JobError):  # the job has failed; the next one recovers the tables
             collectives.push_pull(0, "the restoring of tables")

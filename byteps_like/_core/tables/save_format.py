@@ -39,6 +39,9 @@ def in_parts(buckets: Sequence[int]) -> Layout:
     return tuple(tuple(buckets[start : start + _BUCKETS_OF_A_PART]) for start in starts)
 
 
+_IN_FORMAT_1 = in_parts(range(BUCKETS))
+
+
 def part_name(number: int) -> str:
     return f"part-{number:02}.npz"
 
@@ -54,7 +57,7 @@ class Manifest(msgspec.Struct, frozen=True):
     name: str
     definition: Definition
     base: Base | None = None
-    parts: Layout = in_parts(range(BUCKETS))  # format 1 always has these
+    parts: Layout = _IN_FORMAT_1
 
     def __post_init__(self) -> None:
         if sorted(itertools.chain(*self.parts)) != list(range(BUCKETS)):
@@ -143,6 +146,7 @@ def write_part(
             for kind, array in ("rows", rows), ("counts", counts):
                 if len(array) > 0:
                     write(f"{kind}_{bucket:04}", array)
+        write("buckets", np.array(part.buckets, "<i8"))
         listed = [name.removesuffix(".npy") for name in archive.namelist()]
         write("progress", np.array(progress, _PROGRESS))
         write("names", np.array([part.save, part.name, *listed]))
@@ -197,8 +201,12 @@ def _open_part(save: Save, number: int) -> Iterator[Any]:
             expected = [save.manifest.id, path.name, *part.files[:-2]]
             if _checked(part, "names").tolist() != expected:
                 raise ValueError("it is not that part of this save, or lacks some of its arrays")
+            is_listed = "buckets" in part.files
+            buckets = _checked(part, "buckets").tolist() if is_listed else _IN_FORMAT_1[number]
+            if tuple(buckets) != save.manifest.parts[number]:
+                raise ValueError(f"it has other buckets than {MANIFEST} says")
             progress = _checked(part, "progress")
-            if (progress.dtype, progress.shape) != (_PROGRESS, (len(save.manifest.parts[number]),)):
+            if (progress.dtype, progress.shape) != (_PROGRESS, (len(buckets),)):
                 raise ValueError("its progress has another type")
         yield part
 

@@ -5,9 +5,11 @@ shares the rank's file system. It writes each part there, and then moves it up i
 once the rank has removed the folder, a late shard can change nothing.
 """
 
+import contextlib
 import functools
 import os
-import tempfile
+import secrets
+import shutil
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -27,6 +29,7 @@ from byteps_like._log import logger
 from byteps_like._native import TableAction
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.2
+_PATIENCE = 0.25  # of the job's time-out
 
 
 class _Order(msgspec.Struct):
@@ -39,33 +42,48 @@ class _Order(msgspec.Struct):
 def ask_to_write(client: Client, folder: Path, parts: Sequence[tuple[int, Part]]) -> None:
     """Each part comes with its shard. The caller must write those that are missing afterwards."""
     request = client.request(TableAction.SAVE)
-    with tempfile.TemporaryDirectory("", ".", folder.absolute(), True) as staging:
+    with _staging_in(folder) as staging:
         order = functools.partial(_Order, os.fsencode(staging), client.name, client.definition)
         orders = [
             (shard, np.frombuffer(msgspec.msgpack.encode(order(part)), np.uint8))
             for shard, part in parts
         ]
         client.finish(client.begin(request, orders))
-        for shard in dict.fromkeys(shard for shard, _ in parts):
-            _wait_for(client, shard)
+        _wait_for(client, {shard for shard, _ in parts})
 
 
-def _wait_for(client: Client, shard: int) -> None:
-    member, question = _job.current().member, [(shard, np.empty(0, np.uint8))]
-    request, limit = client.request(TableAction.SAVE), member.agreed.timeout
-    pause, before, deadline = _SHORTEST_PAUSE, 0, 0.0
-    while pending := client.finish(client.begin(request, question)):
-        if pending != before:
-            before, deadline = pending, time.monotonic() + limit
-        elif time.monotonic() > deadline:
-            logger.warning(
-                "%s has written no part of the save of table %r in %g s, so this rank writes the "
-                "rest. Check that host's disk, or raise BYTEPS_TIMEOUT.",
-                *(member.roster.labels[shard], client.name, limit),
-            )
-            return
+@contextlib.contextmanager
+def _staging_in(folder: Path) -> Iterator[Path]:
+    (staging := folder.absolute() / f".{secrets.token_hex(8)}").mkdir()
+    try:
+        yield staging
+    finally:
+        # It loses its name first, since a shard could put another file in while it is emptied.
+        shutil.rmtree(staging.rename(f"{staging}-ended"), ignore_errors=True)
+
+
+def _wait_for(client: Client, shards: set[int]) -> None:
+    """It gives up on a shard well before the ranks that wait for this one would give up."""
+    member, request = _job.current().member, client.request(TableAction.SAVE)
+    limit, pause = member.agreed.timeout * _PATIENCE, _SHORTEST_PAUSE
+    latest: dict[int, tuple[int, float]] = {}  # how many orders a shard has, and since when
+    while shards:
         time.sleep(pause)
         pause = min(1.2 * pause, _LONGEST_PAUSE)
+        client.finish(call := client.begin(request, ((each, np.empty(0)) for each in shards)))
+        now = time.monotonic()
+        for shard, answer in call.answers():
+            if shard not in latest or latest[shard][0] != answer.number:
+                latest[shard] = answer.number, now
+            if answer.number == 0:
+                shards.remove(shard)
+            elif now > latest[shard][1] + limit:
+                shards.remove(shard)
+                logger.warning(
+                    "%s has written no part of the save of table %r in %g s, so this rank writes "
+                    "the rest. Check that host's disk, or raise BYTEPS_TIMEOUT.",
+                    *(member.roster.labels[shard], client.name, limit),
+                )
 
 
 def start_writer() -> None:

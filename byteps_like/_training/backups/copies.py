@@ -102,7 +102,8 @@ class Draft:
 
     def adopt(self, folder: str) -> None:
         """Makes the files that have been written into that folder a part of the copy."""
-        for path in sorted(filter(Path.is_file, (self.path / folder).rglob("*"))):
+        found = (self.path / folder).rglob("[!.]*")  # the others are unfinished
+        for path in sorted(filter(Path.is_file, found)):
             self._files[path.relative_to(self.path).as_posix()] = _checksum_of(path).record()
 
     def finish(self, progress: Progress) -> None:
