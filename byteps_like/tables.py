@@ -34,6 +34,12 @@ _MOST_NAME_BYTES = _native.MAX_TABLE_NAME_BYTES - 56  # a job may add to it
 _USUAL_OPTIMIZER = Adagrad(0.05)
 
 
+def _path(folder: str | os.PathLike[str]) -> Path:
+    if "://" in os.fspath(folder):
+        raise UsageError(f"a table's save must be in a folder that is mounted, not in {folder!r}")
+    return Path(folder)
+
+
 class Table:
     """A row of `dim` floats for every 64-bit id. Every rank makes it with the same arguments.
 
@@ -135,11 +141,11 @@ class Table:
 
         One rank may call it, or any number of them at the same step.
         """
-        saving.save(self._shared(), Path(folder), None if since is None else Path(since))
+        saving.save(self._shared(), _path(folder), None if since is None else _path(since))
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Replaces the table's contents by the save in rank 0's `folder`. Every rank calls it."""
-        saving.load(self._shared(), Path(folder))
+        saving.load(self._shared(), _path(folder))
 
     def __len__(self) -> int:
         """How many ids have rows."""

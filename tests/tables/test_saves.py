@@ -108,6 +108,45 @@ def test_a_save_of_changes_has_only_those_and_needs_its_base(pair, tmp_path):
     assert len(list((tmp_path / "moved" / "base").iterdir())) == 2  # the old parts are gone
 
 
+def test_all_ranks_save_the_changes_since_one_ranks_save_until_the_table_goes_back(pair, tmp_path):
+    def body():
+        table, ones, state = trained(tmp_path / "first"), np.ones((1, 2)), bps.elastic.ObjectState()
+        for number, go_back in enumerate([state.restore, lambda: table.load(tmp_path / "first")]):
+            base, later = tmp_path / f"base {number}", tmp_path / f"later {number}"
+            table.push([1], ones)
+            if bps.rank() == 0:
+                table.save(base)
+            table.push([2], ones)
+            with said() as texts:
+                table.save(later, since=base)
+            assert not texts
+            assert [each.name.count("-since-") for each in later.glob("*/") if each.is_dir()] == [1]
+            go_back()
+            with said() as texts:
+                table.save(tmp_path / "whole", since=base)
+            assert [each for each in texts if "has not grown from" in each]
+
+    pair.run(body)
+
+
+def test_asynchronous_saves_of_all_ranks_do_not_pile_up(tmp_path):
+    def body():
+        table, folder = new_table(2), tmp_path / "save"
+        for number in range(8):
+            table.push([number], [[1, 1]])
+            bps.barrier()
+            table.save(folder)
+            bps.barrier()
+            assert sum(map(Path.is_dir, folder.iterdir())) <= bps.size()
+            if number % 3 == 2:
+                table.load(folder)
+            assert len(table) == number + 1
+            bps.barrier()
+
+    with running_job("servers", tmp_path, {"BYTEPS_ENABLE_ASYNC": 1}) as job:
+        job.run(body)
+
+
 def _flip(path, place):
     data = bytearray(path.read_bytes())
     data[place(data)] ^= 4
@@ -139,6 +178,8 @@ def test_a_damaged_save_is_named_on_every_rank_and_changes_nothing(pair, tmp_pat
             table.load(tmp_path)
         with pytest.raises(bps.UsageError, match="has the optimizer Adagrad, but table"):
             new_table(2).load(tmp_path / "whole")
+        with pytest.raises(bps.UsageError, match="a folder that is mounted"):
+            table.save("s3://bucket/items")
         with pytest.raises(bps.UsageError, match="a folder of its own"):
             new_table(2).save(tmp_path / "whole")
         np.testing.assert_array_equal(table.pull(np.arange(3000)), before)

@@ -36,7 +36,7 @@ class Client:
         self.name, self.definition = name, definition
         # Jobs that init(comm=...) has made share their servers.
         is_whole = len(job.launched) == job.member.roster.workers
-        self._full_name = name if is_whole else f"{name} of rank {min(job.launched)}"
+        self.full_name = name if is_whole else f"{name} of rank {min(job.launched)}"
         # In asynchronous mode a shard counts each rank's push as a step.
         first_size = job.member.agreed.min_workers if job.settings.is_elastic else len(job.launched)
         self._pushes_a_step = (first_size or 1) if job.member.agreed.asynchronous else 1
@@ -44,7 +44,7 @@ class Client:
         self._warned_of: set[str] = set()
 
     def new_call(self) -> TableCall:
-        return TableCall(_job.worker(), self._full_name)
+        return TableCall(_job.worker(), self.full_name)
 
     def request(self, action: TableAction, **fields: Any) -> TableRequest:
         return TableRequest(self.native, action, **fields)

@@ -72,6 +72,7 @@ def going_back(marks: Marks) -> Iterator[None]:
 
 def _mark(marks: Marks) -> None:
     if _job.running is not None and not _job.is_asynchronous():
+        generation().restores += 1
         for key, table in _job.running.tables.items():
             table.go_back(*marks.get(key, _UNMARKED))
 

@@ -60,7 +60,7 @@ def save(table: SharedTable, folder: Path, since: Path | None) -> None:
             if not (inner / part.name).exists():
                 fetched = map(table.contents, part.buckets, part.since)
                 save_format.write_part(part, table.name, fetched, inner)
-        _make_current(new, is_only_one=version is not None)
+        _make_current(table, new)
         table.saves, table.last_folder = table.saves | {own_id}, os.fspath(folder.absolute())
 
 
@@ -99,6 +99,7 @@ def load(table: SharedTable, folder: Path) -> None:
                 table.client.install(shards, bucket, contents.as_bytes(), kept=table.kept)
 
         _on_every_rank(lambda: sum(1 for _ in buckets()))  # a damaged save changes nothing
+        generation().loads[table.name] += 1
         try:
             _on_every_rank(install)
         except (MemoryError, OSError, UsageError) as error:
@@ -111,10 +112,11 @@ def load(table: SharedTable, folder: Path) -> None:
 
 
 def _id_of(table: SharedTable, version: Version | None, layout: Layout) -> str:
+    """It begins with the table's history, so that ranks recognise each other's saves."""
     if version is None:
-        return secrets.token_hex(12)
-    source = table.name, table.definition, generation().identity if version == EMPTY else version
-    return hashlib.blake2b(ascii((source, layout)).encode(), digest_size=12).hexdigest()
+        return table.history() + secrets.token_hex(6)
+    own = hashlib.blake2b(ascii((version, layout)).encode(), digest_size=6)
+    return table.history() + own.hexdigest()
 
 
 def _refuse_to_replace_another(table: SharedTable, folder: Path) -> None:
@@ -135,7 +137,7 @@ def _earlier_save(table: SharedTable, folder: Path, since: Path | None) -> Save 
             f"the changes since {str(since)!r} need the save in {str(folder)!r}, and so cannot "
             "replace it; give another folder"
         )
-    if chain[0].manifest.id in table.saves:
+    if chain[0].manifest.id in table.saves or chain[0].manifest.id.startswith(table.history()):
         return chain[0]
     logger.warning(
         "saving all of table %r, since it has not grown from the save in %r", table.name, str(since)
@@ -143,19 +145,20 @@ def _earlier_save(table: SharedTable, folder: Path, since: Path | None) -> Save 
     return None
 
 
-def _make_current(new: Save, is_only_one: bool) -> None:
-    """Removes the parts of other saves only once the manifest no longer names them.
-
-    In asynchronous mode another rank may be writing a save of its own there.
-    """
+def _make_current(table: SharedTable, new: Save) -> None:
+    """Removes the parts of other saves only once the manifest no longer names them."""
     replaced = None
     with contextlib.suppress(OSError, UsageError):
         replaced = save_format.open_save(new.folder).manifest.folder_of_parts
     save_format.write_manifest(new)
-    pattern = f"{save_format.ID_PATTERN}(-since-{save_format.ID_PATTERN})?"
+    pattern = f"({save_format.ID_PATTERN})(-since-{save_format.ID_PATTERN})?"
     for path in new.folder.iterdir():
-        is_other = re.fullmatch(pattern, path.name) and not path.name.startswith(new.manifest.id)
-        if is_other and (is_only_one or path.name == replaced):
+        name = re.fullmatch(pattern, path.name)
+        if not name or name[1].endswith(new.manifest.id[12:]):  # that is of the same version
+            continue
+        # In asynchronous mode another rank may be writing a save of its own there.
+        may_be_unfinished = _job.is_asynchronous() and name[1].startswith(table.history())
+        if not may_be_unfinished or name[1] in table.saves or path.name == replaced:
             shutil.rmtree(path, ignore_errors=True)  # another rank may be at it too
 
 

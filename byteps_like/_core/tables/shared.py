@@ -7,6 +7,7 @@ import math
 import secrets
 import threading
 import weakref
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ class Generation:
         self.identity = int.from_bytes(hashlib.blake2b(token, digest_size=8).digest(), "big")
         self.lock = threading.RLock()  # keeps a rank's pulls out of its pushes
         self._number, self._together, self._alone = roster.generation, 0, 0
+        self.restores, self.loads = 0, Counter[str]()  # the latter by table
         everyone = [
             Shard(*each) for each in zip(range(len(machines)), roster.labels, machines, strict=True)
         ]
@@ -118,7 +120,7 @@ class SharedTable:
         self.name, self.definition, self.replicas = name, definition, replicas
         self.client = Client(name, definition, _job.current())
         self.kept = EMPTY  # the version at the last commit
-        self.saves = frozenset[str]()  # the ids of those that the table has grown from
+        self.saves = frozenset[str]()  # the ids of some that the table has grown from
         self.last_folder = ""  # of a save or a load
         self.version = EMPTY
         self._updates: int | None = 0
@@ -193,6 +195,13 @@ class SharedTable:
         """It takes effect at the table's next use, or when an elastic job has formed again."""
         self.version = self.kept = version
         self.saves, self._updates, self._must_roll_back = saves, None, True
+
+    def history(self) -> str:
+        """Names the time in which the table has had only pushes and fills, alike on every rank."""
+        self.placement()
+        now, table = generation(), (self.client.full_name, self.definition, self._is_settled)
+        text = ascii((table, now.identity, now.restores, now.loads[self.name]))
+        return hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
 
     def pull(self, ids: NDArray[np.int64], blocking: bool) -> Handle[NDArray[np.float32]]:
         call, shape = self.client.new_call(), (*ids.shape, self.definition.dim)
