@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 
+import byteps_like
 import byteps_like.keras as bps
 from byteps_like.keras import optimizers
 from keras_api.backends import mean
@@ -20,7 +21,13 @@ def job(pair):
     return pair
 
 
-def fit(optimizer, loss=lambda y, out: mean((out - y) ** 2) / 2, start=0.0, **options):
+def fit(
+    optimizer,
+    loss=lambda y, out: mean((out - y) ** 2) / 2,
+    start=0.0,
+    after_step=lambda: None,
+    **options,
+):
     """Returns the weight after each step and at the end, and the logs."""
     dense = keras.layers.Dense(1, None, False, keras.initializers.Constant(start))
     model, seen = keras.Sequential([keras.Input((1,)), dense]), []
@@ -28,6 +35,7 @@ def fit(optimizer, loss=lambda y, out: mean((out - y) ** 2) / 2, start=0.0, **op
     class Recorder(keras.callbacks.Callback):
         def on_train_batch_end(self, batch, logs=None):
             seen.append(self.model.get_weights()[0].item())
+            after_step()
 
     model.compile(optimizer, loss, **options)
     x, y = np.ones((STEPS, 1)), np.full((STEPS, 1), TARGETS[bps.rank() % 2])
@@ -99,7 +107,8 @@ def test_pair_averaging_takes_half_of_the_other_ranks_weights():
     optimizer = keras.mixed_precision.LossScaleOptimizer(
         optimizers.PairAveragingOptimizer(SGD(0.0))
     )
-    first, *_, last = fit(optimizer, start=8.0 * bps.rank())[0]
+    # Without the barrier, a fast rank would go all the way to a slow rank's first weights.
+    first, *_, last = fit(optimizer, start=8.0 * bps.rank(), after_step=byteps_like.barrier)[0]
     # Its peer may have published its first step already.
     assert first in (4, 2 + 4 * bps.rank())
     assert 2 <= last <= 6

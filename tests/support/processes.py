@@ -172,7 +172,10 @@ class Sandbox:
 
     def assert_nothing_left(self, seconds=10, sparing=()):
         """`sparing` names the programs that the test itself keeps running."""
-        wait_until(lambda: all(each.name() in sparing for each in self.alive()), seconds)
+        deadline = time.monotonic() + seconds
+        while left := [each.cmdline() for each in self.alive() if each.name() not in sparing]:
+            assert time.monotonic() < deadline, f"still running: {left}"
+            time.sleep(0.02)
 
     def logs(self):
         return "\n".join(process.output for process in self.processes)
