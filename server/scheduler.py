@@ -23,8 +23,9 @@ from byteps_like.server.switchboard import Switchboard
 
 _POLL_MS = 100
 _REMINDER_INTERVAL = 1.0
-# ZeroMQ reports a disconnection a moment before it stops routing to that peer.
-_SEARCH_TIME = 1.0
+# ZeroMQ reports a disconnection a moment before it stops routing to that peer. The searches are
+# counted and not timed, or a scheduler that is held up meanwhile would never find that peer.
+_SEARCHES = 10
 _MOST_RESTARTS = 10
 
 _J = TypeVar("_J", Generations, Memberships)
@@ -89,19 +90,20 @@ class Scheduler(Generic[_J]):
         poller = zmq.Poller()
         for source in (self._board.socket, self._board.events, self._local.fileno()):
             poller.register(source, zmq.POLLIN)
-        next_reminder = next_search = search_until = 0.0
-        over = False
+        next_reminder = next_search = 0.0
+        over, searches = False, 0
         while not over:
             if self._local.fileno() in dict(poller.poll(_POLL_MS)):
                 self._local.handle_request()
             now = time.monotonic()
             with self._lock:
                 if self._board.has_lost_a_connection():
-                    search_until = now + _SEARCH_TIME
+                    searches = _SEARCHES
                 self._receive()
-                if next_search <= now and (now <= search_until or self.absences.addresses()):
+                if next_search <= now and (searches or self.absences.addresses()):
                     next_search = now + _POLL_MS / 1000
-                    self._find_absent(now, among_all=now <= search_until)
+                    self._find_absent(now, among_all=searches > 0)
+                    searches = max(searches - 1, 0)
                 self._judge_absent(now)
                 if now > next_reminder:
                     next_reminder = now + _REMINDER_INTERVAL
