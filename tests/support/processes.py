@@ -172,10 +172,14 @@ class Sandbox:
 
     def assert_nothing_left(self, seconds=10, sparing=()):
         """`sparing` names the programs that the test itself keeps running."""
-        deadline = time.monotonic() + seconds
-        while left := [each.cmdline() for each in self.alive() if each.name() not in sparing]:
-            assert time.monotonic() < deadline, f"still running: {left}"
-            time.sleep(0.02)
+
+        def left():
+            return [each.cmdline() for each in self.alive() if each.name() not in sparing]
+
+        try:
+            wait_until(lambda: not left(), seconds)
+        except AssertionError:
+            raise AssertionError(f"still running: {left()}") from None
 
     def logs(self):
         return "\n".join(process.output for process in self.processes)

@@ -190,8 +190,9 @@ def _apply(
     waves, index = 1 + floats // _FLOATS_FOR_A_WAVE, _job.current().index
     calls: list[TableCall] = []
     for wave in range(waves):
-        for each in changes if wave else ():
-            each.table.client.finish(calls.pop(0))
+        for each, call in zip(changes, calls, strict=False):  # those of the wave before
+            each.table.client.finish(call)
+        calls = []
         for table, _, _, rate, _ in changes:
             request = table.client.request(
                 TableAction.APPLY,
