@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from byteps_like._core.arrays import Array
-from byteps_like._keras.internals import CHECKPOINT_COUNTS, HAS_SWAPPED
+from byteps_like._keras.model_internals import CHECKPOINT_COUNTS, HAS_SWAPPED
 from byteps_like._keras.variables import is_variable
 from byteps_like._training.backups.archive import Entry
 

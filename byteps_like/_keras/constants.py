@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from byteps_like._keras import internals
+from byteps_like._keras import layer_internals
 from byteps_like._keras.backend import backend
 from byteps_like._keras.variables import is_local, is_variable, notes_of
 from byteps_like._keras.versions import is_stock, packages, tensorflow
@@ -30,13 +30,13 @@ def settings_of(layer: Any) -> Settings:
     state, settings = vars(layer), Settings()
     if _is_stock_lookup(layer):
         if layer.lookup_table.size() > 0:
-            settings = {"tokens": internals.tokens_of(layer)}
+            settings = {"tokens": layer_internals.tokens_of(layer)}
             if "idf_weights_const" in state:
                 settings["idf_weights"] = np.asarray(layer.idf_weights_const)
     elif not is_stock(layer.save_own_variables):
-        if not any(map(is_local, internals.own_weights(layer))):
+        if not any(map(is_local, layer_internals.own_weights(layer))):
             layer.save_own_variables(settings)
-    elif not internals.own_weights(layer):
+    elif not layer_internals.own_weights(layer):
         names = (name for kind in stock_kinds(layer) for name in _ATTRIBUTES.get(kind, ()))
         settings = {name: state[name] for name in names if state.get(name) is not None}
     return {name: _as_array(value) for name, value in settings.items()}
@@ -47,7 +47,7 @@ def adopt(layer: Any, settings: Settings) -> bool:
     if are_equal(settings_of(layer), settings):
         return False
     if _is_stock_lookup(layer):
-        internals.set_tokens(layer, settings["tokens"])
+        layer_internals.set_tokens(layer, settings["tokens"])
         if "idf_weights" in settings:
             tf = tensorflow()
             layer.idf_weights_const = tf.constant(settings["idf_weights"])
@@ -57,7 +57,7 @@ def adopt(layer: Any, settings: Settings) -> bool:
             layer.input_vocabulary = layer.get_vocabulary()
             layer.input_idf_weights = settings.get("idf_weights")
     elif not is_stock(layer.save_own_variables):
-        if not any(map(is_local, internals.own_weights(layer))):
+        if not any(map(is_local, layer_internals.own_weights(layer))):
             layer.load_own_variables(settings)
     else:
         for name, value in settings.items():
@@ -71,7 +71,7 @@ def derive(layers: Sequence[Any]) -> list[Any]:
     changed = []
     for layer in filter(_derives, layers):
         before = dict(vars(layer))
-        internals.forget_vocabulary_size(layer)
+        layer_internals.forget_vocabulary_size(layer)
         if not is_stock(layer.load_own_variables):
             layer.save_own_variables(store := Settings())
             layer.load_own_variables({name: _as_array(each) for name, each in store.items()})
@@ -92,7 +92,7 @@ def layers_deriving_from(weights: Sequence[Any]) -> list[Any]:
         kinds = set(filter(_may_derive, kinds))
         new = set(unknown)
         for layer in gc.get_referrers(*kinds):  # an instance refers to its class
-            own = internals.own_weights(layer) if type(layer) in kinds else []
+            own = layer_internals.own_weights(layer) if type(layer) in kinds else []
             for notes in new.intersection(map(notes_of, filter(is_variable, own))):
                 notes.layers = [*(notes.layers or ()), weakref.ref(layer)]
     found = {id(each()): each() for notes in listed for each in notes.layers or ()}
@@ -111,7 +111,7 @@ def warn_if_traced(changed: Sequence[str], variables: Sequence[Any]) -> None:
 def retrace(model: Any) -> None:
     """Makes Keras's step functions anew. A running `fit` uses the new one from its next step."""
     backend.forget_traces()
-    for layer in internals.all_layers(model):
+    for layer in layer_internals.all_layers(model):
         for kind in ("train", "test", "predict"):
             if getattr(layer, f"{kind}_function", None) is not None:
                 getattr(layer, f"make_{kind}_function")(force=True)
@@ -126,7 +126,7 @@ def stock_kinds(layer: Any) -> list[str]:
 
 
 def _derives(layer: Any) -> bool:
-    return _may_derive(type(layer)) and bool(internals.own_weights(layer))
+    return _may_derive(type(layer)) and bool(layer_internals.own_weights(layer))
 
 
 def _may_derive(kind: Any) -> bool:

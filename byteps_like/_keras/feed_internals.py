@@ -11,13 +11,13 @@ from typing import Any
 from byteps_like._keras import keras3
 from byteps_like._keras.backend import Scope, backend
 from byteps_like._keras.internals import (
-    build_on,
     is_before,
     locals_of,
     private_module,
     replaces,
     with_attributes,
 )
+from byteps_like._keras.model_internals import build_on
 from byteps_like._keras.versions import tensorflow
 from byteps_like.errors import UsageError
 

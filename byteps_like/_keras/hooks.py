@@ -3,7 +3,13 @@
 from typing import Any
 
 from byteps_like._core import job as _job
-from byteps_like._keras import feed_internals, internals, keras3
+from byteps_like._keras import (
+    feed_internals,
+    internals,
+    keras3,
+    model_internals,
+    optimizer_internals,
+)
 from byteps_like._keras.backend import backend
 from byteps_like._keras.data.plain_datasets import PlainDataset
 from byteps_like._keras.fit import running
@@ -22,12 +28,12 @@ def install(moments: Moments | None = None) -> None:
     own_divisors.follow_losses()
     if backend.name != "tensorflow":
         with_keras_3(moments.allow_synchronized)
-        internals.keep_wrappers_state_out_of_files()
+        optimizer_internals.keep_wrappers_state_out_of_files()
         feed_internals.accept_as_data(PlainDataset)
     if backend.name == "jax":
         internals.replaces(keras3.Model, "train_on_batch")(_train_on_batch)
     if backend.name == "torch":
-        internals.skip_ddp_if(_has_wrapped_optimizer)
+        model_internals.skip_ddp_if(_has_wrapped_optimizer)
 
 
 def _train_on_batch(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:

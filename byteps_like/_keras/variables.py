@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from byteps_like._keras import keras3
 from byteps_like._keras.backend import backend
-from byteps_like._keras.internals import core_of
+from byteps_like._keras.optimizer_internals import core_of
 from byteps_like._training.notes import Notes
 from byteps_like.errors import UsageError
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from byteps_like._keras import keras3
-from byteps_like._keras.internals import loading_of
+from byteps_like._keras.model_internals import loading_of
 from byteps_like._training.data.nested import columns_of, map_arrays
 from byteps_like._training.data.order_check import Fingerprints, changed_length, hash_of
 from byteps_like._training.data.sharding import Pass, Sampler

@@ -20,7 +20,7 @@ from byteps_like._keras.fit import backup_format_1
 from byteps_like._keras.fit.callbacks import Broadcasting, Callback, Logs
 from byteps_like._keras.fit.rank_state import RankState, warn_of_new_ranks, warn_of_unmatched
 from byteps_like._keras.fit.running import callbacks_beside, fit_of, run_last
-from byteps_like._keras.internals import attach_state, set_first_epoch
+from byteps_like._keras.model_internals import attach_state, set_first_epoch
 from byteps_like._keras.train import tables, weight_check
 from byteps_like._keras.train.subclassing import updates_of
 from byteps_like._keras.variables import assign, value_of

@@ -16,7 +16,9 @@ from byteps_like._keras.dialect import Dialect
 from byteps_like._keras.fit.evaluation import combined_metrics, in_step
 from byteps_like._keras.fit.exact_pass import as_one_process
 from byteps_like._keras.fit.running import callbacks_beside
-from byteps_like._keras.internals import TrainBatchHooks, is_in_ddp, locals_of, so_far
+from byteps_like._keras.internals import locals_of
+from byteps_like._keras.layer_internals import so_far
+from byteps_like._keras.model_internals import TrainBatchHooks, is_in_ddp
 from byteps_like._keras.train import asynchronous
 from byteps_like._keras.train.model_state import ModelState
 from byteps_like._keras.train.subclassing import updates_of

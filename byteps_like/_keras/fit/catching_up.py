@@ -9,7 +9,8 @@ from byteps_like._core.arrays import summary
 from byteps_like._core.process_sets import global_process_set
 from byteps_like._keras.backend import backend
 from byteps_like._keras.dialect import BYTEPS
-from byteps_like._keras.internals import attach_state, so_far
+from byteps_like._keras.layer_internals import so_far
+from byteps_like._keras.model_internals import attach_state
 from byteps_like._keras.train import weight_check
 from byteps_like._keras.train.model_state import ModelState
 from byteps_like._keras.variables import is_local, notes_of

@@ -18,7 +18,8 @@ from byteps_like._keras.data.kinds import sources_in
 from byteps_like._keras.dialect import BYTEPS, Dialect
 from byteps_like._keras.feed_internals import feed_of
 from byteps_like._keras.fit.exact_pass import ExactPass, as_one_process, keeping
-from byteps_like._keras.internals import attach_state, in_listed_order, locals_of, without_ddp
+from byteps_like._keras.internals import locals_of
+from byteps_like._keras.model_internals import attach_state, in_listed_order, without_ddp
 from byteps_like._keras.variables import array_of, assign
 from byteps_like._keras.versions import legacy_keras
 from byteps_like.errors import UsageError

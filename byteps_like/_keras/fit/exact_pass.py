@@ -13,13 +13,8 @@ from byteps_like._core.process_sets import global_process_set, rounds_by_set
 from byteps_like._keras.backend import backend
 from byteps_like._keras.data.kinds import check_samplers, sources_in
 from byteps_like._keras.dialect import Dialect
-from byteps_like._keras.internals import (
-    all_layers,
-    attach_state,
-    one_step_at_a_time,
-    so_far,
-    without_ddp,
-)
+from byteps_like._keras.layer_internals import all_layers, so_far
+from byteps_like._keras.model_internals import attach_state, one_step_at_a_time, without_ddp
 from byteps_like._keras.variables import assign, is_local, is_variable, value_of
 from byteps_like._training.data.equal_steps import EvenPass, Policy, Reader
 from byteps_like._training.data.sharding import exactly

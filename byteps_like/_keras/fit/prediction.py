@@ -12,7 +12,7 @@ from byteps_like._keras.backend import backend
 from byteps_like._keras.data.kinds import ENDLESS, Evened, Sharded, is_batches, samplers_in
 from byteps_like._keras.dialect import BYTEPS
 from byteps_like._keras.fit.exact_pass import ExactPass, as_one_process
-from byteps_like._keras.internals import outputs_of
+from byteps_like._keras.model_internals import outputs_of
 from byteps_like._training.data.sharding import exactly
 from byteps_like.errors import UsageError
 

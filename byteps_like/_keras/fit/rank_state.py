@@ -10,7 +10,7 @@ import numpy as np
 
 from byteps_like._core import job as _job
 from byteps_like._core.arrays import Array, summary
-from byteps_like._keras import callback_state, constants, internals
+from byteps_like._keras import callback_state, constants, internals, optimizer_internals
 from byteps_like._keras.backend import backend
 from byteps_like._keras.reductions import streams
 from byteps_like._keras.train.accumulation import SUM_PREFIXES
@@ -59,7 +59,9 @@ class RankState:
         """What the model trains or trains with, but a backup cannot hold."""
         state = self.model_state
         known = set(map(identity_of, state.trainable().values()))
-        trained = (v for each in state.optimizers.values() for v in internals.trained_by(each))
+        trained = (
+            v for each in state.optimizers.values() for v in optimizer_internals.trained_by(each)
+        )
         outside = {repr(label_of(each)) for each in trained if identity_of(each) not in known}
         return sorted(outside) + [f"the tf.compat.v1 optimizer {path!r}" for path in state.v1_paths]
 
@@ -179,7 +181,9 @@ class RankState:
 
     def _sum_keys(self) -> set[str]:
         state = self.model_state
-        of_keras = (v for e in state.optimizers.values() for v in internals.accumulators_of(e))
+        of_keras = (
+            v for e in state.optimizers.values() for v in optimizer_internals.accumulators_of(e)
+        )
         identities = set(map(identity_of, of_keras))
         prefixes = tuple(f"updates/{p}/{kind}" for p in wrappers_in(state) for kind in SUM_PREFIXES)
         return {

@@ -13,7 +13,8 @@ from byteps_like._keras import keras3
 from byteps_like._keras.attributes import layers_of
 from byteps_like._keras.backend import backend
 from byteps_like._keras.fit.callbacks import Callback, Logs
-from byteps_like._keras.internals import momentums_of, settable_rate_of, so_far
+from byteps_like._keras.layer_internals import so_far
+from byteps_like._keras.optimizer_internals import momentums_of, settable_rate_of
 from byteps_like._keras.variables import array_of, assign, backing, is_variable, notes_of
 from byteps_like._keras.versions import legacy_keras, packages
 from byteps_like.errors import UsageError

@@ -15,7 +15,8 @@ from byteps_like._keras.feed_internals import feed_of
 from byteps_like._keras.fit.catching_up import TrainedModel
 from byteps_like._keras.fit.epoch_length import EpochLength
 from byteps_like._keras.fit.stop_vote import FitStopVote
-from byteps_like._keras.internals import build_on, last_step_of, locals_of, replaces
+from byteps_like._keras.internals import locals_of, replaces
+from byteps_like._keras.model_internals import build_on, last_step_of
 from byteps_like._keras.train.subclassing import updates_of
 from byteps_like._keras.versions import is_layer
 from byteps_like._training.backups.copies import Progress

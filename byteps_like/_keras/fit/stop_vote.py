@@ -8,7 +8,7 @@ from byteps_like._core.operations import Sum
 from byteps_like._core.process_sets import ProcessSet
 from byteps_like._keras.attributes import layers_of
 from byteps_like._keras.dialect import BYTEPS, Dialect
-from byteps_like._keras.internals import so_far
+from byteps_like._keras.layer_internals import so_far
 from byteps_like._keras.train import weight_check
 from byteps_like._keras.train.subclassing import updates_of
 from byteps_like._keras.variables import is_variable, notes_of

@@ -9,7 +9,8 @@ from byteps_like._core import job as _job
 from byteps_like._core.operations import SUM
 from byteps_like._keras.backend import backend
 from byteps_like._keras.dialect import BYTEPS
-from byteps_like._keras.internals import MOMENTS, reduced_axes_of, replaces
+from byteps_like._keras.internals import replaces
+from byteps_like._keras.layer_internals import MOMENTS, reduced_axes_of
 from byteps_like._training.backend import Tensor
 
 _math = backend.math

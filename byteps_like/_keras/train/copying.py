@@ -12,7 +12,7 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-from byteps_like._keras import internals, keras3
+from byteps_like._keras import keras3, optimizer_internals
 from byteps_like._keras.backend import backend
 from byteps_like._keras.variables import is_variable, value_of
 from byteps_like._keras.versions import is_layer, is_optimizer, is_schedule
@@ -26,7 +26,7 @@ _DEEPEST = 2
 
 def copy_of(optimizer: Any) -> Any:
     """A new optimizer of the stock class, with this one's settings and state."""
-    with backend.outside_graphs(), internals.without_tracking():
+    with backend.outside_graphs(), optimizer_internals.without_tracking():
         return _Copying().run(optimizer)
 
 
@@ -46,7 +46,7 @@ class _Copying:
         for each in reversed(self._optimizers):  # a list that is filled looks at its members
             state = {name: self._copied(value) for name, value in vars(each).items()}
             vars(self._memo[id(each)]).update(state)
-            internals.mend_copy(self._memo[id(each)])
+            optimizer_internals.mend_copy(self._memo[id(each)])
         return self._memo[id(optimizer)]
 
     def _copied(self, value: Any) -> Any:
@@ -79,13 +79,13 @@ class _Copying:
         self._owned[id(optimizer)] = optimizer
         self._memo[id(optimizer)] = object.__new__(optimizer.__class__)
         self._optimizers.append(optimizer)
-        shared = internals.trained_by(optimizer)
-        rate = internals.rate_of(optimizer)
+        shared = optimizer_internals.trained_by(optimizer)
+        rate = optimizer_internals.rate_of(optimizer)
         if callable(rate) and not isinstance(rate, _FUNCTIONS):
             shared.append(rate)
         if isinstance(optimizer, keras3.MultiOptimizer):
             # It has no rate of its own, so programs set those of the optimizers that they gave it.
-            shared += filter(is_variable, map(internals.rate_of, optimizer.optimizers))
+            shared += filter(is_variable, map(optimizer_internals.rate_of, optimizer.optimizers))
         for value in shared:
             self._share(value)
         for value in vars(optimizer).values():
@@ -124,7 +124,7 @@ def _copy_of_variable(variable: Any) -> Any:
     # Made anew, so that it belongs to the current strategy.
     options = {"trainable": False, "aggregation": variable.aggregation, "name": variable.name}
     result = keras3.Variable(value_of(variable), dtype=variable.dtype, **options)
-    internals.set_path(result, variable.path)
+    optimizer_internals.set_path(result, variable.path)
     return result
 
 

@@ -8,7 +8,8 @@ from byteps_like._core.process_sets import global_process_set
 from byteps_like._keras import optimizer_state as _optimizer_state
 from byteps_like._keras.backend import backend
 from byteps_like._keras.dialect import BYTEPS
-from byteps_like._keras.internals import attach_state, places_built_for
+from byteps_like._keras.model_internals import attach_state
+from byteps_like._keras.optimizer_internals import places_built_for
 from byteps_like._keras.train import asynchronous as _asynchronous
 from byteps_like._keras.train.copying import copy_of
 from byteps_like._keras.train.model_state import ModelState

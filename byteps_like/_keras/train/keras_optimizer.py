@@ -5,10 +5,10 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from byteps_like._keras import internals, keras3
+from byteps_like._keras import internals, keras3, optimizer_internals
 from byteps_like._keras.attributes import layers_of
 from byteps_like._keras.backend import backend
-from byteps_like._keras.internals import accumulators_of, batch_counter_of, trained_by
+from byteps_like._keras.optimizer_internals import accumulators_of, batch_counter_of, trained_by
 from byteps_like._keras.train import tables
 from byteps_like._keras.train.reduced import note_reduced, take_notes
 from byteps_like._keras.train.subclassing import (
@@ -48,7 +48,7 @@ class _Outer(Finalizing, _Optimizer):
     def variables(self) -> Variables:
         """Has the wrapper's state too, if a step is given only the variables that this lists."""
         own, updates = Variables(super().variables), self._updates
-        if self is updates.optimizer and self.built and internals.lists_wrappers_state():
+        if self is updates.optimizer and self.built and optimizer_internals.lists_wrappers_state():
             own += updates.all_state(trained_by(self))
         return own
 
@@ -56,12 +56,12 @@ class _Outer(Finalizing, _Optimizer):
 class _Updating(_Outer):
     """For an optimizer that leaves `apply` to Keras."""
 
-    @internals.overrides(internals.OVERWRITE)
+    @internals.overrides(optimizer_internals.OVERWRITE)
     def _overwrite(self, stock: Any, grads: Any, variables: Any) -> Any:
         return stock(self._updates.before_overwriting(grads, variables), variables)
 
-    @internals.overrides(internals.APPLY)
-    @internals.counting_last
+    @internals.overrides(optimizer_internals.APPLY)
+    @optimizer_internals.counting_last
     def _apply(self, apply: Any, grads: Sequence[Tensor], variables: Sequence[Any]) -> None:
         updates, known = self._updates, trained_by(self)
         updates.clock.variable = batch_counter_of(self)
@@ -91,7 +91,7 @@ class _Updating(_Outer):
         # Keras clips only on the steps that apply its sums, which it has made dense. On JAX it
         # computes an update in every step, and throws most of them away.
         prepare = reduce_if_due if backend.name == "jax" else reduce_sums
-        with internals.clipping_after(self, prepare):
+        with optimizer_internals.clipping_after(self, prepare):
             updates.update(grads, variables, lambda: apply(grads, variables), known=known)
 
 
@@ -133,7 +133,7 @@ class _Dispatching(_Outer):
             return stock(optimizer_variables, grads, trainable_variables)
 
         def apply(reduced: list[Tensor]) -> None:
-            with internals.without_wrappers_state():
+            with optimizer_internals.without_wrappers_state():
                 own = self.variables
                 new = stock(list(map(value_of, own)), reduced, list(map(value_of, trained)))
             for variable, value in zip([*trained, *own], [*new[0], *new[1]], strict=True):

@@ -9,11 +9,18 @@ from typing_extensions import Self
 from byteps_like._core import collectives, job as _job, objects
 from byteps_like._core.operations import Max, Min
 from byteps_like._core.process_sets import global_process_set as everyone
-from byteps_like._keras import constants, internals, keras3, optimizer_state
+from byteps_like._keras import (
+    constants,
+    keras3,
+    layer_internals,
+    model_internals,
+    optimizer_internals,
+    optimizer_state,
+)
 from byteps_like._keras.attributes import held_by, layers_of
 from byteps_like._keras.backend import backend
 from byteps_like._keras.dialect import Dialect
-from byteps_like._keras.internals import so_far
+from byteps_like._keras.layer_internals import so_far
 from byteps_like._keras.train import weight_check
 from byteps_like._keras.variables import backing, identity_of, is_local, is_variable
 from byteps_like._keras.versions import is_optimizer, is_session_optimizer, is_stock, packages
@@ -30,10 +37,10 @@ class ModelState:
     """
 
     def __init__(self, model: Any, optimizer: Any = None) -> None:
-        internals.attach_state(model)
+        model_internals.attach_state(model)
         self.model = model
         self.optimizer = optimizer or getattr(model, "optimizer", None)
-        self.layers = internals.all_layers(model)
+        self.layers = layer_internals.all_layers(model)
         held = [("own", self.optimizer)] if self.optimizer is not None else []
         held += self._held(is_optimizer)
         inner = {f"{path}/{n}": e for path, outer in held for n, e in enumerate(layers_of(outer))}
@@ -86,7 +93,7 @@ class ModelState:
 
     def own(self) -> set[object]:
         """The identities of all that a rank keeps for itself."""
-        sums = map(internals.accumulators_of, self.optimizers.values())
+        sums = map(optimizer_internals.accumulators_of, self.optimizers.values())
         recurrent = (getattr(each, "states", None) for each in self.layers if _is_recurrent(each))
         others = backend.nest.flatten([*sums, *recurrent, self._of_metrics()])
         return self.local() | {identity_of(each) for each in others if is_variable(each)}
@@ -99,7 +106,7 @@ class ModelState:
     def builds(self) -> Builds:
         variables = self.trainable()
         found = {
-            path: internals.places_built_for(each, variables)
+            path: optimizer_internals.places_built_for(each, variables)
             for path, each in self.optimizers.items()
         }
         return {path: places for path, places in found.items() if places}
@@ -149,7 +156,7 @@ class ModelState:
         updates = backend.overwrite(dialect, shared, root_rank, name, everyone)[1]
         weight_check.note_broadcast(shared, everyone, updates)
         backend.run_now(updates)
-        is_changed = any(map(internals.is_table, shared))
+        is_changed = any(map(layer_internals.is_table, shared))
         if has_settings:
             with dialect.errors():
                 own = self._settings() if _job.current().index == root_rank else None
@@ -215,7 +222,7 @@ def _without(identities: set[object], variables: Sequence[Any]) -> list[Any]:
 
 def _variables_in(optimizer: Any) -> list[Any]:
     """The variables in an optimizer's attributes, also unlisted ones such as a counter."""
-    trained = set(map(identity_of, internals.trained_by(optimizer)))
+    trained = set(map(identity_of, optimizer_internals.trained_by(optimizer)))
     found = (value for _, value in held_by(optimizer, lambda v: is_variable(v) or is_optimizer(v)))
     return [each for each in found if is_variable(each) and identity_of(each) not in trained]
 

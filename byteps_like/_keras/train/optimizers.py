@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from byteps_like._core.operations import SUM
-from byteps_like._keras import internals, keras3
+from byteps_like._keras import keras3, optimizer_internals
 from byteps_like._keras.backend import backend
 from byteps_like._keras.train import keras_optimizer
 from byteps_like._keras.train.copying import copy_of
@@ -40,9 +40,9 @@ def distribute_optimizer(
     if pipeline.reduction.operation > SUM:
         raise UsageError("a Keras optimizer takes only op=Average or op=Sum")
     result = copy_of(optimizer)
-    internals.forget_scaler(result)
+    optimizer_internals.forget_scaler(result)
     if name is not None:
-        internals.rename(result, name)
+        optimizer_internals.rename(result, name)
     distribute_in_place(result, updates)
     return result
 

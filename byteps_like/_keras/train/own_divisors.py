@@ -3,7 +3,7 @@
 import warnings
 
 from byteps_like._core import job as _job
-from byteps_like._keras import internals
+from byteps_like._keras import layer_internals
 from byteps_like._keras.backend import backend
 from byteps_like._keras.versions import with_each_keras
 
@@ -25,7 +25,7 @@ def follow_losses() -> None:
         if not _has_warned and _job.has_peers():  # first, so that Dynamo's graph stays whole
             warn()
 
-    with_each_keras(lambda package: internals.on_own_divisor(package, note))
+    with_each_keras(lambda package: layer_internals.on_own_divisor(package, note))
 
 
 def _warn() -> None:

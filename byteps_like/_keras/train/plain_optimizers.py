@@ -10,7 +10,8 @@ from typing import Any
 from byteps_like._core import job as _job
 from byteps_like._keras import keras3
 from byteps_like._keras.backend import backend
-from byteps_like._keras.internals import IS_PLAIN_COPY, replaces, trained_by
+from byteps_like._keras.internals import replaces
+from byteps_like._keras.optimizer_internals import IS_PLAIN_COPY, trained_by
 from byteps_like._keras.train.reduced import take_notes
 from byteps_like._keras.train.weight_check import counting_update
 from byteps_like._keras.variables import is_variable

@@ -7,7 +7,8 @@ from typing import Any
 from byteps_like._core.process_sets import ProcessSet
 from byteps_like._keras.attributes import layers_of
 from byteps_like._keras.backend import backend
-from byteps_like._keras.internals import IS_PLAIN_COPY, is_fit_failing
+from byteps_like._keras.model_internals import is_fit_failing
+from byteps_like._keras.optimizer_internals import IS_PLAIN_COPY
 from byteps_like._keras.train.updates import Updates
 from byteps_like._training.backend import Tensor
 

@@ -13,7 +13,7 @@ from byteps_like._core import job as _job
 from byteps_like._core.operations import SUM
 from byteps_like._keras.attributes import layers_of
 from byteps_like._keras.backend import backend
-from byteps_like._keras.internals import rate_of
+from byteps_like._keras.optimizer_internals import rate_of
 from byteps_like._keras.train import tables, weight_check
 from byteps_like._keras.train.accumulation import Accumulation, Reducer
 from byteps_like._keras.train.asynchronous import Asynchronous

@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from byteps_like._keras import keras3
 from byteps_like._keras.dialect import Dialect
-from byteps_like._keras.internals import LEGACY_MOMENTS, replaces
+from byteps_like._keras.internals import replaces
+from byteps_like._keras.layer_internals import LEGACY_MOMENTS
 from byteps_like._keras.train.batch_norm import AddUp, Moments
 from byteps_like._keras.versions import legacy_keras
 from byteps_like.errors import UsageError

@@ -8,7 +8,7 @@ from typing import Any, cast
 import tensorflow as tf
 
 from byteps_like._core import job as _job
-from byteps_like._keras import internals, keras3
+from byteps_like._keras import internals, keras3, model_internals, optimizer_internals
 from byteps_like._keras.backend import backend
 from byteps_like._keras.train.subclassing import unzipped, updates_of
 from byteps_like._keras.variables import backing
@@ -39,7 +39,7 @@ def _make_function(kind: str, stock: Any, model: Any, force: bool = False) -> An
     is_new = force or getattr(model, f"{kind}_function", None) is None
     if is_new and _may_need_parts(model, kind):
         replace = functools.cache(functools.partial(_in_parts, model, kind))
-        return stock(internals.with_other_step(model, f"{kind}_step", replace), force)
+        return stock(model_internals.with_other_step(model, f"{kind}_step", replace), force)
     return stock(model, force)
 
 
@@ -115,7 +115,7 @@ def _split(model: Any, step: _Step, run: _Call) -> _Call | None:
             gradients[:], variables[:] = unzipped(pairs)
             metrics_begin = len(tf.compat.v1.get_default_graph().get_operations())
 
-        with internals.diverting_gradients(optimizer, take):
+        with optimizer_internals.diverting_gradients(optimizer, take):
             return gradients, run()
 
     compiled = xla.compiled_unless_it_exchanges(gradients_and_logs)

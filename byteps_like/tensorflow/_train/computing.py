@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from byteps_like._keras import internals, keras3
+from byteps_like._keras import internals, keras3, optimizer_internals
 from byteps_like._keras.train.subclassing import Distributed, Pairs
 from byteps_like._keras.variables import backing
 from byteps_like.tensorflow._ops.graphs import Tensor, no_autograph
@@ -18,13 +18,13 @@ class Computing:
 
     @no_autograph
     def compute_gradients(self, loss: Any, var_list: Any, tape: Any = None) -> Any:
-        return getattr(self, internals.COMPUTE)(loss, var_list, tape=tape)
+        return getattr(self, optimizer_internals.COMPUTE)(loss, var_list, tape=tape)
 
 
 class Keras2Methods(Computing, Distributed, _Base):
     """A mixin for the optimizers of Keras 3."""
 
-    @internals.overrides(internals.COMPUTE)
+    @internals.overrides(optimizer_internals.COMPUTE)
     def _compute(
         self, _: Any, loss: Any, var_list: Any, grad_loss: Any = None, tape: Any = None
     ) -> Pairs:

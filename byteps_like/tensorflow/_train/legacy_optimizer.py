@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from byteps_like._keras import internals
+from byteps_like._keras import internals, optimizer_internals
 from byteps_like._keras.train.reduced import note_reduced, take_notes
 from byteps_like._keras.train.subclassing import (
     Distributed,
@@ -43,7 +43,7 @@ class _Outer(Distributed, _Base):
         all_own = updates.method.keeps_gradients
         local = [g for g, v in pairs if g is not None and (all_own or is_local(v))]
         may_differ = updates.pipeline.has_local() or local
-        if may_differ and internals.is_inside_scaler(self):
+        if may_differ and optimizer_internals.is_inside_scaler(self):
             finite = [tf.reduce_all(tf.math.is_finite(getattr(g, "values", g))) for g in local]
             overflows = updates.method.any_rank(tf.logical_not(tf.reduce_all([True, *finite])))
             pairs[0] = (_nan_if(overflows, pairs[0][0]), pairs[0][1])
@@ -76,7 +76,7 @@ class _New(Finalizing, _Outer):
     def compute_gradients(self, loss: Any, var_list: Any, tape: Any = None) -> Pairs:
         return self._reduced(super().compute_gradients(loss, var_list, tape), tape)
 
-    @internals.overrides(internals.COMPUTE)
+    @internals.overrides(optimizer_internals.COMPUTE)
     def _compute(
         self, _: Any, loss: Any, var_list: Any, grad_loss: Any = None, tape: Any = None
     ) -> Pairs:
@@ -108,7 +108,7 @@ class _OldOuter(_Outer):
 
 
 class _Old(Computing, _OldOuter):
-    @internals.overrides(internals.COMPUTE)
+    @internals.overrides(optimizer_internals.COMPUTE)
     def _compute(
         self, stock: Any, loss: Any, var_list: Any, grad_loss: Any = None, tape: Any = None
     ) -> Pairs:
@@ -120,7 +120,7 @@ class _Old(Computing, _OldOuter):
         with own[0].graph.as_default():
             return self._updates.after_computing(own, tf.nest.flatten(params))
 
-    @internals.overrides(internals.AGGREGATE)
+    @internals.overrides(optimizer_internals.AGGREGATE)
     def _aggregate_pairs(self, stock: Any, grads_and_vars: Any) -> Any:
         return self._aggregate(grads_and_vars, stock)
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from byteps_like._core.process_sets import ProcessSet
 from byteps_like._keras import constants
 from byteps_like._keras.dialect import Dialect
-from byteps_like._keras.internals import is_table
+from byteps_like._keras.layer_internals import is_table
 from byteps_like._keras.train import weight_check
 from byteps_like._keras.variables import assign, backing, is_variable, label_of, notes_of
 from byteps_like._native import Collective, Request

@@ -14,7 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from byteps_like._keras import internals, keras3, optimizer_state
+from byteps_like._keras import internals, keras3, optimizer_internals, optimizer_state
 from byteps_like._keras.train import weight_check
 from byteps_like._keras.versions import is_stock, with_keras_3
 from byteps_like.tensorflow._ops import tf_internals, xla
@@ -73,7 +73,7 @@ def _on_new_op(op: Any) -> None:
 
 
 def _compile_updates(_: Any) -> None:
-    for name in (internals.APPLY, internals.UPDATE):
+    for name in (optimizer_internals.APPLY, optimizer_internals.UPDATE):
         internals.replaces(keras3.Optimizer, name)(functools.partial(_update, name))
 
 
@@ -95,7 +95,7 @@ def _update(
 
     if _marker() is None or tf.executing_eagerly():
         return update(grads)
-    reduces = name == internals.APPLY and optimizer.gradient_accumulation_steps
+    reduces = name == optimizer_internals.APPLY and optimizer.gradient_accumulation_steps
     pairs = zip(grads, trainable_variables, strict=True)
     if reduces or tf.distribute.has_strategy() or any(_needs_rows(optimizer, *e) for e in pairs):
         return update(grads)

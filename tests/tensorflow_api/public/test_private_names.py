@@ -5,7 +5,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from byteps_like._keras import feed_internals, internals as keras_internals
+from byteps_like._keras import (
+    feed_internals,
+    internals,
+    layer_internals,
+    model_internals,
+    optimizer_internals,
+)
 from byteps_like.tensorflow._data import tf_data_internals as data_internals
 from byteps_like.tensorflow._ops import tf_internals
 from support.kerases import tf_keras
@@ -23,24 +29,24 @@ def test_what_is_read_from_optimizers_and_layers(name):
     layers = [package.layers.Dense(2), package.layers.BatchNormalization()]
     model, optimizer = package.Sequential([package.Input((2,)), *layers]), kind(0.5)
     by_key = dict(zip("abcdef", model.weights, strict=True))
-    assert keras_internals.places_built_for(optimizer, by_key) is None
+    assert optimizer_internals.places_built_for(optimizer, by_key) is None
     trained = [model.weights[2], model.weights[0]]
     optimizer.apply_gradients([(tf.ones_like(each), each) for each in trained])
-    assert keras_internals.places_built_for(optimizer, by_key) == ["c", "a"]
-    assert keras_internals.rate_of(optimizer).numpy() == 0.5
-    assert len(keras_internals.trained_by(optimizer)) == (2 if name == "keras" else 0)
-    assert keras_internals.all_layers(model)[-2:] == layers
-    assert [len(keras_internals.own_weights(each)) for each in (model, *layers)] == [0, 2, 4]
+    assert optimizer_internals.places_built_for(optimizer, by_key) == ["c", "a"]
+    assert optimizer_internals.rate_of(optimizer).numpy() == 0.5
+    assert len(optimizer_internals.trained_by(optimizer)) == (2 if name == "keras" else 0)
+    assert layer_internals.all_layers(model)[-2:] == layers
+    assert [len(layer_internals.own_weights(each)) for each in (model, *layers)] == [0, 2, 4]
 
 
 def test_what_a_backup_reads_and_makes():
     keras.utils.set_random_seed(0)
-    assert keras_internals.global_seed_state(makes=False) is None
-    before = keras_internals.global_seed_state(makes=True).numpy()
+    assert internals.global_seed_state(makes=False) is None
+    before = internals.global_seed_state(makes=True).numpy()
     keras.random.normal([1])
-    assert keras_internals.global_seed_state(makes=False).numpy().tolist() != before.tolist()
+    assert internals.global_seed_state(makes=False).numpy().tolist() != before.tolist()
     checkpoint = keras.callbacks.ModelCheckpoint("unused.keras")
-    assert vars(checkpoint).keys() >= set(keras_internals.CHECKPOINT_COUNTS)
+    assert vars(checkpoint).keys() >= set(model_internals.CHECKPOINT_COUNTS)
     optimizer, variable = tf.compat.v1.train.MomentumOptimizer(0.1, 0.9), tf.Variable([1.0])
     tf_internals.make_slots(optimizer, [variable])
     assert optimizer.get_slot(variable, "momentum").shape == [1]
@@ -49,16 +55,16 @@ def test_what_a_backup_reads_and_makes():
 def test_accumulators_are_found():
     optimizer = keras.optimizers.SGD(gradient_accumulation_steps=2)
     optimizer.build([keras.Variable([0.0, 0.0, 0.0])])
-    assert [each.shape for each in keras_internals.accumulators_of(optimizer)] == [(3,)]
+    assert [each.shape for each in optimizer_internals.accumulators_of(optimizer)] == [(3,)]
 
 
 @pytest.mark.parametrize("package", [keras, tf_keras], ids=["keras", "tf_keras"])
 def test_a_vocabulary_is_read_and_replaced(package):
     lookup = package.layers.StringLookup()
     lookup.adapt(["b", "b", "a"])
-    assert keras_internals.tokens_of(lookup).tolist() == [b"b", b"a"]
-    assert any(map(keras_internals.is_table, lookup.weights)) == (package is tf_keras)
-    keras_internals.set_tokens(lookup, tf.constant(["x", "y", "z"]).numpy())
+    assert layer_internals.tokens_of(lookup).tolist() == [b"b", b"a"]
+    assert any(map(layer_internals.is_table, lookup.weights)) == (package is tf_keras)
+    layer_internals.set_tokens(lookup, tf.constant(["x", "y", "z"]).numpy())
     assert (int(lookup(["z"])[0]), lookup.vocabulary_size()) == (3, 4)
 
 
@@ -109,7 +115,7 @@ def test_the_feed_of_a_running_fit_is_read_and_replaced(package):
 
     class Replacing(package.callbacks.Callback):
         def on_train_begin(self, logs=None):
-            feed = feed_internals.feed_of(keras_internals.locals_of("fit", model))
+            feed = feed_internals.feed_of(internals.locals_of("fit", model))
             seen.extend([feed.steps(), feed.steps_at_once(), len(list(feed.dataset))])
             feed.replace(batches(5.0))
 
@@ -118,15 +124,15 @@ def test_the_feed_of_a_running_fit_is_read_and_replaced(package):
 
 
 def test_the_methods_that_are_overridden_exist():
-    names, legacy = keras_internals, tf_keras.optimizers.legacy.Optimizer
+    legacy = tf_keras.optimizers.legacy.Optimizer
     hooks = [
-        (keras.optimizers.Optimizer, names.APPLY),
-        (keras.optimizers.Optimizer, names.OVERWRITE),
-        (keras.optimizers.Optimizer, names.UPDATE),
-        (keras.layers.BatchNormalization, names.MOMENTS),
-        (legacy, names.COMPUTE),
-        (legacy, names.AGGREGATE),
-        (tf_keras.layers.BatchNormalization, names.LEGACY_MOMENTS),
-        *((tf_keras.callbacks.Callback, name) for name in vars(names.TrainBatchHooks)),
+        (keras.optimizers.Optimizer, optimizer_internals.APPLY),
+        (keras.optimizers.Optimizer, optimizer_internals.OVERWRITE),
+        (keras.optimizers.Optimizer, optimizer_internals.UPDATE),
+        (keras.layers.BatchNormalization, layer_internals.MOMENTS),
+        (legacy, optimizer_internals.COMPUTE),
+        (legacy, optimizer_internals.AGGREGATE),
+        (tf_keras.layers.BatchNormalization, layer_internals.LEGACY_MOMENTS),
+        *((tf_keras.callbacks.Callback, name) for name in vars(model_internals.TrainBatchHooks)),
     ]
     assert [name for kind, name in hooks if not hasattr(kind, name)] == []
