@@ -11,12 +11,7 @@ from typing import Any
 
 from byteps_like._keras import keras3
 from byteps_like._keras.backend import Scope, backend
-from byteps_like._keras.internals import (
-    is_before,
-    locals_of,
-    replaces,
-    with_attributes,
-)
+from byteps_like._keras.internals import is_before, locals_of, replaces, with_attributes
 
 _Function = Callable[..., Any]
 

@@ -10,12 +10,7 @@ from typing import Any
 
 from byteps_like._keras import keras3
 from byteps_like._keras.backend import Scope, backend
-from byteps_like._keras.internals import (
-    is_before,
-    private_module,
-    replaces,
-    with_attributes,
-)
+from byteps_like._keras.internals import is_before, private_module, replaces, with_attributes
 from byteps_like._keras.versions import legacy_keras, tensorflow
 
 _Function = Callable[..., Any]
