@@ -49,10 +49,8 @@ class Scheduler(Generic[_J]):
             self._resources = resources.pop_all()
 
     def _listen(self, endpoints: Sequence[str]) -> str:
-        context = zmq.Context()
-        self._listening.callback(context.destroy, linger=1000)
-        self._board = Switchboard(context, self._settings)
-        self._listening.callback(self._board.socket.disable_monitor)
+        self._board = Switchboard(self._settings)
+        self._listening.callback(self._board.close)
         return self._board.listen(endpoints)
 
     @contextlib.contextmanager

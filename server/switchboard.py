@@ -19,11 +19,13 @@ from byteps_like.server.strangers import Strangers
 # A flood from one peer must neither fill the memory, nor keep the scheduler from its other work.
 _QUEUE_LENGTH, _MESSAGES_PER_TURN = 16, 1000
 _HANDSHAKE_MS = 10_000
+_LAST_WORDS_MS = 1000
 
 
 class Switchboard:
-    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], settings: Settings) -> None:
-        self.socket = context.socket(zmq.ROUTER)
+    def __init__(self, settings: Settings) -> None:
+        self._context = zmq.Context()
+        self.socket = self._context.socket(zmq.ROUTER)
         self._sessions: dict[bytes, Session] = {}
         # With a secret, a stranger does not get past the handshake.
         self._strangers = Strangers() if settings.secret is None else None
@@ -35,6 +37,9 @@ class Switchboard:
             (zmq.SNDHWM, 8 * _QUEUE_LENGTH),
             (zmq.HANDSHAKE_IVL, _HANDSHAKE_MS),
             (zmq.BACKLOG, 4096),
+            # Before `bind`, which copies it. With the default in that copy, `close` would wait
+            # forever to deliver to a peer that hangs up at the same moment.
+            (zmq.LINGER, _LAST_WORDS_MS),
         ):
             self.socket.setsockopt(option, value)
         use_heartbeats(self.socket, settings)
@@ -56,6 +61,11 @@ class Switchboard:
         raise SettingsError(
             f"the scheduler cannot listen at {endpoint.removeprefix('tcp://')}: {reason}; {remedy}"
         )
+
+    def close(self) -> None:
+        """Tries for a moment to deliver what has been sent."""
+        self.socket.disable_monitor()
+        self._context.destroy()
 
     def has_lost_a_connection(self) -> bool:
         """Since the last call."""
